@@ -1,0 +1,1 @@
+//! Checksums, segmentation and coalescing, as functions over byte slices.

@@ -1,0 +1,1 @@
+//! Forwarding between an Ethernet TAP and an IPoIB queue pair.

@@ -1,0 +1,1 @@
+//! Rewrites the packets that carry link-layer addresses, between Ethernet and IPoIB.

@@ -1,0 +1,1 @@
+//! An in-process InfiniBand switch, adapters and subnet administrator.

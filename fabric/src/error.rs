@@ -1,0 +1,71 @@
+//! Failures of an adapter or of the way to it.
+
+use std::io;
+
+/// The result of a call to an adapter.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What went wrong. Where the operator can mend it, the message says how.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No device has this name.
+    #[error("there is no RDMA device named {0:?}; `ibv_devices` lists those present")]
+    NoDevice(String),
+    /// The device has fewer ports.
+    #[error("{device} has no port {port}; its ports are numbered from 1 to {ports}")]
+    NoPort {
+        /// The device's name.
+        device: String,
+        /// The port asked for.
+        port: u8,
+        /// How many it has.
+        ports: u8,
+    },
+    /// A device file cannot be opened.
+    #[error("cannot open {path}: {cause}; {cure}")]
+    DeviceFile {
+        /// The file, or a pattern for it.
+        path: String,
+        /// The system's answer.
+        cause: io::Error,
+        /// What to do about it.
+        cure: &'static str,
+    },
+    /// The rings do not fit within the limit on locked memory.
+    #[error(
+        "cannot lock {} KiB of memory for the rings; raise the limit with `ulimit -l` or \
+         LimitMEMLOCK=, or grant CAP_IPC_LOCK", needed / 1024
+    )]
+    LockedMemory {
+        /// The size of the rings in bytes.
+        needed: usize,
+    },
+    /// The process may not use a controlled Q_Key.
+    #[error("Q_Key {0} is a controlled one (bit 31); grant CAP_NET_RAW")]
+    ControlledQKey(wire::QKey),
+    /// The adapter attaches no more groups.
+    #[error("the adapter has no multicast attachments left; leave some groups")]
+    AttachmentsExhausted,
+    /// The work queue has no free entry.
+    #[error("the work queue is full")]
+    QueueFull,
+    /// The adapter has been removed or reset. Everything opened on it is useless.
+    #[error("the adapter is gone")]
+    DeviceGone,
+    /// Any other refusal.
+    #[error("cannot {action}: {cause}")]
+    System {
+        /// What was tried, to follow "cannot".
+        action: &'static str,
+        /// The system's answer.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    /// A failure to do `action`.
+    pub fn system(action: &'static str, cause: impl Into<io::Error>) -> Self {
+        Self::System { action, cause: cause.into() }
+    }
+}

@@ -1,0 +1,14 @@
+//! What an InfiniBand port can do, and safe rings on top of it.
+//!
+//! A back end implements [`Fabric`], [`Port`], [`SaChannel`] and [`raw::RawQueuePair`].
+//! Nothing blocks: each source of news has a descriptor that becomes readable.
+
+mod error;
+pub mod memory;
+mod port;
+pub mod raw;
+
+pub use error::{Error, Result};
+pub use port::{
+    Event, Fabric, LinkLayer, Port, PortInfo, PortName, PortState, SaAddress, SaChannel, SaReceipt,
+};

@@ -1,0 +1,211 @@
+//! A UD queue pair as verbs shows it. Back ends implement this; programs use
+//! `QueuePair`, which keeps the rules that this interface leaves to its caller.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use wire::{AddressVector, Lid, Mgid, QKey, Qpn};
+
+use crate::{Error, Result};
+
+/// One UD QP with its CQ, completion channel, registered memory and address handles.
+///
+/// Dropping it detaches and destroys all of them, and ends the adapter's use of the memory.
+/// Posting and polling do not allocate.
+pub trait RawQueuePair: Send {
+    /// The QP's number, which no transition changes.
+    fn qpn(&self) -> Qpn;
+
+    /// Asks the adapter for the QP's state.
+    fn state(&self) -> Result<QpState>;
+
+    /// Changes the QP's state or keys. Attachments and address handles outlive every change.
+    fn modify(&mut self, transition: Transition) -> Result<()>;
+
+    /// Makes an address handle.
+    fn create_address(&mut self, vector: &AddressVector) -> Result<AddressId>;
+
+    /// Destroys an address handle, whose identifier may then be reused.
+    ///
+    /// # Safety
+    /// Every send that was posted with it must have completed, or the QP been reset since.
+    unsafe fn destroy_address(&mut self, address: AddressId);
+
+    /// Lets the QP receive a group. Not counted: one detach undoes any number of attaches.
+    fn attach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()>;
+
+    /// Undoes [`RawQueuePair::attach`] with the same MGID and MLID.
+    fn detach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()>;
+
+    /// Posts sends in order, as one chain.
+    ///
+    /// # Safety
+    /// Nothing may write to a request's bytes until it or a later send has completed, or the
+    /// QP has been reset or dropped.
+    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult;
+
+    /// Posts receive buffers in order, as one chain.
+    ///
+    /// # Safety
+    /// Nothing may read or write a buffer until its completion has been polled, or the QP has
+    /// been reset or dropped.
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult;
+
+    /// Moves the oldest completions into `completions`, and returns how many. Fewer than fit
+    /// means that the CQ was emptied.
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize>;
+
+    /// Asks for one notification at the next completion. Those already in the CQ raise none.
+    fn arm(&mut self) -> Result<()>;
+
+    /// Readable after a notification, until [`RawQueuePair::acknowledge`].
+    fn notification_fd(&self) -> BorrowedFd<'_>;
+
+    /// Consumes one notification, if there is one. It does not block.
+    fn acknowledge(&mut self) -> Result<()>;
+}
+
+/// How many work requests each queue holds. The CQ holds the sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueSizes {
+    /// A send's entry is freed by polling its completion or a later one.
+    pub send: u32,
+    /// Receive buffers.
+    pub receive: u32,
+}
+
+/// The state of a QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpState {
+    /// Empty, and takes no requests.
+    Reset,
+    /// Takes receive buffers.
+    Init,
+    /// Ready to receive.
+    Rtr,
+    /// Ready to send and receive.
+    Rts,
+    /// A send failed: later sends are flushed, and receiving goes on.
+    SendError,
+    /// Everything is flushed. The only way on is through RESET.
+    Error,
+}
+
+/// One call of `ibv_modify_qp`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transition {
+    /// From any state. Requests still posted, and unpolled completions, are discarded.
+    Reset,
+    /// From RESET.
+    Init {
+        /// The index in the port's P_Key table.
+        pkey_index: u16,
+        /// The key that packets must carry.
+        qkey: QKey,
+    },
+    /// From INIT.
+    Rtr,
+    /// From RTR.
+    Rts,
+    /// From RTS or SQE, to RTS with this key.
+    Resume {
+        /// The key that packets must carry.
+        qkey: QKey,
+    },
+    /// From any state but RESET.
+    Error,
+}
+
+/// Names an address handle of one QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AddressId(pub u32);
+
+/// Bytes of the QP's registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    /// From the start of the region.
+    pub offset: u32,
+    /// May be 0, in which case no scatter-gather entry is made.
+    pub len: u32,
+}
+
+impl Span {
+    /// The bytes' positions in the region.
+    pub fn range(self) -> Range<usize> {
+        self.offset as usize..self.offset as usize + self.len as usize
+    }
+}
+
+/// One datagram to send.
+#[derive(Clone, Copy, Debug)]
+pub struct SendRequest {
+    /// Comes back in its completion.
+    pub id: u64,
+    /// The datagram is these, end to end.
+    pub parts: [Span; 2],
+    /// The destination port or group.
+    pub address: AddressId,
+    /// The destination QP.
+    pub qpn: Qpn,
+    /// The destination's key. With bit 31 set, the QP's own is sent instead.
+    pub qkey: QKey,
+    /// Whether success makes a completion. Failure always does.
+    pub signalled: bool,
+}
+
+/// One buffer to receive into. Its first 40 bytes are for the GRH.
+#[derive(Clone, Copy, Debug)]
+pub struct ReceiveRequest {
+    /// Comes back in its completion.
+    pub id: u64,
+    /// Where the datagram goes.
+    pub buffer: Span,
+}
+
+/// The outcome of posting a chain.
+pub type PostResult = std::result::Result<(), PostError>;
+
+/// A chain that was posted only in part.
+#[derive(Debug)]
+pub struct PostError {
+    /// How many requests were accepted.
+    pub posted: usize,
+    /// Why the next one was not.
+    pub cause: Error,
+}
+
+/// The end of one work request. Only `id` and `status` are valid unless it succeeded, and the
+/// rest only for a receive.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Completion {
+    /// The request's.
+    pub id: u64,
+    /// How it ended.
+    pub status: CompletionStatus,
+    /// Bytes received, with the 40 of the GRH whether or not there is one.
+    pub len: u32,
+    /// The sender's QP.
+    pub source_qpn: Qpn,
+    /// The sender's LID.
+    pub source_lid: Lid,
+    /// Whether the first 40 bytes hold a GRH, rather than garbage.
+    pub has_grh: bool,
+}
+
+/// How a work request ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CompletionStatus {
+    /// It was carried out.
+    #[default]
+    Success,
+    /// It was discarded because of an earlier error.
+    Flushed,
+    /// The datagram exceeds the port's MTU, or the receive buffer.
+    LengthError,
+    /// Its bytes are outside the registered memory.
+    ProtectionError,
+    /// Another `ibv_wc_status`.
+    Other(u32),
+}

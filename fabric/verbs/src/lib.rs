@@ -1,0 +1,1 @@
+//! The fabric back end for libibverbs and libibumad.

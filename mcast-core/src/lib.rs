@@ -1,0 +1,1 @@
+//! Reference-counted InfiniBand multicast joins and path queries, with no I/O.

@@ -1,0 +1,1 @@
+//! Configures a Linux interface and follows its state, addresses and groups.

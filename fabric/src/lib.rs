@@ -6,9 +6,11 @@
 mod error;
 pub mod memory;
 mod port;
+mod queue;
 pub mod raw;
 
 pub use error::{Error, Result};
 pub use port::{
     Event, Fabric, LinkLayer, Port, PortInfo, PortName, PortState, SaAddress, SaChannel, SaReceipt,
 };
+pub use queue::{Address, Keys, Losses, QueuePair, Received, RingSizes, SendSpace};

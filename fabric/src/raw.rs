@@ -1,5 +1,5 @@
 //! A UD queue pair as verbs shows it. Back ends implement this; programs use
-//! `QueuePair`, which keeps the rules that this interface leaves to its caller.
+//! [`crate::QueuePair`], which keeps the rules that this interface leaves to its caller.
 
 #![allow(unsafe_code)]
 

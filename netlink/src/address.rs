@@ -1,0 +1,137 @@
+//! The IP addresses of interfaces (`linux/if_addr.h`).
+
+use std::net::IpAddr;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::error::{Failure, empty_on};
+use crate::message::{IPV4, IPV6, Message, Request, family_of};
+use crate::{Cidr, Error, Netlink, Result};
+
+const IFA_PROTO: u16 = 11;
+const IFAPROT_KERNEL_RA: u8 = 2;
+const IFAPROT_KERNEL_LL: u8 = 3;
+
+/// `struct ifaddrmsg`.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct AddressHeader {
+    pub family: u8,
+    prefix_len: u8,
+    flags: u8,
+    scope: u8,
+    pub index: u32,
+}
+
+/// An address that an interface has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// The interface.
+    pub index: u32,
+    /// The address and its prefix length.
+    pub cidr: Cidr,
+    /// Duplicate address detection has not passed it.
+    pub tentative: bool,
+    /// Another node has it.
+    pub dad_failed: bool,
+    /// It never expires, unlike one from SLAAC or a lease.
+    pub permanent: bool,
+    /// The kernel made it: by SLAAC, or (as Linux 5.18 and later tell) as the link-local address.
+    pub autoconfigured: bool,
+}
+
+impl Netlink {
+    /// The addresses of an interface; none if it is gone.
+    pub fn addresses(&self, index: u32) -> Result<Vec<Address>> {
+        let mut addresses = Vec::new();
+        for family in [IPV4, IPV6] {
+            let found = self.dump_addresses(libc::RTM_GETADDR, family, index, Address::parse);
+            addresses.extend(
+                empty_on(&[libc::EOPNOTSUPP], found).map_err(Error::during(format_args!(
+                    "list the addresses of interface {index}"
+                )))?,
+            );
+        }
+        Ok(addresses)
+    }
+
+    /// Gives an interface a permanent address. Does nothing, and so causes no event, if it has it.
+    pub fn add_address(&self, index: u32, cidr: Cidr) -> Result<()> {
+        let present = self.addresses(index)?;
+        if present.iter().any(|old| old.cidr == cidr && old.permanent) {
+            return Ok(());
+        }
+        // IPv6 holds an address once, and would keep the old prefix length without complaint.
+        let in_the_way = |old: &&Address| old.cidr.address == cidr.address && old.cidr != cidr;
+        if let Some(old) = present.iter().find(in_the_way).filter(|_| cidr.address.is_ipv6()) {
+            self.delete_address(index, old.cidr)?;
+        }
+        let mut request =
+            change(libc::RTM_NEWADDR, index, cidr).flags(libc::NLM_F_CREATE | libc::NLM_F_REPLACE);
+        if let Some(broadcast) = cidr.broadcast() {
+            request = request.with(libc::IFA_BROADCAST, &broadcast.octets());
+        }
+        self.channel()
+            .execute(request)
+            .map_err(Error::during(format_args!("add {cidr} to interface {index}")))
+    }
+
+    /// Removes an address, if the interface has it. Unless `promote_secondaries` is on, the first
+    /// IPv4 address of a subnet takes the others with it: delete first, and add afterwards.
+    pub fn delete_address(&self, index: u32, cidr: Cidr) -> Result<()> {
+        // The last two mean that the interface, or the kernel, has no IPv6.
+        let absent = [libc::EADDRNOTAVAIL, libc::ENXIO, libc::EOPNOTSUPP];
+        empty_on(&absent, self.channel().execute(change(libc::RTM_DELADDR, index, cidr)))
+            .map_err(Error::during(format_args!("remove {cidr} from interface {index}")))
+    }
+
+    /// Dumps one interface's unicast or multicast addresses of one family.
+    pub(crate) fn dump_addresses<T>(
+        &self,
+        kind: u16,
+        family: u8,
+        index: u32,
+        parse: impl Fn(Message<'_>) -> Option<T>,
+    ) -> std::result::Result<Vec<T>, Failure> {
+        let request = Request::new(kind, AddressHeader { family, index, ..Default::default() });
+        // An old kernel ignores the index, and one without IPv6 answers with every other family.
+        let parse_ours = |message: Message<'_>| {
+            let (header, _) = message.split::<AddressHeader>()?;
+            (header.family == family && header.index == index).then(|| parse(message))?
+        };
+        empty_on(&[libc::ENODEV], self.channel().dump(request, parse_ours))
+    }
+}
+
+fn change(kind: u16, index: u32, Cidr { address, prefix_len }: Cidr) -> Request {
+    // The kernel works out the scope of an IPv6 address itself.
+    let scope = match address {
+        IpAddr::V4(address) if address.is_link_local() => libc::RT_SCOPE_LINK,
+        IpAddr::V4(address) if address.is_loopback() => libc::RT_SCOPE_HOST,
+        _ => libc::RT_SCOPE_UNIVERSE,
+    };
+    let header = AddressHeader { family: family_of(address), prefix_len, flags: 0, scope, index };
+    Request::new(kind, header).with_ip(libc::IFA_LOCAL, address).with_ip(libc::IFA_ADDRESS, address)
+}
+
+impl Address {
+    fn parse(message: Message<'_>) -> Option<Self> {
+        let (header, attributes) = message.split::<AddressHeader>()?;
+        // Where there are both, `IFA_ADDRESS` is the far end of a point-to-point link.
+        let address = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
+        let flags = attributes.get(libc::IFA_FLAGS).unwrap_or(u32::from(header.flags));
+        let has = |flag| flags & flag != 0;
+        let permanent = has(libc::IFA_F_PERMANENT);
+        let slaac = !permanent && has(libc::IFA_F_MANAGETEMPADDR | libc::IFA_F_TEMPORARY);
+        let by_kernel =
+            matches!(attributes.get(IFA_PROTO), Some(IFAPROT_KERNEL_RA | IFAPROT_KERNEL_LL));
+        Some(Self {
+            index: header.index,
+            cidr: Cidr { address, prefix_len: header.prefix_len },
+            tentative: has(libc::IFA_F_TENTATIVE),
+            dad_failed: has(libc::IFA_F_DADFAILED),
+            permanent,
+            autoconfigured: address.is_ipv6() && (slaac || by_kernel),
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! An interface address with its prefix length.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::str::FromStr;
+
+/// A unicast address and the length of its subnet's prefix, as in `10.0.0.1/24`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Cidr {
+    /// The interface's own address.
+    pub address: IpAddr,
+    /// How many leading bits name the subnet.
+    pub prefix_len: u8,
+}
+
+impl Cidr {
+    /// The subnet's directed broadcast. IPv6 has none, nor has a /31 (RFC 3021) or a /32.
+    pub fn broadcast(self) -> Option<Ipv4Addr> {
+        match self.address {
+            IpAddr::V4(address) if self.prefix_len < 31 => {
+                Some(address | Ipv4Addr::from_bits(u32::MAX >> self.prefix_len))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Why text is not a [`Cidr`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CidrError {
+    /// The part before the slash is not an IP address.
+    #[error("{0:?} is not an IP address; write one like 10.0.0.1/24 or fd00::1/64")]
+    Address(String),
+    /// The address is a group, the broadcast address or all zeros.
+    #[error("{0} cannot be an interface's address; use a unicast address")]
+    NotUnicast(IpAddr),
+    /// There is no slash. Assuming a full-length prefix would leave every peer unreachable.
+    #[error("{} has no prefix length; write it like {example}", example.address)]
+    NoPrefix {
+        /// The address with its family's usual prefix length.
+        example: Cidr,
+    },
+    /// A dotted netmask stands in place of the length.
+    #[error("the prefix is a length, not a netmask; write {0}")]
+    Netmask(Cidr),
+    /// The part after the slash is not a length that the family allows.
+    #[error("{text:?} is not a prefix length; use a number from 0 to {max}")]
+    Prefix {
+        /// What was written.
+        text: String,
+        /// The number of bits in the address.
+        max: u8,
+    },
+}
+
+impl FromStr for Cidr {
+    type Err = CidrError;
+
+    fn from_str(text: &str) -> Result<Self, CidrError> {
+        let text = text.trim();
+        let (address, prefix) = text.split_once('/').unwrap_or((text, ""));
+        let address: IpAddr = address.parse().map_err(|_| CidrError::Address(address.into()))?;
+        if address.is_multicast() || address.is_unspecified() || address == Ipv4Addr::BROADCAST {
+            return Err(CidrError::NotUnicast(address));
+        }
+        let (usual, max) = if address.is_ipv4() { (24, 32) } else { (64, 128) };
+        let with = |prefix_len| Self { address, prefix_len };
+        if prefix.is_empty() {
+            return Err(CidrError::NoPrefix { example: with(usual) });
+        }
+        match (prefix.parse(), netmask_len(prefix)) {
+            (Ok(len), _) if len <= max => Ok(with(len)),
+            (_, Some(len)) if address.is_ipv4() => Err(CidrError::Netmask(with(len))),
+            _ => Err(CidrError::Prefix { text: prefix.into(), max }),
+        }
+    }
+}
+
+fn netmask_len(text: &str) -> Option<u8> {
+    let mask = text.parse::<Ipv4Addr>().ok()?.to_bits();
+    (mask.leading_ones() == mask.count_ones()).then_some(mask.count_ones() as u8)
+}
+
+impl fmt::Display for Cidr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.address, self.prefix_len)
+    }
+}
+
+impl fmt::Debug for Cidr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,81 @@
+//! An interface as the host uses it: alone, in a bond, in a bridge, or in a bond in a bridge.
+
+use wire::Mac;
+
+use crate::{Address, Link, LinkKind, Netlink, Result};
+
+/// The kernel's `MAX_NEST_DEV`. It ends a walk that races with a rearrangement.
+const MAX_MASTERS: usize = 8;
+
+/// An interface, and the bonds and bridges that speak through it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostView {
+    /// The interface itself.
+    pub link: Link,
+    /// Its master, that one's master, and so on.
+    pub masters: Vec<Link>,
+    /// The addresses of the interface and of all its masters.
+    pub addresses: Vec<Address>,
+}
+
+impl HostView {
+    /// The interface at the top, which has the host's addresses and neighbours.
+    pub fn host(&self) -> &Link {
+        self.masters.last().unwrap_or(&self.link)
+    }
+
+    /// The MAC at which the host takes unicast.
+    pub fn host_mac(&self) -> Mac {
+        self.host().mac
+    }
+
+    /// The index of [`host`](Self::host).
+    pub fn host_index(&self) -> u32 {
+        self.host().index
+    }
+
+    /// The indices of the interface and its masters, for [`Netlink::groups`].
+    pub fn indices(&self) -> Vec<u32> {
+        self.chain().map(|link| link.index).collect()
+    }
+
+    /// The bridge's port, which is the interface or a bond above it.
+    pub fn bridge_port(&self) -> Option<&Link> {
+        let mut steps = self.chain().zip(&self.masters);
+        steps.find(|(_, master)| master.kind == LinkKind::Bridge).map(|(port, _)| port)
+    }
+
+    /// Whether other hosts may sit behind the interface.
+    pub fn is_bridged(&self) -> bool {
+        self.bridge_port().is_some()
+    }
+
+    /// Whether a bond is using another slave instead.
+    pub fn is_standby(&self) -> bool {
+        self.chain().any(|link| link.standby)
+    }
+
+    fn chain(&self) -> impl Iterator<Item = &Link> {
+        std::iter::once(&self.link).chain(&self.masters)
+    }
+}
+
+impl Netlink {
+    /// The interface and what is above it; `None` if it is gone.
+    pub fn host_view(&self, index: u32) -> Result<Option<HostView>> {
+        let Some(link) = self.link_by_index(index)? else { return Ok(None) };
+        let mut view = HostView { link, masters: Vec::new(), addresses: Vec::new() };
+        while view.masters.len() < MAX_MASTERS
+            && let Some(master) = view.host().master
+            && let Some(master) = self.link_by_index(master)?
+            // A VRF is a master too, but its slaves keep their own MACs and addresses.
+            && matches!(master.kind, LinkKind::Bond | LinkKind::Bridge)
+        {
+            view.masters.push(master);
+        }
+        for index in view.indices() {
+            view.addresses.extend(self.addresses(index)?);
+        }
+        Ok(Some(view))
+    }
+}

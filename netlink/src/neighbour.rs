@@ -1,0 +1,73 @@
+//! The host's ARP and neighbour discovery caches (`linux/neighbour.h`).
+
+use std::net::IpAddr;
+
+use wire::Mac;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::error::empty_on;
+use crate::message::{Message, Request, family_of};
+use crate::{Error, Netlink, Result};
+
+/// `struct ndmsg`.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct NeighbourHeader {
+    family: u8,
+    padding: [u8; 3],
+    index: u32,
+    state: u16,
+    flags: u8,
+    kind: u8,
+}
+
+/// A peer whose MAC the host knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Neighbour {
+    /// Its IP address.
+    pub ip: IpAddr,
+    /// Where the host sends its packets.
+    pub mac: Mac,
+    /// An administrator entered it, and the host will never ask again.
+    pub permanent: bool,
+}
+
+impl Netlink {
+    /// The resolved unicast neighbours of an interface.
+    pub fn neighbours(&self, index: u32) -> Result<Vec<Neighbour>> {
+        let request = Request::new(libc::RTM_GETNEIGH, NeighbourHeader::default())
+            .with(libc::NDA_IFINDEX, &index);
+        self.channel()
+            .dump(request, |message| Neighbour::parse(message, index))
+            .map_err(Error::during(format_args!("list the neighbours of interface {index}")))
+    }
+
+    /// Makes the host resolve again the neighbours whose MAC is `stale`, except permanent ones.
+    /// Returns how many there were.
+    pub fn delete_neighbours(
+        &self,
+        index: u32,
+        mut stale: impl FnMut(Mac) -> bool,
+    ) -> Result<usize> {
+        let mut neighbours = self.neighbours(index)?;
+        neighbours.retain(|neighbour| !neighbour.permanent && stale(neighbour.mac));
+        for &Neighbour { ip, .. } in &neighbours {
+            let header = NeighbourHeader { family: family_of(ip), index, ..Default::default() };
+            let request = Request::new(libc::RTM_DELNEIGH, header).with_ip(libc::NDA_DST, ip);
+            empty_on(&[libc::ENOENT], self.channel().execute(request)).map_err(Error::during(
+                format_args!("delete neighbour {ip} of interface {index}"),
+            ))?;
+        }
+        Ok(neighbours.len())
+    }
+}
+
+impl Neighbour {
+    fn parse(message: Message<'_>, index: u32) -> Option<Self> {
+        let (header, attributes) = message.split::<NeighbourHeader>()?;
+        let mac = Mac(attributes.get(libc::NDA_LLADDR)?);
+        let ip = attributes.ip(libc::NDA_DST)?;
+        let permanent = header.state & (libc::NUD_PERMANENT | libc::NUD_NOARP) != 0;
+        (header.index == index && !mac.is_multicast()).then_some(Self { ip, mac, permanent })
+    }
+}

@@ -1,0 +1,95 @@
+//! Changes interfaces.
+
+use std::fmt::Display;
+use std::net::Ipv6Addr;
+
+use wire::Mac;
+
+use crate::link::{
+    IFLA_BRPORT_MULTICAST_ROUTER, IFLA_INET6_ADDR_GEN_MODE, IFLA_INET6_TOKEN, LinkHeader,
+    MDB_RTR_TYPE_PERM,
+};
+use crate::message::{IPV6, Request};
+use crate::{AddrGenMode, Error, Netlink, Result};
+
+/// `IFALIASZ`, less the terminator.
+const MAX_ALIAS_LEN: usize = 255;
+
+/// The kernel may announce a setting even when its value stays the same. A caller that reacts to
+/// a [`Monitor`](crate::Monitor) should compare with the [`Link`](crate::Link) first.
+impl Netlink {
+    /// Sets the interface administratively up or down.
+    pub fn set_up(&self, index: u32, up: bool) -> Result<()> {
+        let change = libc::IFF_UP as u32;
+        let (flags, state) = if up { (change, "up") } else { (0, "down") };
+        let header = LinkHeader { flags, change, ..LinkHeader::of(index) };
+        self.set(index, format_args!("the state {state}"), Request::new(libc::RTM_SETLINK, header))
+    }
+
+    /// Sets the MTU. Below 1280, the kernel takes IPv6 off the interface and forgets its settings.
+    pub fn set_mtu(&self, index: u32, mtu: u32) -> Result<()> {
+        self.set(index, format_args!("MTU {mtu}"), change(index).with(libc::IFLA_MTU, &mtu))
+    }
+
+    /// Sets the Ethernet address.
+    pub fn set_mac(&self, index: u32, mac: Mac) -> Result<()> {
+        self.set(index, format_args!("MAC {mac}"), change(index).with(libc::IFLA_ADDRESS, &mac.0))
+    }
+
+    /// Sets the description, cut to the 255 bytes that fit. An empty one removes it.
+    pub fn set_alias(&self, index: u32, alias: &str) -> Result<()> {
+        let fits = (0..=MAX_ALIAS_LEN).rev().find_map(|len| alias.get(..len)).unwrap_or_default();
+        self.set(index, "the alias", change(index).with(libc::IFLA_IFALIAS, fits.as_bytes()))
+    }
+
+    /// Limits how many segments the host puts into one frame.
+    pub fn set_gso_max_segs(&self, index: u32, segments: u32) -> Result<()> {
+        let request = change(index).with(libc::IFLA_GSO_MAX_SEGS, &segments);
+        self.set(index, format_args!("gso_max_segs {segments}"), request)
+    }
+
+    /// Chooses how the next link-local address is made. Needs [`Link::ipv6`](crate::Link::ipv6).
+    pub fn set_addr_gen_mode(&self, index: u32, mode: AddrGenMode) -> Result<()> {
+        let request = change_ipv6(index, IFLA_INET6_ADDR_GEN_MODE, &[mode as u8]);
+        self.set(index, "the IPv6 address generation mode", request)
+    }
+
+    /// Makes SLAAC use the low 64 bits of `token`, or with `None` the generation mode again.
+    ///
+    /// This expires the SLAAC addresses that exist. The kernel refuses it on an interface that
+    /// takes no router advertisements, as when it forwards or a network manager does SLAAC.
+    pub fn set_ipv6_token(&self, index: u32, token: Option<Ipv6Addr>) -> Result<()> {
+        let token = token.unwrap_or(Ipv6Addr::UNSPECIFIED);
+        let request = change_ipv6(index, IFLA_INET6_TOKEN, &token.octets());
+        self.set(index, format_args!("IPv6 token {token}"), request)
+    }
+
+    /// Makes a bridge send all multicast to this port of it, without waiting to snoop a listener.
+    /// Does nothing, and so causes no event, if it already does.
+    pub fn set_multicast_router(&self, port: u32) -> Result<()> {
+        if self.link_by_index(port)?.is_some_and(|link| link.multicast_router) {
+            return Ok(());
+        }
+        let header = LinkHeader { family: libc::AF_BRIDGE as u8, ..LinkHeader::of(port) };
+        let request = Request::new(libc::RTM_SETLINK, header).nested(libc::IFLA_PROTINFO, |port| {
+            port.with(IFLA_BRPORT_MULTICAST_ROUTER, &MDB_RTR_TYPE_PERM)
+        });
+        self.set(port, "the bridge's multicast_router", request)
+    }
+
+    fn set(&self, index: u32, what: impl Display, request: Request) -> Result<()> {
+        self.channel()
+            .execute(request)
+            .map_err(Error::during(format_args!("set {what} on interface {index}")))
+    }
+}
+
+fn change(index: u32) -> Request {
+    Request::new(libc::RTM_SETLINK, LinkHeader::of(index))
+}
+
+fn change_ipv6(index: u32, setting: u16, value: &[u8]) -> Request {
+    change(index).nested(libc::IFLA_AF_SPEC, |families| {
+        families.nested(IPV6.into(), |ipv6| ipv6.with(setting, value))
+    })
+}

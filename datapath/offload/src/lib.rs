@@ -1,1 +1,23 @@
 //! Checksums, segmentation and coalescing, as functions over byte slices.
+//!
+//! A TAP with offloads hands over packets of up to 64 KiB with unfinished checksums, and takes
+//! such packets back. [`Segmenter`] and [`finish_checksum`] turn them into packets for the wire;
+//! [`Coalescer`] does the reverse. Payloads are read once, for their checksum, and never moved.
+//!
+//! Every `packet` starts at its IP header. No input causes a panic, and only [`Coalescer::new`]
+//! allocates.
+
+pub mod checksum;
+mod coalesce;
+mod headers;
+mod segment;
+mod vnet;
+
+pub use coalesce::{Coalescer, MAX_RUN, Run};
+pub use segment::Segmenter;
+pub use vnet::{VnetHeader, finish_checksum};
+
+/// A packet is cut off, or is not what its virtio-net header says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the packet does not match its virtio-net header")]
+pub struct Malformed;

@@ -1,0 +1,196 @@
+//! Merges received packets into GSO packets, so that the host's stack runs once for many.
+
+mod rules;
+
+use std::ops::Range;
+
+use crate::VnetHeader;
+use crate::headers::{Layout, Transport, put16, tcp};
+use crate::segment::gso_type;
+use crate::vnet::ETHERNET_LEN;
+use rules::{Candidate, Flow};
+
+/// The most packets in one run: the kernel's limit for UDP.
+pub const MAX_RUN: usize = 64;
+
+/// The most runs that grow at once. It bounds the search that each packet makes.
+const MAX_OPEN: usize = 16;
+
+/// Sorts one batch of packets into runs, each of which goes to the TAP in one write.
+///
+/// For each batch: [`clear`](Self::clear), [`push`](Self::push) each packet in order of arrival,
+/// then write the [`runs`](Self::runs) in order. Every packet is in exactly one run, and those of
+/// a flow keep their order. The kernel trusts a GSO packet, so only packets with correct checksums
+/// merge; any other is a run of its own, which the kernel checks.
+#[derive(Debug)]
+pub struct Coalescer {
+    udp: bool,
+    runs: Vec<RunState>,
+    links: Vec<Link>,
+    /// The runs that can still grow, oldest first, and at most one for each flow.
+    open: Vec<Open>,
+}
+
+#[derive(Debug)]
+struct Open {
+    flow: Flow,
+    run: usize,
+    last_link: Option<usize>,
+}
+
+#[derive(Debug)]
+struct RunState {
+    first: usize,
+    first_link: usize,
+    merged: Option<Merged>,
+}
+
+/// What a run of several packets adds up to.
+#[derive(Clone, Copy, Debug)]
+struct Merged {
+    layout: Layout,
+    packets: usize,
+    len: usize,
+    segment_size: usize,
+    last_flags: u8,
+}
+
+/// A packet that follows another in its run.
+#[derive(Debug)]
+struct Link {
+    index: usize,
+    len: usize,
+    next: usize,
+}
+
+impl Coalescer {
+    /// Makes room for batches of `max_packets`; a larger batch works, but allocates.
+    /// `udp` says whether the kernel takes UDP GSO packets.
+    pub fn new(max_packets: usize, udp: bool) -> Self {
+        Self {
+            udp,
+            runs: Vec::with_capacity(max_packets),
+            links: Vec::with_capacity(max_packets),
+            open: Vec::with_capacity(MAX_OPEN),
+        }
+    }
+
+    /// Forgets the last batch.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.runs.clear();
+        self.links.clear();
+        self.open.clear();
+    }
+
+    /// Adds a packet. `index` is the caller's name for it, which the runs give back.
+    pub fn push(&mut self, index: usize, packet: &[u8]) {
+        let Some(candidate) = Candidate::parse(packet) else {
+            // A fragment or a packet with IP options may belong to any flow: nothing overtakes it.
+            self.open.clear();
+            return self.start_run(index);
+        };
+        let mergeable = candidate.is_mergeable(self.udp);
+        if let Some(position) = self.open.iter().rposition(|open| open.flow.owns(&candidate)) {
+            if mergeable && self.open[position].flow.continues_with(&candidate) {
+                return self.extend_run(position, index, &candidate);
+            }
+            self.open.remove(position);
+        }
+        if mergeable && !candidate.is_last() && candidate.checksums_hold() {
+            if self.open.len() == MAX_OPEN {
+                self.open.remove(0);
+            }
+            let flow = Flow::starting_with(&candidate);
+            self.open.push(Open { flow, run: self.runs.len(), last_link: None });
+        }
+        self.start_run(index);
+    }
+
+    /// The runs, in the order of their first packets.
+    pub fn runs(&self) -> impl ExactSizeIterator<Item = Run<'_>> {
+        self.runs.iter().map(|state| Run { state, links: &self.links })
+    }
+
+    fn start_run(&mut self, first: usize) {
+        self.runs.push(RunState { first, first_link: 0, merged: None });
+    }
+
+    fn extend_run(&mut self, position: usize, index: usize, candidate: &Candidate) {
+        if !candidate.checksums_hold() {
+            self.open.remove(position);
+            return self.start_run(index);
+        }
+        let open = &mut self.open[position];
+        let run = &mut self.runs[open.run];
+        let link = self.links.len();
+        self.links.push(Link { index, len: candidate.len(), next: 0 });
+        match open.last_link.replace(link) {
+            Some(previous) => self.links[previous].next = link,
+            None => run.first_link = link,
+        }
+        run.merged = Some(open.flow.append(candidate));
+        if open.flow.ends_with(candidate) {
+            self.open.remove(position);
+        }
+    }
+}
+
+/// One write to the TAP: a whole first packet, then the payloads of the rest.
+#[derive(Clone, Copy, Debug)]
+pub struct Run<'a> {
+    state: &'a RunState,
+    links: &'a [Link],
+}
+
+impl<'a> Run<'a> {
+    /// The index of the first packet.
+    #[inline]
+    pub fn first(&self) -> usize {
+        self.state.first
+    }
+
+    /// The number of packets, from 1 to [`MAX_RUN`].
+    #[inline]
+    pub fn packets(&self) -> usize {
+        self.state.merged.map_or(1, |merged| merged.packets)
+    }
+
+    /// The index of each packet after the first, and where in that packet its payload is.
+    #[inline]
+    pub fn rest(&self) -> impl ExactSizeIterator<Item = (usize, Range<usize>)> + use<'a> {
+        let payload_start = self.state.merged.map_or(0, |merged| merged.layout.payload_start);
+        let (links, mut next) = (self.links, self.state.first_link);
+        (1..self.packets()).map(move |_| {
+            let link = &links[next];
+            next = link.next;
+            (link.index, payload_start..link.len)
+        })
+    }
+
+    /// Rewrites the first packet's headers to cover the whole run, and returns the virtio-net
+    /// header to write before it. A lone packet is left as it is.
+    #[inline]
+    pub fn finish(&self, first_packet: &mut [u8]) -> VnetHeader {
+        let Some(Merged { layout, len, segment_size, last_flags, .. }) = self.state.merged else {
+            return VnetHeader::default();
+        };
+        let Some(headers) = first_packet.get_mut(..layout.payload_start) else {
+            return VnetHeader::default();
+        };
+        layout.set_length(headers, len);
+        if layout.transport == Transport::Tcp {
+            headers[layout.transport_start + tcp::FLAGS] |= last_flags;
+        }
+        let pseudo_header = layout.pseudo_header(headers) + layout.pseudo_length(len);
+        put16(headers, layout.checksum_field(), pseudo_header.fold());
+        VnetHeader {
+            flags: VnetHeader::NEEDS_CSUM,
+            gso_type: gso_type(&layout),
+            hdr_len: (ETHERNET_LEN + layout.payload_start) as u16,
+            gso_size: segment_size as u16,
+            csum_start: (ETHERNET_LEN + layout.transport_start) as u16,
+            csum_offset: layout.transport.checksum_offset() as u16,
+        }
+    }
+}

@@ -92,3 +92,47 @@ impl fmt::Debug for Cidr {
         fmt::Display::fmt(self, f)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prints_in_normal_form() {
+        for (typed, normal) in [
+            ("10.0.0.1/24", "10.0.0.1/24"),
+            (" 10.0.0.1/0\r", "10.0.0.1/0"),
+            ("FD00:0::0001/128", "fd00::1/128"),
+        ] {
+            assert_eq!(typed.parse::<Cidr>().unwrap().to_string(), normal);
+        }
+    }
+
+    #[test]
+    fn errors_give_the_cure() {
+        for (typed, cure) in [
+            ("", "like 10.0.0.1/24"),
+            ("10.0.0/24", "\"10.0.0\" is not an IP address"),
+            ("10.1.1.1", "like 10.1.1.1/24"),
+            ("fd00::7/", "like fd00::7/64"),
+            ("10.0.0.1/255.255.240.0", "write 10.0.0.1/20"),
+            ("10.0.0.1/255.0.255.0", "from 0 to 32"),
+            ("10.0.0.1/33", "from 0 to 32"),
+            ("fd00::1/300", "from 0 to 128"),
+            ("224.0.0.1/24", "unicast"),
+            ("255.255.255.255/32", "unicast"),
+            ("::/64", "unicast"),
+        ] {
+            let message = typed.parse::<Cidr>().unwrap_err().to_string();
+            assert!(message.contains(cure), "{typed:?} gave: {message}");
+        }
+    }
+
+    #[test]
+    fn only_roomy_ipv4_subnets_have_a_broadcast() {
+        let broadcast = |text: &str| text.parse::<Cidr>().unwrap().broadcast();
+        assert_eq!(broadcast("10.0.0.1/0"), Some(Ipv4Addr::BROADCAST));
+        assert_eq!(broadcast("10.0.0.1/30"), Some(Ipv4Addr::new(10, 0, 0, 3)));
+        assert_eq!(["10.0.0.1/31", "10.0.0.1/32", "fd00::1/8"].map(broadcast), [None; 3]);
+    }
+}

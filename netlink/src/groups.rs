@@ -84,3 +84,25 @@ fn parse_igmp(table: &str, indices: &[u32]) -> Vec<IpAddr> {
     }
     groups
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A long name runs into its colon, and an index may be the start of another.
+    #[test]
+    #[cfg(target_endian = "little")]
+    fn igmp_table_is_read_by_interface() {
+        let table = "Idx\tDevice    : Count Querier\tGroup    Users Timer\tReporter\n\
+            1\tlo        :     1      V3\n\
+            \t\t\t\t010000E0     1 0:00000000\t\t0\n\
+            12\tipoib0.8001:     2      V3\n\
+            \t\t\t\tFAFFFFEF     1 0:00000000\t\t0\n\
+            \t\t\t\tFB0000E0     2 0:00000000\t\t0\n";
+        assert_eq!(
+            parse_igmp(table, &[12]),
+            [[239, 255, 255, 250], [224, 0, 0, 251]].map(IpAddr::from)
+        );
+        assert_eq!(parse_igmp(table, &[1, 2]), [IpAddr::from([224, 0, 0, 1])]);
+    }
+}

@@ -169,3 +169,35 @@ pub(crate) const IPV6: u8 = libc::AF_INET6 as u8;
 pub(crate) fn family_of(address: IpAddr) -> u8 {
     if address.is_ipv4() { IPV4 } else { IPV6 }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        /// Small numbers make lengths and types that get past the first check.
+        #[test]
+        fn nothing_is_read_from_beyond_a_message(
+            words in prop::collection::vec(prop_oneof![Just(0), 0..48_u16, any::<u16>()], 0..64),
+            kind in 2..4_u16,
+            flags: u16,
+        ) {
+            let body = words.as_bytes();
+            let datagram = Request { kind, flags, body: body.to_vec() }.to_bytes(7);
+            let message = Message::all(&datagram).next().unwrap();
+            prop_assert_eq!(message.body, body);
+            prop_assert!(Message::all(&datagram[..datagram.len() - 1]).next().is_none());
+            prop_assert!(Message::all(body).count() <= body.len() / HEADER_LEN);
+            let extra = message.status().map(|(_, extra)| extra).unwrap_or_default();
+            for kind in 0..48 {
+                prop_assert!(extra.nested(kind).0.len() <= body.len());
+                prop_assert!(Attributes(body).nested(kind).0.len() <= body.len());
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! An interface in a bridge.
+
+use ipoib_netlink::Monitor;
+use wire::Mac;
+
+use crate::support::*;
+
+#[test]
+fn alone_it_is_the_host() {
+    isolated(|netlink| {
+        let near = cable();
+        let view = netlink.host_view(near).unwrap().unwrap();
+        assert_eq!((view.host_index(), view.indices()), (near, vec![near]));
+        assert_eq!(ip_link("near")["address"], view.host_mac().to_string());
+        assert!(!view.is_bridged() && !view.is_standby());
+        assert_eq!(netlink.set_multicast_router(near).unwrap_err().errno(), Some(libc::EOPNOTSUPP));
+    });
+}
+
+#[test]
+fn in_a_bridge_the_bridge_is_the_host() {
+    isolated(|netlink| {
+        let near = cable();
+        ip("link add br0 address 02:00:00:00:00:bb type bridge
+            link set near master br0
+            address add 10.0.0.1/24 dev br0
+            address add 10.0.1.1/24 dev near
+            address add 10.0.2.1/24 dev far");
+        let view = netlink.host_view(near).unwrap().unwrap();
+        assert_eq!(view.indices(), [near, index_of("br0")]);
+        assert_eq!(view.host_mac(), Mac([2, 0, 0, 0, 0, 0xbb]));
+        assert_eq!(view.bridge_port(), Some(&view.link));
+        assert!(!view.is_standby());
+        let ipv4 =
+            view.addresses.iter().map(|found| found.cidr).filter(|cidr| cidr.address.is_ipv4());
+        assert_eq!(ipv4.collect::<Vec<_>>(), ["10.0.1.1/24", "10.0.0.1/24"].map(cidr));
+    });
+}
+
+#[test]
+fn port_becomes_a_multicast_router_once() {
+    isolated(|netlink| {
+        ip("link add br0 type bridge\nlink add near master br0 type veth peer name far");
+        let near = index_of("near");
+        netlink.set_multicast_router(near).unwrap();
+        assert_eq!(ip_link("near")["linkinfo"]["info_slave_data"]["multicast_router"], 2);
+        let mut monitor = Monitor::open().unwrap();
+        netlink.set_multicast_router(near).unwrap();
+        assert!(!monitor.drain().unwrap().links);
+    });
+}

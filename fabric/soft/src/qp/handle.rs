@@ -1,0 +1,168 @@
+//! A program's end of a queue pair.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use fabric::memory::Region;
+use fabric::raw::{
+    AddressId, Completion, PostError, PostResult, QpState, QueueSizes, RawQueuePair,
+    ReceiveRequest, SendRequest, Transition,
+};
+use fabric::{Error, Event, Result};
+use wire::{AddressVector, Lid, Mgid, Qpn};
+
+use super::Qp;
+use crate::host::Device;
+use crate::signal::{Mailbox, Wakeups};
+use crate::{Counter, invalid, lock};
+
+const MAX_QUEUE_SIZE: u32 = 16384;
+
+pub(crate) struct QpHandle {
+    device: Device,
+    qp: Arc<Qp>,
+}
+
+impl QpHandle {
+    pub fn create(
+        device: Device,
+        memory: Arc<Region>,
+        sizes: QueueSizes,
+        events: Arc<Mailbox<Event>>,
+    ) -> Result<Self> {
+        if sizes.send.max(sizes.receive) > MAX_QUEUE_SIZE {
+            return Err(invalid("create the QP"));
+        }
+        let qp = device.change(|hca| {
+            let qp = Arc::new(Qp::new(hca.next_qpn(), memory, sizes, events)?);
+            hca.qps.insert(qp.qpn, qp.clone());
+            Ok(qp)
+        })?;
+        device.registers.live_qps.fetch_add(1, SeqCst);
+        Ok(Self { device, qp })
+    }
+
+    fn enqueue_sends(&self, requests: &[SendRequest], wakeups: &mut Wakeups) -> PostResult {
+        self.device.presence.check().map_err(refused)?;
+        let egress = lock(&self.qp.egress);
+        let addressed = requests.iter().take_while(|send| egress.address(send.address).is_some());
+        let valid = &requests[..addressed.count()];
+        let posted = self.qp.update(wakeups, |queues| match queues.state {
+            QpState::Reset | QpState::Init | QpState::Rtr => Err(refused(invalid("post a send"))),
+            _ => Ok(queues.post_sends(valid)),
+        })?;
+        self.check_room(posted, valid.len(), Counter::SqFull)?;
+        if posted < requests.len() {
+            return Err(PostError { posted, cause: invalid("post a send") });
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, posted: usize, wanted: usize, full: Counter) -> PostResult {
+        if posted == wanted {
+            return Ok(());
+        }
+        self.device.registers.counters.add(full, 1);
+        Err(PostError { posted, cause: Error::QueueFull })
+    }
+}
+
+fn refused(cause: Error) -> PostError {
+    PostError { posted: 0, cause }
+}
+
+// The trait's unsafe methods need this. They hold no unsafe code: `dma` relies on their contracts.
+#[allow(unsafe_code)]
+impl RawQueuePair for QpHandle {
+    fn qpn(&self) -> Qpn {
+        self.qp.qpn
+    }
+
+    fn state(&self) -> Result<QpState> {
+        self.device.presence.check()?;
+        Ok(lock(&self.qp.queues).state)
+    }
+
+    fn modify(&mut self, transition: Transition) -> Result<()> {
+        self.device.presence.check()?;
+        self.qp.modify(transition)
+    }
+
+    fn create_address(&mut self, vector: &AddressVector) -> Result<AddressId> {
+        let grh_required = self.device.read()?.switch.hcas[self.device.index].info.grh_required;
+        if grh_required && vector.global.is_none() {
+            return Err(invalid("create an address handle"));
+        }
+        self.device.registers.live_addresses.fetch_add(1, SeqCst);
+        Ok(lock(&self.qp.egress).add_address(*vector))
+    }
+
+    unsafe fn destroy_address(&mut self, address: AddressId) {
+        if lock(&self.qp.egress).remove_address(address) {
+            self.device.registers.live_addresses.fetch_sub(1, SeqCst);
+        }
+    }
+
+    fn attach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()> {
+        self.device.change(|hca| hca.attach(&self.qp, (mgid, mlid)))
+    }
+
+    fn detach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()> {
+        let detached = self.device.change(|hca| Ok(hca.detach(self.qp.qpn, (mgid, mlid))))?;
+        if detached { Ok(()) } else { Err(invalid("detach from a group")) }
+    }
+
+    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult {
+        let mut wakeups = Wakeups::default();
+        let outcome = self.enqueue_sends(requests, &mut wakeups);
+        if !self.device.registers.hold_sends.load(SeqCst) {
+            self.qp.send_waiting(&self.device, &mut wakeups);
+        }
+        outcome
+    }
+
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
+        self.device.presence.check().map_err(refused)?;
+        let posted = self.qp.update(&mut Wakeups::default(), |queues| match queues.state {
+            QpState::Reset => Err(refused(invalid("post a receive buffer"))),
+            _ => Ok(queues.post_buffers(requests)),
+        })?;
+        self.check_room(posted, requests.len(), Counter::RqFull)
+    }
+
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize> {
+        self.device.presence.check()?;
+        Ok(lock(&self.qp.queues).poll(completions))
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        self.device.presence.check()?;
+        lock(&self.qp.queues).armed = true;
+        Ok(())
+    }
+
+    fn notification_fd(&self) -> BorrowedFd<'_> {
+        self.qp.notification.fd()
+    }
+
+    fn acknowledge(&mut self) -> Result<()> {
+        self.device.presence.check()?;
+        self.qp.notification.lower();
+        Ok(())
+    }
+}
+
+impl Drop for QpHandle {
+    fn drop(&mut self) {
+        // A reset cannot fail, and a removed adapter has forgotten the QP already.
+        let _ = self.qp.modify(Transition::Reset);
+        let _ = self.device.change(|hca| {
+            hca.remove_qp(self.qp.qpn);
+            Ok(())
+        });
+        let registers = &self.device.registers;
+        registers.live_addresses.fetch_sub(lock(&self.qp.egress).address_count(), SeqCst);
+        registers.live_qps.fetch_sub(1, SeqCst);
+    }
+}

@@ -1,0 +1,141 @@
+//! The way of a packet from one port to the QPs of others.
+
+use std::collections::BTreeMap;
+
+use fabric::memory::Region;
+use fabric::raw::SendRequest;
+use foldhash::HashMap;
+use wire::{Gid, GlobalRoute, Lid, Mgid, PKey, QKey, Qpn};
+
+use crate::hca::Hca;
+use crate::signal::Wakeups;
+use crate::{Counter, Direction};
+
+/// Datagrams that share their headers, and so are routed and checked once.
+#[derive(Clone, Copy)]
+pub(crate) struct Burst<'a> {
+    pub slid: Lid,
+    pub sgid: Gid,
+    pub source_qpn: Qpn,
+    pub dlid: Lid,
+    pub route: Option<GlobalRoute>,
+    pub qpn: Qpn,
+    pub pkey: PKey,
+    pub qkey: QKey,
+    pub memory: &'a Region,
+    pub sends: &'a [SendRequest],
+}
+
+impl Burst<'_> {
+    fn mgid(&self) -> Option<Mgid> {
+        self.route?.dgid.as_multicast().filter(|_| self.qpn == Qpn::MULTICAST)
+    }
+
+    /// Drops as many as the port has been told to lose.
+    fn survivors(self, hca: &Hca, direction: Direction) -> Self {
+        let lost = hca.registers.drop_data[direction as usize].take(self.sends.len());
+        hca.registers.counters.add(direction.injected(), lost);
+        Self { sends: &self.sends[lost..], ..self }
+    }
+
+    fn count(&self, hca: &Hca, counter: Counter) {
+        hca.registers.counters.add(counter, self.sends.len());
+    }
+}
+
+pub(crate) fn datagram_len(send: &SendRequest) -> usize {
+    send.parts.iter().map(|part| part.len as usize).sum()
+}
+
+/// The switch and its adapters. Its tables stay as they are while no subnet manager runs.
+#[derive(Default)]
+pub(crate) struct Switch {
+    /// An adapter's index here is its port on the switch.
+    pub hcas: Vec<Hca>,
+    pub unicast: HashMap<Lid, usize>,
+    /// For each MLID, the ports and how many of its groups each has joined.
+    pub multicast: HashMap<Lid, BTreeMap<usize, usize>>,
+}
+
+impl Switch {
+    pub fn add_to_tree(&mut self, mlid: Lid, port: usize) {
+        *self.multicast.entry(mlid).or_default().entry(port).or_default() += 1;
+    }
+
+    pub fn remove_from_tree(&mut self, mlid: Lid, port: usize) {
+        let Some(tree) = self.multicast.get_mut(&mlid) else { return };
+        match tree.get_mut(&port) {
+            Some(groups) if *groups > 1 => *groups -= 1,
+            _ => drop(tree.remove(&port)),
+        }
+    }
+
+    pub fn transmit(&self, from: usize, burst: Burst, wakeups: &mut Wakeups) {
+        let hca = &self.hcas[from];
+        if !hca.is_active() {
+            return burst.count(hca, Counter::TxLinkDown);
+        }
+        burst.count(hca, Counter::TxPackets);
+        let burst = burst.survivors(hca, Direction::Tx);
+        if burst.dlid.is_multicast() {
+            return self.replicate(from, burst, wakeups);
+        }
+        match self.unicast.get(&burst.dlid) {
+            Some(&port) => receive(&self.hcas[port], burst, wakeups),
+            None => burst.count(hca, Counter::TxNoRoute),
+        }
+    }
+
+    fn replicate(&self, from: usize, burst: Burst, wakeups: &mut Wakeups) {
+        let hca = &self.hcas[from];
+        if burst.mgid().is_none() {
+            return burst.count(hca, Counter::TxMcastMalformed);
+        }
+        // An adapter loops multicast back itself, whatever the switch's tables say.
+        deliver_multicast(hca, burst, wakeups);
+        // OpenSM builds no tree for a single port.
+        let Some(tree) = self.multicast.get(&burst.dlid).filter(|tree| tree.len() > 1) else {
+            return burst.count(hca, Counter::TxMcastNoRoute);
+        };
+        if !tree.contains_key(&from) {
+            burst.count(hca, Counter::TxMcastUnjoined);
+        }
+        for &port in tree.keys().filter(|&&port| port != from) {
+            receive(&self.hcas[port], burst, wakeups);
+        }
+    }
+}
+
+/// Takes packets from the cable.
+pub(crate) fn receive(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) {
+    if !hca.is_active() {
+        return burst.count(hca, Counter::RxLinkDown);
+    }
+    let mtu = hca.mtu();
+    for (index, sends) in burst.sends.split(|send| datagram_len(send) > mtu).enumerate() {
+        hca.registers.counters.add(Counter::RxOverMtu, usize::from(index > 0));
+        let burst = Burst { sends, ..burst }.survivors(hca, Direction::Rx);
+        if !burst.dlid.is_multicast() {
+            deliver_unicast(hca, burst, wakeups);
+        } else if !deliver_multicast(hca, burst, wakeups) {
+            burst.count(hca, Counter::RxMcastNotAttached);
+        }
+    }
+}
+
+fn deliver_unicast(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) {
+    if burst.route.is_some_and(|route| !hca.has_gid(route.dgid)) {
+        return burst.count(hca, Counter::RxWrongGid);
+    }
+    match hca.qps.get(&burst.qpn) {
+        Some(qp) => qp.deliver(hca, burst, wakeups),
+        None => burst.count(hca, Counter::RxNoQp),
+    }
+}
+
+/// Returns whether any QP is attached.
+fn deliver_multicast(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) -> bool {
+    let attached = burst.mgid().and_then(|mgid| hca.attachments.get(&(mgid, burst.dlid)));
+    attached.into_iter().flatten().for_each(|qp| qp.deliver(hca, burst, wakeups));
+    attached.is_some()
+}

@@ -1,1 +1,41 @@
 //! Reference-counted InfiniBand multicast joins and path queries, with no I/O.
+//!
+//! The subnet administrator (SA) keeps one membership for each port and group, and counts
+//! nothing: one leave undoes any number of joins. So all users of a port must be counted in one
+//! place, and an [`Engine`] is that place. It has no socket, thread or clock. The caller
+//! supplies the time and a seed, so the same inputs always give the same run.
+//!
+//! | Methods | Purpose |
+//! |---|---|
+//! | [`Engine::set_port`], `handle_*` | Inputs: the port, its events, replies and the time |
+//! | [`Engine::join`], [`Engine::attach`], [`Engine::resolve_path`], ... | Commands |
+//! | [`Engine::poll_output`], [`Engine::poll_timeout`] | What to do, and when to call again |
+//! | [`Engine::groups`], [`Engine::lookup`], [`Engine::stats`] | Reports |
+//!
+//! After each input or command, call `poll_output` until it gives `None`, then `poll_timeout`.
+//! Commands may be given between two outputs, and no request is built until every other output
+//! has been taken: what a caller does about an event shapes the next request.
+
+#![forbid(unsafe_code)]
+
+mod attachments;
+mod config;
+mod engine;
+mod group;
+mod member;
+mod output;
+mod pacing;
+mod port;
+mod question;
+mod report;
+mod request;
+mod scheduler;
+
+pub use attachments::{AttachState, QpId};
+pub use config::Config;
+pub use engine::Engine;
+pub use output::{Event, Handle, JoinError, Loss, Output, PathError, PathId};
+pub use port::{Port, PortEvent};
+pub use report::{AttachmentInfo, GroupInfo, GroupState, Latency, Stats};
+pub use request::{Field, JoinRequest, Role};
+pub use wire;

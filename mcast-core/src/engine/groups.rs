@@ -1,0 +1,217 @@
+//! Drives the groups: every change to one goes through [`Engine::update`].
+
+use std::mem;
+
+use wire::sa::{JoinState, McMemberRecord, Status};
+use wire::{Gid, Mgid, PKey};
+
+use super::Engine;
+use crate::group::{Group, Key, Step};
+use crate::member::{Context, Member};
+use crate::pacing::SILENCE;
+use crate::question::{Answer, Question};
+use crate::scheduler::Job;
+use crate::{Handle, JoinError, Role};
+
+impl Engine {
+    /// Changes a group, then brings its members, attachments, timer and request in line.
+    pub(super) fn update(&mut self, key: Key, change: impl FnOnce(&mut Group, &mut Context<'_>)) {
+        let Some(group) = self.groups.get_mut(&key) else { return };
+        let was_joined = group.is_joined();
+        let mut context = Context {
+            now: self.now,
+            port: self.port.as_ref(),
+            sender_state: self.sender_state,
+            shared: group.pkey(key).is_some_and(|pkey| self.shared.contains(&pkey)),
+            rng: &mut self.rng,
+            outputs: &mut self.outputs,
+        };
+        change(group, &mut context);
+        group.settle(&mut context);
+
+        if let Some(McMemberRecord { mgid, mlid, .. }) = group.record {
+            for qp in group.members.iter().filter(|m| m.is_joined()).flat_map(|m| &m.qps) {
+                self.attachments.set_mlid(*qp, mgid, mlid, &mut self.outputs);
+            }
+        }
+        let timer = group.members.iter().filter_map(|member| member.retry_at).min();
+        if let Some(old) = mem::replace(&mut group.timer, timer) {
+            self.retry_timers.remove(&(old, key));
+        }
+        self.retry_timers.extend(timer.map(|at| (at, key)));
+
+        let (awaited, newly_joined) =
+            (group.awaits_first_answer(), group.is_joined() && !was_joined);
+        self.schedule(key);
+        if let Key::Unnamed(_) = key {
+            self.look_for_strays();
+        }
+        if key.is_broadcast() {
+            self.link_changed(key, awaited, newly_joined);
+        }
+    }
+
+    pub(super) fn settle(&mut self, key: Key) {
+        self.update(key, |_, _| {});
+    }
+
+    pub(super) fn keys_where(&self, test: impl Fn(Key, &Group) -> bool) -> Vec<Key> {
+        self.groups.iter().filter(|(key, group)| test(**key, group)).map(|(key, _)| *key).collect()
+    }
+
+    pub(super) fn keys_in(&self, pkey: PKey) -> Vec<Key> {
+        self.keys_where(|key, group| group.pkey(key) == Some(pkey.full()))
+    }
+
+    /// OpenSM creates no IPoIB group before its broadcast group, whose attributes it must have.
+    fn link_changed(&mut self, link: Key, awaited: bool, newly_joined: bool) {
+        if awaited {
+            self.awaited_links.insert(link);
+        } else if self.awaited_links.remove(&link) || newly_joined {
+            for key in self.keys_where(|key, _| key != link && key.link() == Some(link)) {
+                self.update(key, |group, _| {
+                    if newly_joined {
+                        group.members.iter_mut().for_each(Member::end_back_off);
+                    }
+                });
+            }
+        }
+    }
+
+    fn next_step(&self, key: Key) -> Option<Step> {
+        let waits = key.link().is_some_and(|l| l != key && self.awaited_links.contains(&l));
+        self.groups.get(&key)?.next_step(self.sender_state, !waits)
+    }
+
+    /// Queues a group that has something to ask, and drops one that is finished with.
+    fn schedule(&mut self, key: Key) {
+        let job = Job::Group(key);
+        if self.scheduler.is_in_flight(job) {
+            return;
+        }
+        if let Key::Unnamed(_) = key {
+            self.note_stray(key);
+        }
+        match self.next_step(key) {
+            Some(Step::LearnSenderState) => self.scheduler.enqueue(Job::Capabilities),
+            Some(_) => self.scheduler.enqueue(job),
+            None => {
+                self.scheduler.cancel(job);
+                if self.groups.get(&key).is_some_and(|group| group.members.is_empty()) {
+                    self.groups.remove(&key);
+                }
+            }
+        }
+    }
+
+    pub(super) fn group_question(&mut self, key: Key, port_gid: Gid) -> Option<Question> {
+        let step = self.next_step(key)?;
+        if let Step::LearnSenderState = step {
+            self.scheduler.enqueue(Job::Capabilities);
+        }
+        self.groups.get_mut(&key)?.begin(step, key, port_gid)
+    }
+
+    pub(super) fn group_answered(&mut self, key: Key, answer: &Answer) {
+        if let Some(group) = self.groups.get_mut(&key) {
+            group.answered_at = Some(self.now);
+        }
+        match (key, answer) {
+            (Key::Unnamed(handle), Answer::Member(record)) => self.name_group(handle, *record),
+            (_, Answer::Member(record)) => self.update(key, |g, cx| g.accepted(*record, cx)),
+            (_, Answer::Refused(status)) => self.group_refused(key, *status),
+            _ => {}
+        }
+    }
+
+    /// Moves a join of MGID 0 to the group that the SA made for it.
+    fn name_group(&mut self, handle: Handle, record: McMemberRecord) {
+        let (unnamed, named) = (Key::Unnamed(handle), Key::Named(record.mgid));
+        let open = self.groups.get_mut(&unnamed).and_then(|group| group.open.take());
+        let Some(Step::Join(mut request, state)) = open else { return };
+        request.record.mgid = record.mgid;
+        if let Some((_, mut member)) = self.remove_member(handle) {
+            member.request = request;
+            self.add_member(member);
+        }
+        self.settle(unnamed);
+        // The SA may reuse a name from before a restart, which others here still ask about.
+        self.scheduler.cancel(Job::Group(named));
+        self.groups.entry(named).or_default().answered_at = Some(self.now);
+        self.update(named, |group, context| {
+            group.unanswered();
+            group.open = Some(Step::Join(request, state));
+            group.accepted(record, context);
+        });
+    }
+
+    fn group_refused(&mut self, key: Key, status: Status) {
+        let Some(group) = self.groups.get(&key) else { return };
+        if let Some(Step::Join(request, _)) = group.open {
+            // An SA that has forgotten a group of its own naming will not make it again.
+            let renamed = group
+                .members
+                .iter()
+                .find(|member| member.any_mgid && member.request == request && !member.is_joined());
+            if let (Key::Named(_), Some(handle)) = (key, renamed.map(|member| member.handle))
+                && let Some((_, mut member)) = self.remove_member(handle)
+            {
+                member.request.record.mgid = Mgid::ZERO;
+                let unnamed = self.add_member(member);
+                self.settle(unnamed);
+            }
+            if request.role == Role::Sender && mem::take(&mut self.sender_state_is_old) {
+                self.scheduler.enqueue(Job::Capabilities);
+            }
+        }
+        self.update(key, |group, context| group.refused(status, context));
+    }
+
+    pub(super) fn capabilities_answered(&mut self, answer: &Answer) {
+        let offered = matches!(answer, Answer::Capabilities(sa) if sa.offers_send_only_full());
+        let state = if offered { JoinState::SEND_ONLY_FULL } else { JoinState::FULL };
+        self.sender_state_is_old = false;
+        if self.sender_state.replace(state) != Some(state) {
+            let waits = |m: &Member| m.request.role == Role::Sender && !m.is_joined();
+            for key in self.keys_where(|_, group| group.members.iter().any(waits)) {
+                self.update(key, |group, _| {
+                    group.members.iter_mut().filter(|m| waits(m)).for_each(Member::end_back_off);
+                });
+            }
+        }
+    }
+
+    pub(super) fn group_timed_out(&mut self, key: Key, timeouts: u32) {
+        self.update(key, |group, context| {
+            group.unanswered();
+            if timeouts >= SILENCE {
+                fail_unanswered(group, context);
+            }
+        });
+    }
+
+    /// Tells those, too, whose turn has not come because the SA answers nobody.
+    pub(super) fn report_silence(&mut self) {
+        let untold = |m: &Member| m.is_ready_to_ask() && m.error != Some(JoinError::NoAnswer);
+        for key in self.keys_where(|_, group| group.members.iter().any(untold)) {
+            self.update(key, fail_unanswered);
+        }
+    }
+
+    pub(super) fn retry_refused(&mut self) {
+        while let Some(&(at, key)) = self.retry_timers.first().filter(|(at, _)| *at <= self.now) {
+            self.retry_timers.remove(&(at, key));
+            self.update(key, |group, context| {
+                for member in &mut group.members {
+                    member.retry_at.take_if(|at| *at <= context.now);
+                }
+            });
+        }
+    }
+}
+
+fn fail_unanswered(group: &mut Group, context: &mut Context<'_>) {
+    for member in group.members.iter_mut().filter(|member| member.is_ready_to_ask()) {
+        member.fail(JoinError::NoAnswer, context);
+    }
+}

@@ -1,0 +1,93 @@
+//! Path queries. They are not cached: the caller knows better how long a path is good for.
+
+use std::time::{Duration, Instant};
+
+use wire::sa::{PathRecord, Status};
+use wire::{Gid, PKey};
+
+use super::Engine;
+use crate::question::{Answer, Question};
+use crate::scheduler::Job;
+use crate::{Output, PathError, PathId};
+
+/// Time for about five tries. Packets wait for the answer, and go stale.
+const TIME_LIMIT: Duration = Duration::from_secs(3);
+
+#[derive(Debug)]
+pub(super) struct Query {
+    record: PathRecord,
+    pub deadline: Instant,
+}
+
+impl Query {
+    pub fn question(&self, sgid: Gid) -> Question {
+        Question::Path(PathRecord { sgid, ..self.record })
+    }
+}
+
+impl Engine {
+    /// Asks for the path to `dgid`. One [`Output::Path`] follows within three seconds.
+    pub fn resolve_path(&mut self, now: Instant, dgid: Gid, pkey: PKey, tclass: u8) -> PathId {
+        self.advance(now);
+        let id = PathId(self.next_id());
+        if self.port.is_none() {
+            self.finish_path(id, Err(PathError::PortDown));
+        } else if self.paths.len() >= self.config.max_paths {
+            self.finish_path(id, Err(PathError::TooMany));
+        } else {
+            let pkey = pkey.full();
+            let record = PathRecord { dgid, pkey, tclass, path_count: 1, ..PathRecord::default() };
+            self.paths.insert(id, Query { record, deadline: self.now + TIME_LIMIT });
+            self.scheduler.enqueue(Job::Path(id));
+        }
+        id
+    }
+
+    /// Gives up a query. No output follows.
+    pub fn cancel_path(&mut self, id: PathId) {
+        if self.paths.remove(&id).is_none() {
+            self.outputs
+                .retain(|output| !matches!(output, Output::Path { id: of, .. } if *of == id));
+        } else if !self.scheduler.is_in_flight(Job::Path(id)) {
+            // One that is in flight keeps its place under the cap until its reply or time-out.
+            self.scheduler.cancel(Job::Path(id));
+        }
+    }
+
+    pub(super) fn path_answered(&mut self, id: PathId, answer: &Answer) {
+        let result = match *answer {
+            Answer::Path(record) => Ok(record),
+            Answer::Refused(Status::NO_RECORDS) => Err(PathError::NotFound),
+            Answer::Refused(status) => Err(PathError::Refused(status)),
+            _ => return,
+        };
+        if self.paths.contains_key(&id) {
+            self.finish_path(id, result);
+        }
+    }
+
+    pub(super) fn expire_paths(&mut self) {
+        while let Some((&id, query)) = self.paths.first_key_value()
+            && query.deadline <= self.now
+        {
+            self.finish_path(id, Err(PathError::NoAnswer));
+        }
+    }
+
+    /// Asks again, since an answer from before the port's change may be wrong.
+    pub(super) fn restart_paths(&mut self) {
+        for id in self.paths.keys().copied().collect::<Vec<_>>() {
+            match self.port {
+                Some(_) => self.scheduler.enqueue(Job::Path(id)),
+                None => self.finish_path(id, Err(PathError::PortDown)),
+            }
+        }
+    }
+
+    fn finish_path(&mut self, id: PathId, result: Result<PathRecord, PathError>) {
+        if self.paths.contains_key(&id) {
+            self.cancel_path(id);
+        }
+        self.outputs.push_back(Output::Path { id, result });
+    }
+}

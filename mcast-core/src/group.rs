@@ -1,0 +1,293 @@
+//! One group: who wants it, what the SA holds, and the request that brings the two closer.
+
+use std::mem;
+use std::time::Instant;
+
+use wire::ipoib::Partition;
+use wire::sa::{JoinState, McMemberRecord, Status};
+use wire::{Gid, Mgid, PKey};
+
+use crate::member::{Context, Member};
+use crate::question::Question;
+use crate::request::EVERY_STATE;
+use crate::{Handle, JoinError, JoinRequest, Loss};
+
+/// A group's name in the engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Key {
+    Named(Mgid),
+    /// The group that the SA has yet to choose an MGID for, on behalf of this handle.
+    Unnamed(Handle),
+}
+
+impl Key {
+    pub fn mgid(self) -> Mgid {
+        match self {
+            Self::Named(mgid) => mgid,
+            Self::Unnamed(_) => Mgid::ZERO,
+        }
+    }
+
+    /// The broadcast group of the IPoIB link that this group is on.
+    pub fn link(self) -> Option<Self> {
+        Partition::of(self.mgid()).map(|partition| Self::Named(partition.broadcast()))
+    }
+
+    pub fn is_broadcast(self) -> bool {
+        self.link() == Some(self)
+    }
+}
+
+/// What a group needs next.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Step {
+    Join(JoinRequest, JoinState),
+    /// Join again in the states that are held, to make sure of them.
+    Confirm(JoinRequest, JoinState),
+    Leave(JoinState),
+    LearnSenderState,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Group {
+    /// Oldest first.
+    pub members: Vec<Member>,
+    pub record: Option<McMemberRecord>,
+    /// The states that the SA confirmed, and that no leave has been sent for.
+    pub held: JoinState,
+    /// The states that the SA may hold besides.
+    pub maybe: JoinState,
+    /// Whether `held` must be confirmed.
+    pub doubted: bool,
+    /// The last request, until it is answered.
+    pub open: Option<Step>,
+    /// The last join that went unanswered.
+    pub unanswered_join: Option<(JoinRequest, JoinState)>,
+    pub answered_at: Option<Instant>,
+    /// Its entry among the engine's timers.
+    pub timer: Option<Instant>,
+}
+
+impl Group {
+    pub fn pkey(&self, key: Key) -> Option<PKey> {
+        let of_link = Partition::of(key.mgid()).map(Partition::pkey);
+        of_link
+            .or_else(|| self.record.map(|record| record.pkey.full()))
+            .or_else(|| self.members.iter().find_map(|member| member.request.pkey()))
+    }
+
+    /// The states whose count is above zero.
+    pub fn counted(&self) -> JoinState {
+        self.members.iter().fold(JoinState::NONE, |states, member| states | member.state)
+    }
+
+    pub fn is_joined(&self) -> bool {
+        self.members.iter().any(Member::is_joined)
+    }
+
+    /// Whether a join is wanted, and the SA has said neither yes nor no since the last loss.
+    pub fn awaits_first_answer(&self) -> bool {
+        !self.is_joined() && self.members.iter().any(|m| m.is_ready_to_ask() && m.refusals == 0)
+    }
+
+    /// Tells each member what follows from the group's state, with no request.
+    pub fn settle(&mut self, context: &mut Context<'_>) {
+        if self.doubted && !self.is_joined() {
+            self.distrust();
+        }
+        for member in &mut self.members {
+            if !self.held.contains(member.state) {
+                member.lose(Loss::Dropped, context);
+            }
+            if !member.is_joined()
+                && let Some(record) = self.record
+                && let Some(state) = member.wanted_state(context.sender_state)
+                && self.held.contains(state)
+                && member.obstacle(context.port).is_none()
+                && member.request.mismatch(&record).is_none()
+            {
+                member.join(state, record, context);
+            }
+        }
+        // A record that nobody relies on may be out of date, so the SA decides then.
+        let relied_on = self.record.filter(|_| self.is_joined());
+        for member in self.members.iter_mut().filter(|member| !member.is_joined()) {
+            let mismatch = || Some(JoinError::Mismatch(member.request.mismatch(&relied_on?)?));
+            let obstacle = member.obstacle(context.port).or_else(mismatch);
+            if mem::replace(&mut member.blocked, obstacle.is_some()) {
+                member.error = None;
+                member.end_back_off();
+            }
+            if let Some(error) = obstacle {
+                member.fail(error, context);
+            }
+        }
+        if context.shared {
+            // What is forgotten is never left, not even when the sharing ends.
+            (self.held, self.maybe) = (self.counted(), JoinState::NONE);
+        }
+    }
+
+    /// Joins go before leaves, so that a state which changes hands is never dropped between.
+    pub fn next_step(&self, sender_state: Option<JoinState>, link_is_ready: bool) -> Option<Step> {
+        if self.doubted
+            && let Some(member) = self.members.iter().find(|member| member.is_joined())
+        {
+            return link_is_ready.then(|| Step::Confirm(member.request, self.counted()));
+        }
+        if let Some(member) = self.members.iter().find(|member| member.is_ready_to_ask()) {
+            return link_is_ready.then(|| match member.wanted_state(sender_state) {
+                Some(state) => Step::Join(member.request, state),
+                None => Step::LearnSenderState,
+            });
+        }
+        // The SA refuses a whole leave if one of its states is not held, so uncertain ones go
+        // singly. Full membership goes last, because OpenSM may take the others with it.
+        let uncertain = self.maybe.without(self.held);
+        let surplus = self.held.without(self.counted());
+        let singles = JoinState::EACH.into_iter().skip(1).rev().map(|state| state & uncertain);
+        singles.chain([surplus, uncertain]).find(|state| !state.is_empty()).map(Step::Leave)
+    }
+
+    /// The request for `step`, which is about to be sent.
+    pub fn begin(&mut self, step: Step, key: Key, port_gid: Gid) -> Option<Question> {
+        let question = match step {
+            Step::Join(request, state) => Question::join(&request, port_gid, state),
+            Step::Confirm(request, state) => {
+                self.doubted = false;
+                Question::join(&request, port_gid, state)
+            }
+            Step::Leave(state) => {
+                self.held = self.held.without(state);
+                self.maybe = self.maybe | state;
+                Question::leave(key.mgid(), port_gid, state)
+            }
+            Step::LearnSenderState => return None,
+        };
+        self.open = Some(step);
+        Some(question)
+    }
+
+    /// The open request may or may not have been carried out.
+    pub fn unanswered(&mut self) {
+        match self.open {
+            Some(Step::Join(request, state)) => {
+                self.maybe = self.maybe | state;
+                self.unanswered_join = Some((request, state));
+            }
+            Some(Step::Confirm(..) | Step::Leave(_)) => self.doubted = true,
+            Some(Step::LearnSenderState) | None => {}
+        }
+    }
+
+    pub fn accepted(&mut self, reply: McMemberRecord, context: &mut Context<'_>) {
+        match self.open.take() {
+            Some(Step::Join(request, state)) => {
+                self.joined(state, reply, context);
+                // A lenient SA lets in a joiner whom the group does not suit.
+                if let Some(field) = request.mismatch(&reply) {
+                    for member in self.members.iter_mut().filter(|m| m.request == request) {
+                        member.fail(JoinError::Mismatch(field), context);
+                        member.back_off(context);
+                    }
+                }
+            }
+            Some(Step::Confirm(_, state)) => self.joined(state, reply, context),
+            Some(Step::Leave(state)) => {
+                self.held = self.held & reply.join_state;
+                self.maybe = self.maybe & reply.join_state;
+                self.left(state);
+            }
+            Some(Step::LearnSenderState) | None => {}
+        }
+    }
+
+    pub fn refused(&mut self, status: Status, context: &mut Context<'_>) {
+        match self.open.take() {
+            Some(Step::Join(request, _)) => self.join_refused(&request, status, context),
+            Some(Step::Confirm(..)) => self.lose(Loss::Dropped, context),
+            Some(Step::Leave(state)) => {
+                // The SA did not hold all that we thought, or this was a repeat.
+                self.doubted = true;
+                if JoinState::EACH.contains(&state) {
+                    self.left(state);
+                }
+            }
+            Some(Step::LearnSenderState) | None => {}
+        }
+    }
+
+    /// Presumes the membership gone, while knowing that the SA may have kept it.
+    pub fn lose(&mut self, loss: Loss, context: &mut Context<'_>) {
+        self.unanswered();
+        self.open = None;
+        self.distrust();
+        self.members.iter_mut().for_each(|member| member.lose(loss, context));
+    }
+
+    /// Takes the SA's word for the group's attributes, and says whether they changed.
+    pub fn learn(&mut self, record: McMemberRecord, context: &mut Context<'_>) -> bool {
+        let essentials = |r: &McMemberRecord| (r.address_vector(), r.qkey, r.mtu.value, r.pkey);
+        let changed =
+            self.record.replace(record).is_some_and(|old| essentials(&old) != essentials(&record));
+        if changed {
+            for member in self.members.iter_mut().filter(|member| member.is_joined()) {
+                member.lose(Loss::GroupChanged, context);
+            }
+        }
+        changed
+    }
+
+    /// Takes on whatever the SA holds for the port, so that what nobody wants is left.
+    pub fn adopt(&mut self) {
+        match self.record.filter(|_| !self.held.is_empty()) {
+            Some(record) => self.maybe = self.maybe | record.join_state.without(self.held),
+            None => self.maybe = EVERY_STATE,
+        }
+    }
+
+    fn distrust(&mut self) {
+        self.maybe = self.maybe | mem::take(&mut self.held);
+        self.doubted = false;
+    }
+
+    fn joined(&mut self, state: JoinState, reply: McMemberRecord, context: &mut Context<'_>) {
+        if self.held.is_empty() && reply.join_state.sustains_group() {
+            // Those who were refused for want of the group can have it now.
+            let absent = |member: &&mut Member| member.error == Some(JoinError::NoSuchGroup);
+            let unable = |member: &&mut Member| {
+                member.wanted_state(context.sender_state).is_some_and(|s| !s.sustains_group())
+            };
+            let waiting = self.members.iter_mut().filter(|m| absent(m) || unable(m));
+            waiting.filter(|m| m.request.mismatch(&reply).is_none()).for_each(Member::end_back_off);
+        }
+        // The reply shows all the port's states. Those that we never asked for are not ours.
+        self.held = state | (reply.join_state & (self.held | mem::take(&mut self.maybe)));
+        self.learn(reply, context);
+    }
+
+    fn join_refused(&mut self, request: &JoinRequest, status: Status, context: &mut Context<'_>) {
+        let in_our_own_way = !self.held.is_empty() && !self.is_joined();
+        for member in self.members.iter_mut().filter(|m| m.request == *request && !m.is_joined()) {
+            member.back_off(context);
+            member.retry_after_leave = !(self.held | self.maybe).is_empty();
+            if !in_our_own_way {
+                member.fail(member.explain(status, context.port), context);
+            }
+        }
+    }
+
+    fn left(&mut self, state: JoinState) {
+        self.maybe = self.maybe.without(state);
+        if let Some(record) = &mut self.record {
+            record.join_state = record.join_state.without(state);
+        }
+        if (self.held | self.maybe).is_empty() {
+            for member in &mut self.members {
+                if mem::take(&mut member.retry_after_leave) {
+                    member.retry_at = None;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! What the packet thread counts. It never logs, and no packet disappears without a count.
+
+use std::ops::{Index, IndexMut};
+
+macro_rules! named {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($(#[$doc])* $variant,)* }
+
+        impl $name {
+            const ALL: &[(Self, &str)] = &[$((Self::$variant, $text),)*];
+        }
+    };
+}
+
+named! {
+    /// Work done.
+    Counter {
+        /// Datagrams handed to the adapter.
+        TxPackets = "tx_packets",
+        /// Their bytes, with the IPoIB header.
+        TxBytes = "tx_bytes",
+        /// Super-packets that were cut into datagrams.
+        TxSuperPackets = "tx_super_packets",
+        /// Times that the TAP had to wait for the send queue.
+        TxStalls = "tx_stalls",
+        /// Datagrams taken from the adapter.
+        RxPackets = "rx_packets",
+        /// Their bytes, with the IPoIB header.
+        RxBytes = "rx_bytes",
+        /// Super-packets that were made of datagrams.
+        RxSuperPackets = "rx_super_packets",
+        /// Frames delivered with a placeholder for their sender's MAC.
+        RxUnknownSender = "rx_unknown_sender",
+        /// Peers forgotten to make room.
+        PeersEvicted = "peers_evicted",
+        /// Addresses announced by gratuitous ARP or unsolicited advertisement.
+        Announcements = "announcements",
+        /// Times that the QP was brought back from an error.
+        QpRepairs = "qp_repairs",
+    }
+}
+
+named! {
+    /// Why a packet went no further.
+    DropReason {
+        /// The link is down.
+        TxNoLink = "tx_no_link",
+        /// The frame is cut off or garbled.
+        TxMalformed = "tx_malformed",
+        /// IPoIB cannot carry it: a VLAN tag, STP, LLDP or another protocol.
+        TxUnsupported = "tx_unsupported",
+        /// It exceeds the link's MTU.
+        TxOverMtu = "tx_over_mtu",
+        /// A super-packet has more segments than the interface allows.
+        TxTooManySegments = "tx_too_many_segments",
+        /// Its destination MAC is no peer's, as when a bridge floods.
+        TxNotForFabric = "tx_not_for_fabric",
+        /// It came from the fabric, and a bridge sent it back.
+        TxReflected = "tx_reflected",
+        /// Its destination MAC is a forgotten peer's, who could not be found again.
+        TxUnknownPeer = "tx_unknown_peer",
+        /// The SA has no path to the peer, or did not answer in time.
+        TxNoPath = "tx_no_path",
+        /// The group could not be joined, or not in time.
+        TxNoGroup = "tx_no_group",
+        /// Too many packets, paths or groups are waiting for the SA.
+        TxBacklogFull = "tx_backlog_full",
+        /// The adapter refused an address handle.
+        TxNoAddressHandle = "tx_no_address_handle",
+        /// The adapter failed or flushed the send.
+        TxAdapterError = "tx_adapter_error",
+        /// The link is down.
+        RxNoLink = "rx_no_link",
+        /// The datagram is cut off or garbled.
+        RxMalformed = "rx_malformed",
+        /// It is not IPv4, IPv6 or ARP.
+        RxUnsupported = "rx_unsupported",
+        /// It exceeds the link's MTU.
+        RxOverMtu = "rx_over_mtu",
+        /// It is our own multicast, which adapters copy back. This is normal.
+        RxOwnMulticast = "rx_own_multicast",
+        /// Every MAC that its sender could have is another peer's.
+        RxMacCollision = "rx_mac_collision",
+        /// The TAP refused it, as it does while the interface is down.
+        RxTapRefused = "rx_tap_refused",
+        /// The adapter failed the receive.
+        RxAdapterError = "rx_adapter_error",
+    }
+}
+
+/// One interface's totals since it was started.
+#[derive(Clone, Debug, Default)]
+pub struct Counters {
+    work: [u64; Counter::ALL.len()],
+    drops: [u64; DropReason::ALL.len()],
+}
+
+impl Counters {
+    /// Each [`Counter`]'s name and value.
+    pub fn work(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        Counter::ALL.iter().map(|&(counter, name)| (name, self[counter]))
+    }
+
+    /// Each [`DropReason`]'s name and value.
+    pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        DropReason::ALL.iter().map(|&(reason, name)| (name, self[reason]))
+    }
+}
+
+macro_rules! index_by {
+    ($key:ty, $field:ident) => {
+        impl Index<$key> for Counters {
+            type Output = u64;
+
+            fn index(&self, key: $key) -> &u64 {
+                &self.$field[key as usize]
+            }
+        }
+
+        impl IndexMut<$key> for Counters {
+            fn index_mut(&mut self, key: $key) -> &mut u64 {
+                &mut self.$field[key as usize]
+            }
+        }
+    };
+}
+index_by!(Counter, work);
+index_by!(DropReason, drops);

@@ -1,0 +1,38 @@
+//! The bound of every ring, table and queue. `docs/recovery.md` lists them for operators.
+
+use fabric::RingSizes;
+use fabric::raw::QueueSizes;
+
+/// The most segments in a super-packet from the TAP; give it to the kernel as `gso_max_segs`.
+pub const MAX_SEGMENTS: usize = 128;
+
+/// The largest super-packet with its headers. The TAP cuts a longer one off in silence.
+pub(crate) const FRAME_BYTES: usize = 65 * 1024;
+/// Room after a frame for its segments' headers.
+pub(crate) const SEGMENT_HEADER_BYTES: usize = MAX_SEGMENTS * 192;
+
+/// The rings that the packet thread needs of its queue pair.
+pub const RING_SIZES: RingSizes = RingSizes {
+    queues: QueueSizes { send: 512, receive: 1024 },
+    poll_batch: 128,
+    send_bytes: 1024 * 1024,
+    space_bytes: FRAME_BYTES + SEGMENT_HEADER_BYTES,
+    space_datagrams: MAX_SEGMENTS,
+};
+
+pub(crate) const PEERS: usize = 32_768;
+pub(crate) const PATH_QUERIES: usize = 1024;
+pub(crate) const GROUPS_SENT_TO: usize = 4096;
+pub(crate) const GUEST_ADDRESSES: usize = 8192;
+pub(crate) const GUEST_GROUPS: usize = 4096;
+
+pub(crate) const WAITING_PER_DESTINATION: usize = 64;
+pub(crate) const WAITING_FRAMES: usize = 4096;
+pub(crate) const WAITING_BYTES: usize = 4 * 1024 * 1024;
+pub(crate) const WAITING_DAD_PROBES: usize = 1024;
+
+/// How many different addresses a second we look for, among guests and again among peers.
+pub(crate) const SEARCHES_PER_SECOND: usize = 256;
+
+/// Three rounds for every guest and for thousands of the host's own addresses.
+pub(crate) const ANNOUNCEMENTS: usize = 4 * GUEST_ADDRESSES;

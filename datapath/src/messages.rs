@@ -1,0 +1,172 @@
+//! What the control plane and the packet thread tell each other.
+
+use std::net::IpAddr;
+
+use fabric::{Keys, QueuePair};
+use translate::dhcp::Identity;
+use wire::ipoib::Partition;
+use wire::{AddressVector, Gid, Lid, LinkAddr, Mac, Mgid, Qpn};
+
+use crate::Counters;
+
+/// An order to the packet thread. Orders are carried out in turn.
+pub enum Command {
+    /// Gives it a queue pair made with [`crate::RING_SIZES`], or takes the present one away.
+    /// Either ends the link.
+    SetQueuePair(Option<Box<QueuePair>>),
+    /// Starts, changes or ends the link. A start or change is answered by [`Report::LinkSet`].
+    SetLink(Option<Link>),
+    /// Describes the host behind the TAP.
+    SetHost(Host),
+    /// Attaches the QP to a group. Answered by [`Report::Attached`].
+    Attach(Mgid, Lid),
+    /// Detaches the QP from a group.
+    Detach(Mgid, Lid),
+    /// Answers [`Report::NeedGroup`], and again whenever the answer changes.
+    GroupRoute(Mgid, Option<AddressVector>),
+    /// Answers [`Report::NeedPath`], exactly once.
+    Path(LinkAddr, PathOutcome),
+    /// Has every path asked for again at its next use. It stays in use meanwhile.
+    RefreshPaths,
+    /// The adapter has raised an error on the QP.
+    CheckQueuePair,
+    /// Shows every datagram to an observer, for as long as it returns true.
+    Observe(Observer),
+    /// Asks for the counters and the tables' sizes.
+    Stats(Box<dyn FnOnce(Stats) + Send>),
+    /// Asks for the peers and guests.
+    Neighbours(Box<dyn FnOnce(Vec<Neighbour>) + Send>),
+}
+
+/// Sees datagrams on the packet thread, so it must not wait.
+pub type Observer = Box<dyn FnMut(&Datagram<'_>) -> bool + Send>;
+
+/// News from the packet thread. Its tables bound how many are on their way.
+#[derive(Debug)]
+pub enum Report {
+    /// Whether the QP took the link's keys. If not, there is no link.
+    LinkSet(Link, fabric::Result<()>),
+    /// Whether the QP is attached to a group.
+    Attached(Mgid, Lid, fabric::Result<()>),
+    /// There is something to send to this peer.
+    NeedPath(LinkAddr),
+    /// There is something to send to this group. The need lasts until [`Report::GroupIdle`].
+    NeedGroup(Mgid),
+    /// Nothing has been sent to this group for a minute, or the link has ended.
+    GroupIdle(Mgid),
+    /// The first guest began to listen to this IP group.
+    GuestJoined(IpAddr),
+    /// The last guest stopped listening to it.
+    GuestLeft(IpAddr),
+    /// The host has sent IGMP, MLD or a DAD probe, so its groups may have changed.
+    HostGroupsChanged,
+    /// These MACs lead nowhere: the host should resolve their addresses again.
+    StaleMacs(Vec<Mac>),
+    /// This queue pair is beyond repair. The thread has dropped it, and ended the link.
+    QueuePairFailed(Qpn, fabric::Error),
+}
+
+/// What the port and the broadcast group make of the link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Link {
+    /// Our own address.
+    pub address: LinkAddr,
+    /// Our LID. A new one is a reason to announce our addresses.
+    pub lid: Lid,
+    /// Gives every MGID.
+    pub partition: Partition,
+    /// The QP's keys.
+    pub keys: Keys,
+    /// The largest IP packet.
+    pub mtu: usize,
+}
+
+/// The IP stack that owns the interface, or the bond or bridge above it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Host {
+    /// Where inbound unicast goes unless a guest has its address.
+    pub mac: Mac,
+    /// Its addresses, less any that duplicate address detection has not passed.
+    pub addresses: Vec<IpAddr>,
+    /// Whether it forwards IPv6, which its advertisements must say.
+    pub is_router: bool,
+    /// Whether the interface is a bridge's port, so that guests are to be expected.
+    pub is_bridged: bool,
+    /// Whether the interface is a bond's spare, which must not draw traffic to itself.
+    pub is_standby: bool,
+    /// What DHCP servers know it as.
+    pub dhcp_identity: Identity,
+}
+
+/// The end of a path query.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PathOutcome {
+    /// The SA gave this path.
+    Found(AddressVector),
+    /// The SA has none.
+    Refused,
+    /// The SA did not say. An old path stays in use.
+    Unanswered,
+}
+
+/// A datagram on its way to or from the adapter.
+#[derive(Debug)]
+pub struct Datagram<'a> {
+    /// Whether we are sending it.
+    pub outbound: bool,
+    /// Its sender. The GID is zero where it is unknown.
+    pub source: LinkAddr,
+    /// Its destination: an interface, or QP 0xffffff and an MGID.
+    pub destination: LinkAddr,
+    /// Its bytes from the IPoIB header on, end to end.
+    pub parts: [&'a [u8]; 2],
+}
+
+/// The packet thread's figures.
+#[derive(Clone, Debug)]
+pub struct Stats {
+    /// Totals.
+    pub counters: Counters,
+    /// The present size of each table, by name.
+    pub tables: Vec<(&'static str, u64)>,
+}
+
+/// Someone whose MAC the packet thread knows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Neighbour {
+    /// An interface on the fabric.
+    Peer {
+        /// What the host knows it as.
+        mac: Mac,
+        /// Its queue pair.
+        qpn: Qpn,
+        /// Its port.
+        gid: Gid,
+        /// The LID of its path, or else the one that it was last heard from.
+        lid: Option<Lid>,
+        /// The address that it last claimed.
+        ip: Option<IpAddr>,
+        /// How far we are with a path to it.
+        path: PathState,
+    },
+    /// An address behind the TAP that is not the host's.
+    Guest {
+        /// Who has it.
+        mac: Mac,
+        /// The address.
+        ip: IpAddr,
+    },
+}
+
+/// How far we are with a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PathState {
+    /// Nothing has been sent, so none was asked for.
+    Unused,
+    /// The SA has been asked for the first time.
+    Resolving,
+    /// It is known.
+    Resolved,
+    /// The SA gave none.
+    Failed,
+}

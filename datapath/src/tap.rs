@@ -1,0 +1,217 @@
+//! The TAP device: one descriptor, and one ioctl for each method.
+
+#![allow(unsafe_code)]
+
+use std::fs::OpenOptions;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
+
+use libc::{c_int, c_short, c_uint, c_ulong};
+use offload::VnetHeader;
+use rustix::io::Errno;
+
+const TUN_DEVICE: &str = "/dev/net/tun";
+const TCP_OFFLOADS: c_uint =
+    libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
+const UDP_OFFLOADS: c_uint = libc::TUN_F_USO4 | libc::TUN_F_USO6;
+
+/// Why a TAP cannot be opened.
+#[derive(Debug, thiserror::Error)]
+pub enum TapError {
+    /// The kernel has no TAP support, or its device file is missing.
+    #[error("{TUN_DEVICE} is missing; load the module with `modprobe tun`")]
+    NoDevice,
+    /// The process lacks a privilege.
+    #[error(
+        "not permitted to create a TAP device; run as root, or with CAP_NET_ADMIN and access to \
+         {TUN_DEVICE}"
+    )]
+    NotPermitted,
+    /// Another process has the TAP open, or the interface is no TAP.
+    #[error("the interface name is in use; choose another with --name")]
+    NameInUse,
+    /// Any other refusal.
+    #[error("cannot set up the TAP device: {0}")]
+    System(io::Error),
+}
+
+impl From<io::Error> for TapError {
+    fn from(cause: io::Error) -> Self {
+        match Errno::from_io_error(&cause) {
+            Some(Errno::NOENT | Errno::NODEV) => Self::NoDevice,
+            Some(Errno::PERM | Errno::ACCESS) => Self::NotPermitted,
+            Some(Errno::BUSY | Errno::INVAL | Errno::EXIST) => Self::NameInUse,
+            _ => Self::System(cause),
+        }
+    }
+}
+
+/// Which super-packets cross a TAP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offloads {
+    /// None, and frames have no virtio-net header.
+    Off,
+    /// TCP's.
+    Tcp,
+    /// TCP's and UDP's, from Linux 6.2.
+    TcpAndUdp,
+}
+
+/// The daemon's end of an Ethernet interface.
+#[derive(Debug)]
+pub struct Tap {
+    fd: OwnedFd,
+    offloads: Offloads,
+}
+
+impl Tap {
+    /// Creates the interface without carrier, or attaches to a persistent one of that name.
+    pub fn open(name: &str, offload: bool) -> Result<Self, TapError> {
+        let fd = if offload { open_with_vnet_header(name)? } else { open_plain(name)? };
+        rustix::io::ioctl_fionbio(&fd, true).map_err(io::Error::from)?;
+        let mut tap = Self { fd, offloads: Offloads::Off };
+        tap.set_carrier(false).map_err(TapError::System)?;
+        if !offload {
+            // An adopted interface still has its last owner's offloads.
+            tap.set_offloads(0).map_err(TapError::System)?;
+        } else if tap.set_offloads(TCP_OFFLOADS | UDP_OFFLOADS).is_ok() {
+            tap.offloads = Offloads::TcpAndUdp;
+        } else {
+            tap.set_offloads(TCP_OFFLOADS).map_err(TapError::System)?;
+            tap.offloads = Offloads::Tcp;
+        }
+        Ok(tap)
+    }
+
+    /// Treats any non-blocking descriptor that carries one frame a call as a TAP, such as one
+    /// end of a socket pair.
+    pub fn from_fd(fd: OwnedFd, offloads: Offloads) -> Self {
+        Self { fd, offloads }
+    }
+
+    /// Which super-packets cross it.
+    pub fn offloads(&self) -> Offloads {
+        self.offloads
+    }
+
+    /// Tells the host whether the link works.
+    pub fn set_carrier(&self, on: bool) -> io::Result<()> {
+        let on = c_int::from(on);
+        // SAFETY: the request reads one int, which outlives the call.
+        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNSETCARRIER, &raw const on) })
+    }
+
+    /// Sets whether the interface outlives this descriptor.
+    pub fn set_persistent(&self, on: bool) -> io::Result<()> {
+        // SAFETY: the request takes its argument by value.
+        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNSETPERSIST, c_ulong::from(on)) })
+    }
+
+    fn set_offloads(&self, flags: c_uint) -> io::Result<()> {
+        let flags = c_ulong::from(flags);
+        // SAFETY: the request takes its argument by value.
+        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNSETOFFLOAD, flags) })
+    }
+
+    /// Sets the speed that `ethtool` shows and a bond or bridge weighs. It limits nothing.
+    pub fn set_speed(&self, mbps: u32) -> io::Result<()> {
+        let mut request = interface_request("");
+        // SAFETY: the request fills in one ifreq, here with the interface's present name.
+        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNGETIFF, &raw mut request) })?;
+        let mut settings = EthtoolSettings::full_duplex(mbps);
+        request.ifr_ifru.ifru_data = (&raw mut settings).cast();
+        let socket = UnixDatagram::unbound()?;
+        // SAFETY: the request reads the ifreq and the settings, which both outlive the call.
+        check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, &raw mut request) })
+    }
+
+    /// Reads a virtio-net header and a frame, and returns the length of both.
+    #[inline]
+    pub(crate) fn read(&self, buffer: &mut [u8]) -> Result<usize, Errno> {
+        if self.offloads != Offloads::Off {
+            return rustix::io::read(&self.fd, buffer);
+        }
+        let (header, frame) = buffer.split_at_mut(VnetHeader::LEN);
+        header.fill(0);
+        Ok(VnetHeader::LEN + rustix::io::read(&self.fd, frame)?)
+    }
+
+    /// Writes one frame, from parts of which the first starts with a virtio-net header.
+    #[inline]
+    pub(crate) fn write(&self, parts: &mut [IoSlice<'_>]) -> Result<(), Errno> {
+        if self.offloads == Offloads::Off {
+            parts[0].advance(VnetHeader::LEN);
+        }
+        rustix::io::writev(&self.fd, parts).map(drop)
+    }
+}
+
+impl AsFd for Tap {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+fn open_plain(name: &str) -> io::Result<OwnedFd> {
+    let tap = tun_tap::Iface::without_packet_info(name, tun_tap::Mode::Tap)?;
+    // SAFETY: `into_raw_fd` gives up the only ownership of an open descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(tap.into_raw_fd()) })
+}
+
+/// tun-tap cannot ask for the header, and it cannot be added later.
+fn open_with_vnet_header(name: &str) -> io::Result<OwnedFd> {
+    let device = OpenOptions::new().read(true).write(true).open(TUN_DEVICE)?;
+    let mut request = interface_request(name);
+    request.ifr_ifru.ifru_flags =
+        (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_NO_CARRIER) as c_short;
+    // SAFETY: the request reads and writes one ifreq, which outlives the call.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
+    Ok(device.into())
+}
+
+fn interface_request(name: &str) -> libc::ifreq {
+    // SAFETY: an ifreq holds integers and raw pointers, for which zero is a value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (to, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *to = byte as libc::c_char;
+    }
+    request
+}
+
+fn check(outcome: c_int) -> io::Result<()> {
+    if outcome < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// `struct ethtool_cmd`, with only the fields that we set spelled out.
+#[repr(C)]
+#[derive(Default)]
+struct EthtoolSettings {
+    command: u32,
+    link_modes: [u32; 2],
+    speed_low: u16,
+    duplex: u8,
+    port: u8,
+    phy_and_coalescing: [u32; 3],
+    speed_high: u16,
+    mdix: [u8; 2],
+    partner_and_reserved: [u32; 3],
+}
+const _: () = assert!(size_of::<EthtoolSettings>() == 44);
+
+impl EthtoolSettings {
+    const SET_SETTINGS: u32 = 2;
+    const FULL_DUPLEX: u8 = 1;
+    const OTHER_PORT: u8 = 0xff;
+
+    fn full_duplex(mbps: u32) -> Self {
+        Self {
+            command: Self::SET_SETTINGS,
+            speed_low: mbps as u16,
+            speed_high: (mbps >> 16) as u16,
+            duplex: Self::FULL_DUPLEX,
+            port: Self::OTHER_PORT,
+            ..Self::default()
+        }
+    }
+}

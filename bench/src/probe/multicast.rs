@@ -1,0 +1,60 @@
+//! A flood of multicast. It starts once a greeting has arrived, so that joins are not timed.
+
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use socket2::SockRef;
+
+use super::in_time;
+use crate::process::PATIENCE;
+
+const GREETING: &[u8] = b"?";
+const QUIET: Duration = Duration::from_millis(50);
+
+fn payload(size: usize) -> Vec<u8> {
+    (0..size).map(|at| (at % 251) as u8).collect()
+}
+
+/// Prints the bits received in each second.
+pub fn receive(local: Ipv4Addr, size: usize, time: Duration) -> Result<()> {
+    // Links that share a fabric get different groups.
+    let [.., subnet, host] = local.octets();
+    let group = Ipv4Addr::new(239, 77, subnet, host);
+    let socket = UdpSocket::bind((group, 0))?;
+    socket.join_multicast_v4(&group, &local)?;
+    socket.set_read_timeout(Some(QUIET))?;
+    println!("ready {}", socket.local_addr()?);
+
+    let (expected, mut buffer) = (payload(size), vec![0; size + 1]);
+    let (mut deadline, mut start, mut datagrams) = (Instant::now() + PATIENCE, None, 0);
+    while Instant::now() < deadline {
+        let Some((len, sender)) = in_time(socket.recv_from(&mut buffer))? else { continue };
+        if buffer[..len] == *GREETING {
+            socket.send_to(GREETING, sender)?;
+        } else {
+            ensure!(buffer[..len] == expected, "a multicast datagram arrived damaged");
+            deadline = *start.get_or_insert_with(Instant::now) + time;
+            datagrams += 1;
+        }
+    }
+    ensure!(datagrams > 0, "nothing arrived for {group}");
+    println!("{}", (datagrams * size * 8) as f64 / time.as_secs_f64());
+    Ok(())
+}
+
+pub fn send(local: Ipv4Addr, group: SocketAddr, size: usize, time: Duration) -> Result<()> {
+    let socket = UdpSocket::bind((local, 0))?;
+    SockRef::from(&socket).set_multicast_if_v4(&local)?;
+    socket.set_multicast_loop_v4(false)?;
+    socket.set_read_timeout(Some(QUIET))?;
+    let start = Instant::now();
+    while in_time(socket.send_to(GREETING, group).and_then(|_| socket.recv(&mut [0])))?.is_none() {
+        ensure!(start.elapsed() < PATIENCE / 2, "no member of {group} answers");
+    }
+    let (payload, start) = (payload(size), Instant::now());
+    while start.elapsed() < time {
+        socket.send_to(&payload, group)?;
+    }
+    Ok(())
+}

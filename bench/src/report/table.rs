@@ -1,0 +1,55 @@
+//! The report as text.
+
+use std::fmt::{Error, Write};
+
+use super::targets::{Bound, Verdict};
+use super::{Report, Series, figure};
+
+pub fn render(report: &Report) -> Result<String, Error> {
+    let mut text = format!("\n{}\n{}\n\n", report.heading().join("\n"), report.command);
+    let has_ratios = report.series.iter().any(|series| series.ratio.is_some());
+    let ratio = if has_ratios { format!("/ {}", report.setting.baseline) } else { String::new() };
+    row(&mut text, "", ["median", "min", "max", "spread"], &ratio)?;
+    for group in report.by_metric() {
+        writeln!(text, "{} ({})", group[0].metric, group[0].unit)?;
+        for Series { link, median, min, max, ratio, .. } in group {
+            let spread = if max > min { (max - min) / median * 100.0 } else { 0.0 };
+            let cells = [figure(*median), figure(*min), figure(*max), format!("{spread:.0}%")];
+            let ratio = ratio.map(figure).unwrap_or_default();
+            row(&mut text, &format!("  {link}"), cells.each_ref().map(String::as_str), &ratio)?;
+        }
+    }
+    targets(&mut text, &report.targets)?;
+    for failure in &report.failures {
+        writeln!(text, "\nFAILED {failure}")?;
+    }
+    Ok(text)
+}
+
+fn targets(text: &mut String, verdicts: &[Verdict]) -> Result<(), Error> {
+    if !verdicts.is_empty() {
+        row(text, "", [""; 4], "")?;
+        row(text, "targets", ["reached", "target", "", ""], "")?;
+    }
+    let mut unmeasured = 0;
+    for Verdict { name, bound, value, met } in verdicts {
+        let (Some(value), Some(met)) = (value, met) else {
+            unmeasured += 1;
+            continue;
+        };
+        let bound = match bound {
+            Bound::AtLeast(limit) => format!(">= {limit}"),
+            Bound::AtMost(limit) => format!("<= {limit}"),
+        };
+        let verdict = if *met { "met" } else { "MISSED" };
+        row(text, &format!("  {name}"), [&figure(*value), &bound, verdict, ""], "")?;
+    }
+    if unmeasured > 0 {
+        writeln!(text, "  {unmeasured} of {} not measured", verdicts.len())?;
+    }
+    Ok(())
+}
+
+fn row(text: &mut String, name: &str, [a, b, c, d]: [&str; 4], note: &str) -> Result<(), Error> {
+    writeln!(text, "{}", format!("{name:38}{a:>9}{b:>9}{c:>9}{d:>8}  {note}").trim_end())
+}

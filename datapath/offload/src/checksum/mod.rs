@@ -4,7 +4,7 @@
 //! in memory, and folded and swapped once at the end.
 
 #[cfg(target_arch = "x86_64")]
-mod x86;
+mod avx2;
 
 use std::ops::{Add, Sub};
 
@@ -23,7 +23,7 @@ impl Sum {
             return portable(bytes);
         }
         #[cfg(target_arch = "x86_64")]
-        if let Some(sum) = x86::avx2(bytes).or_else(|| x86::sse2(bytes)) {
+        if let Some(sum) = avx2::sum(bytes) {
             return sum;
         }
         portable(bytes)
@@ -85,9 +85,7 @@ pub type Implementation = fn(&[u8]) -> Option<Sum>;
 pub const IMPLEMENTATIONS: &[(&str, Implementation)] = &[
     ("portable", |bytes| Some(portable(bytes))),
     #[cfg(target_arch = "x86_64")]
-    ("sse2", x86::sse2),
-    #[cfg(target_arch = "x86_64")]
-    ("avx2", x86::avx2),
+    ("avx2", avx2::sum),
 ];
 
 #[inline]

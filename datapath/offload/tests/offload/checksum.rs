@@ -14,7 +14,7 @@ fn assert_all_agree(bytes: &[u8]) {
     for (name, implementation) in IMPLEMENTATIONS {
         match implementation(bytes) {
             Some(sum) => assert_eq!(sum.checksum(), expected, "{name}, {} bytes", bytes.len()),
-            None => assert_eq!(*name, "avx2", "every CPU has the others"),
+            None => assert_eq!(*name, "avx2", "every CPU can run the portable one"),
         }
     }
 }

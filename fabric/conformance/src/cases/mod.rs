@@ -1,0 +1,47 @@
+//! The cases. Each one's name says what it shows.
+
+#![allow(missing_docs)]
+
+pub mod multicast;
+pub mod ports;
+pub mod queues;
+pub mod sa;
+pub mod states;
+pub mod unicast;
+
+use std::net::Ipv4Addr;
+
+use wire::sa::{JoinState, McMemberRecord, Selected};
+use wire::{Mgid, Mtu, PKey, Rate, ipoib};
+
+use crate::{Endpoint, Rig, Side};
+
+fn pair(rig: &dyn Rig) -> (Endpoint, Endpoint) {
+    (Endpoint::ready(rig, Side::A), Endpoint::ready(rig, Side::B))
+}
+
+/// Shows that the next datagram that `to` gets is a new one from `from`.
+#[track_caller]
+fn assert_reaches(from: &mut Endpoint, to: &mut Endpoint) {
+    to.listen(1);
+    from.send(to.address(), b"reached");
+    assert_eq!(to.payload(), b"reached");
+}
+
+/// The group of 239.9.0.`number`. Cases use different ones, as the SA outlives them.
+fn group(number: u8) -> Mgid {
+    ipoib::Partition::new(PKey::DEFAULT).group(Ipv4Addr::new(239, 9, 0, number).into())
+}
+
+/// A full join with the attributes that OpenSM gives the default link.
+pub(crate) fn link_group(mgid: Mgid) -> McMemberRecord {
+    McMemberRecord {
+        mgid,
+        qkey: Endpoint::QKEY,
+        pkey: PKey::DEFAULT,
+        mtu: Selected::exactly(Mtu::B2048),
+        rate: Selected::exactly(Rate(3)),
+        join_state: JoinState::FULL,
+        ..McMemberRecord::default()
+    }
+}

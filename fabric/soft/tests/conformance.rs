@@ -1,0 +1,81 @@
+//! The suite that real verbs and OpenSM pass in the lab, on the software fabric.
+
+use fabric::Fabric;
+use fabric_conformance::{
+    B_LIMITED, BOTH_LIMITED, Fault, JUMBO, JUMBO_QKEY, ONLY_A, Rig, Side, cases, with_cases,
+};
+use ib_fabric_soft::{Adapter, AdapterConfig, Direction, Host, Membership, Partition, Subnet};
+use wire::{Mtu, PKey};
+
+struct Soft {
+    subnet: Subnet,
+    adapters: [Adapter; 2],
+    host: Host,
+}
+
+impl Soft {
+    fn new() -> Self {
+        let subnet = Subnet::default();
+        let adapters = [Mtu::B4096, Mtu::B2048]
+            .map(|mtu| subnet.add_adapter(AdapterConfig { mtu, ..AdapterConfig::default() }));
+        let full_a = vec![(adapters[0].guid(), Membership::Full)];
+        let limited = |pkey| Partition {
+            ipoib: false,
+            everyone: Membership::Limited,
+            ..Partition::ipoib(pkey)
+        };
+        subnet.stop_sm();
+        subnet.set_partitions(vec![
+            Partition::ipoib(PKey::DEFAULT),
+            Partition { mtu: Mtu::B4096, qkey: JUMBO_QKEY, ..Partition::ipoib(JUMBO) },
+            limited(BOTH_LIMITED),
+            Partition { members: full_a.clone(), ..limited(B_LIMITED) },
+            Partition { members: full_a, everyone: Membership::None, ..Partition::ipoib(ONLY_A) },
+        ]);
+        subnet.start_sm();
+        Self { subnet, host: Host::new(adapters.clone()), adapters }
+    }
+
+    fn adapter(&self, side: Side) -> &Adapter {
+        &self.adapters[side as usize]
+    }
+}
+
+impl Rig for Soft {
+    fn fabric(&self) -> &dyn Fabric {
+        &self.host
+    }
+
+    fn device(&self, side: Side) -> String {
+        self.adapter(side).name().device
+    }
+
+    fn apply(&self, fault: Fault) {
+        match fault {
+            Fault::PullCable(side) => self.adapter(side).pull_cable(),
+            Fault::PlugCable(side) => self.adapter(side).plug_cable(),
+            Fault::Unplug(side) => self.adapter(side).unplug(),
+            Fault::Plug(side) => self.adapter(side).plug(),
+            Fault::HoldSends(side) => self.adapter(side).hold_sends(),
+            Fault::ReleaseSends(side) => self.adapter(side).release_sends(),
+            Fault::FailQps(side) => self.adapter(side).fail_qps(),
+            Fault::DropSaReply(side) => self.adapter(side).drop_sa(Direction::Rx, 1),
+            Fault::StopSm => self.subnet.stop_sm(),
+            Fault::StartSm => self.subnet.start_sm(),
+        }
+    }
+
+    fn counter(&self, side: Side, name: &str) -> u64 {
+        self.adapter(side).counters().get(name).copied().unwrap_or(0)
+    }
+}
+
+macro_rules! tests {
+    ($($module:ident::$case:ident,)*) => {$(
+        #[test]
+        fn $case() {
+            cases::$module::$case(&Soft::new());
+        }
+    )*};
+}
+with_cases!(tests);

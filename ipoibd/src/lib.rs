@@ -1,1 +1,17 @@
 //! IP over InfiniBand in userspace.
+//!
+//! This library is the inside of the `ipoibd` program. Its hidden modules are public only for
+//! the program's tests, and promise nothing.
+
+#[doc(hidden)]
+pub mod capture;
+#[doc(hidden)]
+pub mod config;
+#[doc(hidden)]
+pub mod control;
+#[doc(hidden)]
+pub mod diagnosis;
+#[doc(hidden)]
+pub mod metrics;
+#[doc(hidden)]
+pub mod report;

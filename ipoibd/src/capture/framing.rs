@@ -1,0 +1,48 @@
+//! The headers that a dissector expects, and that the adapter never shows us.
+
+use wire::sa::MAD_LEN;
+use wire::{Grh, LinkAddr, PKey, QKey, Qpn};
+
+use super::{Datagram, Direction, SaMessage};
+
+/// Link type 242: 40 bytes, then the datagram. The prefix holds the destination's link address
+/// alone, or else is shaped like a GRH with the source's QPN in bytes 5 to 7.
+pub fn ipoib(datagram: &Datagram) -> Vec<u8> {
+    let Datagram { source, destination, .. } = datagram;
+    let mut prefix = [0; Grh::LEN];
+    let to = LinkAddr {
+        qpn: destination.qpn.unwrap_or_default(),
+        gid: destination.gid.unwrap_or_default(),
+    };
+    prefix[20..].copy_from_slice(&to.to_bytes());
+    if datagram.direction == Direction::In {
+        prefix[0] = 0x60;
+        prefix[4..8].copy_from_slice(&source.qpn.unwrap_or_default().0.to_be_bytes());
+        prefix[8..24].copy_from_slice(&source.gid.unwrap_or_default().0);
+    }
+    let payload_len: usize = datagram.parts.iter().map(|part| part.len()).sum();
+    let mut bytes = Vec::with_capacity(prefix.len() + payload_len);
+    bytes.extend_from_slice(&prefix);
+    datagram.parts.iter().for_each(|part| bytes.extend_from_slice(part));
+    bytes
+}
+
+/// Link type 247: a whole UD packet between two management QPs, with CRCs of zero.
+pub fn infiniband(message: &SaMessage) -> Vec<u8> {
+    const NEXT_IS_BTH: u8 = 2;
+    const UD_SEND_ONLY: u8 = 0x64;
+    const HEADERS_LEN: usize = 8 + 12 + 8;
+    const UP_TO_VARIANT_CRC: usize = HEADERS_LEN + MAD_LEN + 4;
+
+    let qp1 = Qpn::GSI.0.to_be_bytes();
+    let words = (UP_TO_VARIANT_CRC as u16 / 4).to_be_bytes();
+    let [to, from] = [message.destination, message.source].map(|lid| lid.0.to_be_bytes());
+    let lrh = [[0, NEXT_IS_BTH], to, words, from];
+    let [pkey_high, pkey_low] = PKey::DEFAULT.0.to_be_bytes();
+    let bth = [[UD_SEND_ONLY, 0, pkey_high, pkey_low], qp1, [0; 4]];
+    let deth = [QKey::GSI.0.to_be_bytes(), qp1];
+    let mad = &message.bytes[..message.bytes.len().min(MAD_LEN)];
+    let mut bytes = [lrh.as_flattened(), bth.as_flattened(), deth.as_flattened(), mad].concat();
+    bytes.resize(UP_TO_VARIANT_CRC + 2, 0);
+    bytes
+}

@@ -1,0 +1,120 @@
+//! The flags of `ipoibd run`, and how they combine with a file.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args};
+use netlink::Cidr;
+use wire::PKey;
+
+use super::{Config, DeviceChoice, DhcpClientId, InterfaceConfig, value};
+
+/// Where the settings come from: a file, flags, or both.
+#[derive(Args, Clone, Debug)]
+pub struct Source {
+    /// Read the interfaces from this TOML file, and again on SIGHUP
+    #[arg(long, value_name = "FILE", conflicts_with = "InterfaceFlags")]
+    config: Option<PathBuf>,
+    /// Keep every interface, with its addresses, when the daemon stops
+    #[arg(long)]
+    persist: bool,
+    /// Wait for a device that is absent at the start, instead of failing
+    #[arg(long)]
+    wait_for_device: bool,
+    /// The control socket [default: /run/ipoibd/control.sock]
+    #[arg(long, value_name = "PATH", value_parser = value::socket_path)]
+    socket: Option<PathBuf>,
+    /// The group that may use the control socket [default: the daemon's own]
+    #[arg(long, value_name = "GROUP", value_parser = value::group_name)]
+    socket_group: Option<String>,
+    /// Serve Prometheus metrics here, under /metrics
+    #[arg(long, value_name = "ADDRESS:PORT", value_parser = value::listen_address)]
+    metrics: Option<SocketAddr>,
+    /// How often to check our memberships at the subnet administrator; 0 for never
+    #[arg(long, value_name = "SECONDS", value_parser = value::audit_interval)]
+    audit_interval: Option<Duration>,
+    #[command(flatten, next_help_heading = "The interface, without --config")]
+    interface: InterfaceFlags,
+}
+
+#[derive(Args, Clone, Debug)]
+struct InterfaceFlags {
+    /// The interface's name
+    #[arg(long, default_value = "ipoib0", value_parser = value::interface_name)]
+    name: String,
+    /// The adapter, or a port's GUID [default: the first InfiniBand port]
+    #[arg(long, value_name = "NAME|GUID", value_parser = value::device)]
+    device: Option<DeviceChoice>,
+    /// The adapter's port, from 1 [default: its first InfiniBand port]
+    #[arg(long, value_name = "N", value_parser = value::port)]
+    port: Option<u8>,
+    /// The partition, such as 0x8001 [default: the one at index 0]
+    #[arg(long, value_name = "KEY", value_parser = value::pkey)]
+    pkey: Option<PKey>,
+    /// An address to give the interface, such as 10.0.0.2/24; may be repeated
+    #[arg(long = "address", value_name = "CIDR", value_parser = value::address)]
+    addresses: Vec<Cidr>,
+    /// An MTU below the link's [default: the broadcast group's, less 4]
+    #[arg(long, value_name = "N", value_parser = value::mtu)]
+    mtu: Option<u16>,
+    /// Segment and coalesce TCP in the daemon
+    #[arg(long, value_name = "on|off", default_value = "on")]
+    #[arg(action = ArgAction::Set, value_parser = value::switch)]
+    offload: bool,
+    /// Never leave a group: an unseen kernel interface uses this port and partition too
+    #[arg(long)]
+    shared: bool,
+    /// Pin the packet thread to this CPU
+    #[arg(long, value_name = "N", value_parser = value::cpu)]
+    cpu: Option<usize>,
+    /// The DHCP client identifier: default, guid, client, or bytes such as 20:00:02:c9
+    #[arg(long, value_name = "ID", default_value = "default")]
+    #[arg(value_parser = value::dhcp_client_id)]
+    dhcp_client_id: DhcpClientId,
+    /// Keep polling for this long after a packet, trading CPU for latency
+    #[arg(long, value_name = "MICROSECONDS", default_value = "0")]
+    #[arg(value_parser = value::busy_poll)]
+    busy_poll: Duration,
+}
+
+impl Source {
+    /// Reads the file afresh, if there is one, and applies the flags over it.
+    pub fn load(&self) -> anyhow::Result<Config> {
+        let flags = self.clone();
+        let mut config = match &flags.config {
+            Some(path) => super::read(path)?,
+            None => Config { interfaces: vec![flags.interface.into()], ..Config::default() },
+        };
+        for interface in &mut config.interfaces {
+            interface.persist |= flags.persist;
+            interface.wait_for_device |= flags.wait_for_device;
+        }
+        Ok(Config {
+            socket: flags.socket.unwrap_or(config.socket),
+            socket_group: flags.socket_group.or(config.socket_group),
+            metrics: flags.metrics.or(config.metrics),
+            audit_interval: flags.audit_interval.or(config.audit_interval),
+            interfaces: config.interfaces,
+        })
+    }
+}
+
+impl From<InterfaceFlags> for InterfaceConfig {
+    fn from(flags: InterfaceFlags) -> Self {
+        Self {
+            name: flags.name,
+            device: flags.device,
+            port: flags.port,
+            pkey: flags.pkey,
+            addresses: flags.addresses,
+            mtu: flags.mtu,
+            offload: flags.offload,
+            shared: flags.shared,
+            cpu: flags.cpu,
+            dhcp_client_id: flags.dhcp_client_id,
+            busy_poll: flags.busy_poll,
+            ..Self::default()
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The socket's file: made safely, and removed with its owner.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::diagnosis::Diagnosis;
+
+const BACKLOG: i32 = 128;
+
+/// The listening control socket. Dropping it removes its file.
+#[derive(Debug)]
+pub struct Listener {
+    socket: Socket,
+    path: PathBuf,
+    file: (u64, u64),
+}
+
+impl Listener {
+    /// Listens at `path`, for our own user, root and `group` (a name or a number) alone.
+    pub fn bind(path: &Path, group: Option<&str>) -> anyhow::Result<Self> {
+        Self::try_bind(path, group)
+            .map_err(explain)
+            .with_context(|| format!("cannot listen on {}", path.display()))
+    }
+
+    fn try_bind(path: &Path, group: Option<&str>) -> anyhow::Result<Self> {
+        let gid = group.map(find_group).transpose()?;
+        let address = SockAddr::unix(path)?;
+        if let Some(directory) = path.parent() {
+            DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
+        }
+        remove_stale(path, &address)?;
+        let socket = stream_socket()?;
+        socket.bind(&address)?;
+        let listener = Self { socket, path: path.into(), file: identity(path)? };
+        // Nobody can connect before `listen`, so the mode that `bind` gave never counts.
+        std::os::unix::fs::lchown(path, None, gid).map_err(|error| {
+            let cause = format!("it cannot be given to the group {}", group.unwrap_or_default());
+            Diagnosis::new(format!("{cause}: {error}"), "add the daemon's user to that group")
+        })?;
+        fs::set_permissions(path, Permissions::from_mode(0o660))?;
+        listener.socket.listen(BACKLOG)?;
+        Ok(listener)
+    }
+
+    pub(super) fn register(&self) -> io::Result<tokio::net::UnixListener> {
+        UnixListener::from(OwnedFd::from(self.socket.try_clone()?)).try_into()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // If someone removed our file, the one there now is another daemon's.
+        if identity(&self.path).is_ok_and(|file| file == self.file) {
+            fs::remove_file(&self.path).ok();
+        }
+    }
+}
+
+fn identity(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|file| (file.dev(), file.ino()))
+}
+
+fn stream_socket() -> io::Result<Socket> {
+    Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)
+}
+
+fn find_group(group: &str) -> anyhow::Result<u32> {
+    if let Ok(gid) = group.parse() {
+        return Ok(gid);
+    }
+    let cure = "create it with `groupadd --system`, or change `socket_group`";
+    let found = nix::unistd::Group::from_name(group).ok().flatten();
+    Ok(found.ok_or(Diagnosis::new(format!("there is no group named {group}"), cure))?.gid.as_raw())
+}
+
+fn remove_stale(path: &Path, address: &SockAddr) -> anyhow::Result<()> {
+    let Ok(file) = fs::symlink_metadata(path) else { return Ok(()) };
+    ensure!(
+        file.file_type().is_socket(),
+        Diagnosis::new("it exists and is not a socket", "remove it, or give another --socket")
+    );
+    match stream_socket()?.connect(address) {
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(fs::remove_file(path)?),
+        Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error.into()),
+        _ => bail!(Diagnosis::new(
+            "the socket is in use: another daemon is already running there",
+            "stop it, add the interface to its configuration file, or give another --socket"
+        )),
+    }
+}
+
+fn explain(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref().map(io::Error::kind) {
+        Some(ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) => {
+            let cure = "run as root, or give a --socket in a directory that you can write to";
+            Diagnosis::new(error.to_string(), cure).into()
+        }
+        _ => error,
+    }
+}

@@ -1,0 +1,171 @@
+//! Snapshots of the daemon's state. Tables, JSON and metrics are views of these.
+
+pub(crate) mod plain;
+mod stats;
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use wire::sa::JoinState;
+use wire::{Gid, Guid, Lid, Mac, Mgid, PKey, QKey, Qpn, Rate};
+
+pub use stats::{Bucket, Counts, Histogram, InterfaceStats, PortStats, Stats};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub interfaces: Vec<InterfaceStatus>,
+}
+
+/// One interface. What is not yet known is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InterfaceStatus {
+    pub name: String,
+    pub state: LinkState,
+    /// Why it is down.
+    pub reason: Option<String>,
+    pub ifindex: Option<u32>,
+    pub device: Option<String>,
+    pub port: Option<u8>,
+    #[serde(with = "plain")]
+    pub guid: Option<Guid>,
+    #[serde(with = "plain")]
+    pub mac: Option<Mac>,
+    #[serde(with = "plain")]
+    pub qpn: Option<Qpn>,
+    #[serde(with = "plain")]
+    pub gid: Option<Gid>,
+    #[serde(with = "plain")]
+    pub lid: Option<Lid>,
+    #[serde(with = "plain")]
+    pub sm_lid: Option<Lid>,
+    #[serde(with = "plain")]
+    pub pkey: Option<PKey>,
+    #[serde(with = "plain")]
+    pub qkey: Option<QKey>,
+    /// The interface's MTU, without the IPoIB header.
+    pub mtu: Option<u32>,
+    pub sl: Option<u8>,
+    /// The broadcast group's rate.
+    #[serde(with = "plain", rename = "rate_mbps")]
+    pub rate: Option<Rate>,
+    /// Whether leaves are withheld, for the sake of a kernel interface.
+    pub shared: bool,
+    pub offload: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LinkState {
+    /// It carries traffic.
+    Up,
+    #[default]
+    Down,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Groups {
+    pub groups: Vec<Group>,
+}
+
+/// One port's membership of one group.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Group {
+    pub device: String,
+    pub port: u8,
+    #[serde(with = "plain")]
+    pub mgid: Mgid,
+    #[serde(with = "plain")]
+    pub mlid: Option<Lid>,
+    pub state: GroupState,
+    /// What the SA has granted.
+    #[serde(with = "plain")]
+    pub join_state: JoinState,
+    /// Whether a QP of ours is attached.
+    pub attached: bool,
+    /// Why it is not joined, or not attached.
+    pub reason: Option<String>,
+    pub holders: Vec<Holder>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GroupState {
+    #[default]
+    Joining,
+    Joined,
+    Failed,
+    Leaving,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub interface: String,
+    #[serde(flatten)]
+    pub why: Why,
+}
+
+/// Why a group is held.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "why", rename_all = "snake_case")]
+pub enum Why {
+    /// It defines the link.
+    Broadcast,
+    /// The host listens to these IP groups.
+    Host { groups: Vec<IpAddr> },
+    /// Something bridged behind the interface listens.
+    Guest,
+    /// Packets were sent to it lately.
+    Sender,
+    /// A program asked through the control socket.
+    Client { pid: Option<u32> },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Neighbours {
+    pub neighbours: Vec<Neighbour>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Neighbour {
+    pub interface: String,
+    pub kind: NeighbourKind,
+    pub ips: Vec<IpAddr>,
+    #[serde(with = "plain")]
+    pub mac: Mac,
+    #[serde(with = "plain")]
+    pub qpn: Option<Qpn>,
+    #[serde(with = "plain")]
+    pub gid: Option<Gid>,
+    #[serde(with = "plain")]
+    pub lid: Option<Lid>,
+    pub state: NeighbourState,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NeighbourKind {
+    /// Across the fabric.
+    #[default]
+    Peer,
+    /// Behind the interface, on a bridge or a macvlan.
+    Guest,
+}
+
+/// How far the path to a neighbour is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NeighbourState {
+    /// Heard from, with no path asked for.
+    #[default]
+    Known,
+    Resolving,
+    Reachable,
+    /// The path is in use while it is asked for again.
+    Stale,
+    Failed,
+    /// A guest, which needs no path.
+    Local,
+}

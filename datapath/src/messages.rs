@@ -24,6 +24,8 @@ pub enum Command {
     Detach(Mgid, Lid),
     /// Answers [`Report::NeedGroup`], and again whenever the answer changes.
     GroupRoute(Mgid, Option<AddressVector>),
+    /// Withdraws a group's route, as if it were idle. The next packet to it asks anew.
+    ForgetGroup(Mgid),
     /// Answers [`Report::NeedPath`], exactly once.
     Path(LinkAddr, PathOutcome),
     /// Has every path asked for again at its next use. It stays in use meanwhile.
@@ -38,8 +40,9 @@ pub enum Command {
     Neighbours(Box<dyn FnOnce(Vec<Neighbour>) + Send>),
 }
 
-/// Sees datagrams on the packet thread, so it must not wait.
-pub type Observer = Box<dyn FnMut(&Datagram<'_>) -> bool + Send>;
+/// Sees datagrams on the packet thread, so it must not wait. It is also called with `None` now
+/// and then, so that it can resign from a silent link.
+pub type Observer = Box<dyn FnMut(Option<&Datagram<'_>>) -> bool + Send>;
 
 /// News from the packet thread. Its tables bound how many are on their way.
 #[derive(Debug)]
@@ -167,6 +170,8 @@ pub enum PathState {
     Resolving,
     /// It is known.
     Resolved,
+    /// It is in use while the SA is asked again.
+    Refreshing,
     /// The SA gave none.
     Failed,
 }

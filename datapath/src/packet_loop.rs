@@ -218,6 +218,7 @@ impl PacketLoop {
             Command::Attach(mgid, mlid) => node.attach(mgid, mlid, queue_pair),
             Command::Detach(mgid, mlid) => node.detach(mgid, mlid, queue_pair),
             Command::GroupRoute(mgid, vector) => node.route_group(mgid, vector, queue_pair),
+            Command::ForgetGroup(mgid) => node.forget_group(mgid),
             Command::Path(peer, outcome) => node.route_peer(peer, outcome, queue_pair),
             Command::RefreshPaths => node.refresh_paths(),
             Command::CheckQueuePair => self.repair().unwrap_or_else(|cause| self.give_up(cause)),

@@ -10,6 +10,8 @@ pub mod config;
 #[doc(hidden)]
 pub mod control;
 #[doc(hidden)]
+pub mod daemon;
+#[doc(hidden)]
 pub mod diagnosis;
 #[doc(hidden)]
 pub mod metrics;

@@ -98,6 +98,13 @@ impl Node {
         }
     }
 
+    pub fn forget_group(&mut self, mgid: Mgid) {
+        if self.router.groups.remove(mgid) {
+            self.report(Report::GroupIdle(mgid));
+            self.waiting.release(Awaited::Group(mgid));
+        }
+    }
+
     pub fn route_peer(
         &mut self,
         peer: LinkAddr,

@@ -46,6 +46,10 @@ impl Ledger {
 
     #[cold]
     fn show(&mut self, datagram: &Datagram<'_>) {
-        self.observers.retain_mut(|observer| observer(datagram));
+        self.observers.retain_mut(|observer| observer(Some(datagram)));
+    }
+
+    pub fn dismiss_finished_observers(&mut self) {
+        self.observers.retain_mut(|observer| observer(None));
     }
 }

@@ -86,6 +86,7 @@ impl Node {
 
     fn sweep(&mut self) {
         self.waiting.expire(self.now, &mut self.ledger.counters);
+        self.ledger.dismiss_finished_observers();
         self.sought_peers.reset();
         self.sought_guests.reset();
         for mgid in self.router.groups.take_idle(self.now) {

@@ -59,6 +59,10 @@ impl Groups {
         }
     }
 
+    pub fn remove(&mut self, mgid: Mgid) -> bool {
+        self.sent_to.remove(&mgid).is_some()
+    }
+
     pub fn take_idle(&mut self, now: Instant) -> impl Iterator<Item = Mgid> {
         let idle = self.sent_to.extract_if(move |_, group| now - group.last_sent >= IDLE_AFTER);
         idle.map(|(mgid, _)| mgid)

@@ -72,7 +72,8 @@ impl Peer {
 
     fn path_state(&self) -> PathState {
         match (self.route.is_known(), self.querying, self.next_query) {
-            (true, ..) => PathState::Resolved,
+            (true, false, _) => PathState::Resolved,
+            (true, true, _) => PathState::Refreshing,
             (false, true, _) => PathState::Resolving,
             (false, false, Some(_)) => PathState::Failed,
             (false, false, None) => PathState::Unused,

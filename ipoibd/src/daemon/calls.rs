@@ -1,0 +1,152 @@
+//! Answers the control socket. A client that has gone before its answer is no error.
+
+use std::ops::RangeInclusive;
+use std::time::Instant;
+
+use datapath::Command;
+use wire::{Gid, LinkAddr};
+
+use super::clients::{Membership, MembershipKey};
+use super::{Daemon, Interface, Port};
+use crate::capture::{self, CaptureSink, Direction, Endpoint};
+use crate::control::{Call, ClientId, Code, GroupName, GroupRecord, MembershipId, Refusal};
+
+impl Daemon {
+    pub(super) fn answer(&mut self, call: Call) {
+        let now = Instant::now();
+        match call {
+            Call::Status(reply) => drop(reply.send(self.status())),
+            Call::Groups(reply) => drop(reply.send(self.groups())),
+            Call::Neighbours(reply) => self.send_neighbours(reply),
+            Call::Stats(reply) => self.send_stats(reply),
+            Call::Join { client, id, pid, spec, reply, events } => {
+                let outcome =
+                    chosen(&self.interfaces, spec.interface.as_deref()).and_then(|interface| {
+                        let port = interface
+                            .port
+                            .and_then(|guid| self.ports.get_mut(&guid))
+                            .ok_or_else(no_port)?;
+                        let membership =
+                            Membership::new(interface.id, port.guid(), pid, spec, events);
+                        self.clients.add(now, (client, id), membership, interface, port);
+                        Ok(())
+                    });
+                drop(reply.send(outcome));
+            }
+            Call::Attach { client, id, reply } => {
+                drop(reply.send(self.set_attached((client, id), true)))
+            }
+            Call::Detach { client, id, reply } => {
+                drop(reply.send(self.set_attached((client, id), false)))
+            }
+            Call::Cancel { client, id, reply } => {
+                self.release(now, client, id..=id);
+                drop(reply.send(Ok(())));
+            }
+            Call::Closed(client) => self.release(now, client, 0..=MembershipId::MAX),
+            Call::Lookup { interface, group, reply } => {
+                drop(reply.send(self.look_up(interface.as_deref(), group)))
+            }
+            Call::Capture { interface, sink, reply } => {
+                drop(reply.send(self.capture(interface.as_deref(), &sink)))
+            }
+        }
+    }
+
+    fn set_attached(&mut self, key: MembershipKey, attached: bool) -> Result<(), Refusal> {
+        let ended = || Refusal::new(Code::NotFound, "the membership ended with its interface");
+        let membership = self.clients.get_mut(key).ok_or_else(ended)?;
+        membership.set_attached(attached, self.ports.get_mut(&membership.port).ok_or_else(ended)?);
+        Ok(())
+    }
+
+    fn release(&mut self, now: Instant, client: ClientId, ids: RangeInclusive<MembershipId>) {
+        for mut membership in self.clients.take(client, ids) {
+            if let Some(port) = self.ports.get_mut(&membership.port) {
+                membership.release(now, port);
+            }
+        }
+    }
+
+    pub(super) fn port_of(&self, interface: &Interface) -> Option<&Port> {
+        self.ports.get(&interface.port?)
+    }
+
+    fn look_up(
+        &self,
+        interface: Option<&str>,
+        group: Option<GroupName>,
+    ) -> Result<GroupRecord, Refusal> {
+        let interface = chosen(&self.interfaces, interface)?;
+        let (port, partition) =
+            self.port_of(interface).zip(interface.partition()).ok_or_else(no_port)?;
+        let record = match group.map(|group| group.mgid(partition)) {
+            Some(mgid) => port.engine.lookup(mgid).ok_or_else(|| {
+                Refusal::new(Code::NotFound, format!("{} is not a member of {mgid}", port.name))
+            }),
+            None => port.engine.default_record(partition.pkey()).ok_or_else(no_port),
+        };
+        record.map(GroupRecord::from)
+    }
+
+    fn capture(&mut self, name: Option<&str>, sink: &CaptureSink) -> Result<(), Refusal> {
+        let interfaces = match name {
+            Some(_) => vec![chosen(&self.interfaces, name)?],
+            None => self.interfaces.values().collect(),
+        };
+        for (&guid, port) in &mut self.ports {
+            if interfaces.iter().any(|interface| interface.port == Some(guid)) {
+                port.captures.push(sink.clone());
+            }
+        }
+        for interface in interfaces {
+            interface.send(Command::Observe(observer(interface.name().into(), sink.clone())));
+        }
+        Ok(())
+    }
+}
+
+fn observer(interface: String, sink: CaptureSink) -> datapath::Observer {
+    let endpoint = |LinkAddr { qpn, gid }| Endpoint {
+        qpn: Some(qpn),
+        gid: Some(gid).filter(|&gid| gid != Gid::default()),
+    };
+    Box::new(move |datagram| {
+        if let Some(datagram) = datagram {
+            sink.datagram(&capture::Datagram {
+                interface: &interface,
+                direction: if datagram.outbound { Direction::Out } else { Direction::In },
+                source: endpoint(datagram.source),
+                destination: endpoint(datagram.destination),
+                parts: &datagram.parts,
+            });
+        }
+        !sink.is_closed()
+    })
+}
+
+/// The interface with this name, or the only one.
+fn chosen<'a, K>(
+    interfaces: &'a std::collections::BTreeMap<K, Interface>,
+    name: Option<&str>,
+) -> Result<&'a Interface, Refusal> {
+    let mut fitting =
+        interfaces.values().filter(|interface| name.is_none_or(|name| interface.name() == name));
+    let names = || interfaces.values().map(Interface::name).collect::<Vec<_>>().join(", ");
+    match (fitting.next(), fitting.next(), name) {
+        (Some(interface), None, _) => Ok(interface),
+        (None, _, None) => Err(Refusal::new(Code::NotFound, "the daemon has no interface")),
+        (_, _, Some(name)) => Err(Refusal::new(
+            Code::NotFound,
+            format!("there is no interface {name:?}; the daemon has {}", names()),
+        )),
+        (Some(_), _, None) => Err(Refusal::new(
+            Code::BadRequest,
+            format!("choose one of the interfaces with --interface: {}", names()),
+        )),
+    }
+}
+
+fn no_port() -> Refusal {
+    Refusal::new(Code::Unavailable, "the interface has no active port; `ipoibd status` says why")
+}

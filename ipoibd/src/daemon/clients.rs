@@ -1,0 +1,220 @@
+//! The memberships that other programs hold through the control socket.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use mcast_core::{Event, Handle, JoinError, JoinRequest, Role};
+use wire::sa::{JoinState, McMemberRecord, Selected, member_mask};
+use wire::{Guid, Mgid, Mtu};
+
+use super::port::{Owner, Port};
+use super::{Interface, InterfaceId};
+use crate::control::{ClientId, EventSink, GroupName, JoinSpec, MembershipEvent, MembershipId};
+
+pub type MembershipKey = (ClientId, MembershipId);
+
+pub struct Membership {
+    pub interface: InterfaceId,
+    pub port: Guid,
+    pub pid: Option<u32>,
+    spec: JoinSpec,
+    attached: bool,
+    events: EventSink,
+    /// `None` while the request needs attributes that the link does not have yet.
+    held: Option<(Handle, JoinRequest)>,
+    /// The group, while it is joined.
+    joined: Option<Mgid>,
+}
+
+impl Membership {
+    pub fn new(
+        interface: InterfaceId,
+        port: Guid,
+        pid: Option<u32>,
+        spec: JoinSpec,
+        events: EventSink,
+    ) -> Self {
+        Self {
+            interface,
+            port,
+            pid,
+            attached: spec.attaches(),
+            spec,
+            events,
+            held: None,
+            joined: None,
+        }
+    }
+
+    pub fn set_attached(&mut self, attached: bool, port: &mut Port) {
+        self.attached = attached;
+        match self.held {
+            Some((handle, _)) if attached => port.engine.attach(handle, self.interface.into()),
+            Some((handle, _)) => port.engine.detach(handle, self.interface.into()),
+            None => {}
+        }
+    }
+
+    pub fn release(&mut self, now: Instant, port: &mut Port) {
+        if let Some((handle, _)) = self.held.take() {
+            port.release(now, handle);
+        }
+    }
+
+    /// Asks for what the client's words mean on the link as it is now.
+    fn follow(&mut self, now: Instant, key: MembershipKey, interface: &Interface, port: &mut Port) {
+        let request = request(&self.spec, interface);
+        let place = |request: &JoinRequest| (request.record.mgid, request.record.pkey);
+        let is_settled = match (&self.held, &request) {
+            (Some((_, old)), Some(new)) => {
+                old == new || (self.joined.is_some() && place(old) == place(new))
+            }
+            _ => false,
+        };
+        if is_settled {
+            return;
+        }
+        if self.joined.take().is_some() {
+            self.events
+                .send(MembershipEvent::Lost { reason: "the interface's partition changed".into() });
+        }
+        let qp = self.attached.then_some(self.interface);
+        let held =
+            request.map(|request| (port.join(now, request, Owner::Client(key), qp), request));
+        self.release(now, port);
+        self.held = held;
+        if held.is_none() {
+            let reason = "the link is down, so a new group has no attributes to take; see \
+                          `ipoibd status`, or give a Q_Key";
+            self.events.send(MembershipEvent::Failed { reason: reason.into(), retrying: true });
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Clients {
+    memberships: BTreeMap<MembershipKey, Membership>,
+    /// The [`Interface::link_version`] that each interface's memberships were made for.
+    followed: BTreeMap<InterfaceId, u64>,
+}
+
+impl Clients {
+    pub fn get(&self, key: MembershipKey) -> Option<&Membership> {
+        self.memberships.get(&key)
+    }
+
+    pub fn get_mut(&mut self, key: MembershipKey) -> Option<&mut Membership> {
+        self.memberships.get_mut(&key)
+    }
+
+    pub fn add(
+        &mut self,
+        now: Instant,
+        key: MembershipKey,
+        mut membership: Membership,
+        interface: &Interface,
+        port: &mut Port,
+    ) {
+        membership.follow(now, key, interface, port);
+        self.memberships.insert(key, membership);
+    }
+
+    /// Takes out one client's memberships, for the caller to release.
+    pub fn take(
+        &mut self,
+        client: ClientId,
+        ids: std::ops::RangeInclusive<MembershipId>,
+    ) -> Vec<Membership> {
+        let range = (client, *ids.start())..=(client, *ids.end());
+        let keys: Vec<_> = self.memberships.range(range).map(|(&key, _)| key).collect();
+        keys.iter().filter_map(|key| self.memberships.remove(key)).collect()
+    }
+
+    /// Has an interface's clients follow a change of its partition or attributes.
+    pub fn follow(&mut self, now: Instant, interface: &Interface, port: &mut Port) {
+        if self.followed.insert(interface.id, interface.link_version)
+            != Some(interface.link_version)
+        {
+            for (&key, membership) in
+                self.memberships.iter_mut().filter(|(_, m)| m.interface == interface.id)
+            {
+                membership.follow(now, key, interface, port);
+            }
+        }
+    }
+
+    pub fn handle_event(&mut self, key: MembershipKey, event: Event) {
+        let Some(membership) = self.memberships.get_mut(&key) else { return };
+        membership.joined = None;
+        membership.events.send(match event {
+            Event::Joined(record) => {
+                membership.joined = Some(record.mgid);
+                MembershipEvent::Joined(record.into())
+            }
+            Event::Failed(error) => MembershipEvent::Failed {
+                reason: error.to_string(),
+                retrying: error != JoinError::Invalid,
+            },
+            Event::Lost(loss) => MembershipEvent::Lost { reason: loss.to_string() },
+        });
+    }
+
+    pub fn attach_failed(&self, interface: InterfaceId, mgid: Mgid, reason: &str) {
+        let concerned =
+            |m: &&Membership| m.interface == interface && m.attached && m.joined == Some(mgid);
+        for membership in self.memberships.values().filter(concerned) {
+            membership.events.send(MembershipEvent::AttachFailed { reason: reason.into() });
+        }
+    }
+
+    pub fn interface_removed(&mut self, now: Instant, interface: InterfaceId, port: &mut Port) {
+        self.followed.remove(&interface);
+        self.memberships.retain(|_, membership| {
+            if membership.interface == interface {
+                membership.release(now, port);
+                let reason = "the interface has been removed or has another port".into();
+                membership.events.send(MembershipEvent::Failed { reason, retrying: false });
+            }
+            membership.interface != interface
+        });
+    }
+}
+
+/// The join that a client means. `None` if it would create a group, and lacks a Q_Key for that.
+fn request(spec: &JoinSpec, interface: &Interface) -> Option<JoinRequest> {
+    let partition = interface.partition()?;
+    let mgid = spec.group.mgid(partition);
+    // RFC 4391 has any member create an IP group; only the broadcast group must be meant.
+    let is_ip_group = matches!(spec.group, GroupName::Ip(_)) && mgid != partition.broadcast();
+    let role = match spec.join_state {
+        Some(state) => Role::State(state),
+        None if spec.send_only => Role::Sender,
+        None => Role::State(JoinState::FULL),
+    };
+    let bare = McMemberRecord { mgid, pkey: partition.pkey(), ..McMemberRecord::default() };
+    let (mut record, mut mask) = match (spec.create || is_ip_group, interface.link_record()) {
+        (false, _) => (bare, member_mask::JOIN_EXISTING),
+        (true, Some(link)) => {
+            let inherited = JoinRequest::listener(mgid, link);
+            (inherited.record, inherited.mask)
+        }
+        (true, None) => {
+            spec.qkey?;
+            // Left to the SA, the MTU would be this port's, and might lock other ports out.
+            let record = McMemberRecord { mtu: Selected::exactly(Mtu::B2048), ..bare };
+            (record, member_mask::CREATE | member_mask::MTU_SELECTOR | member_mask::MTU)
+        }
+    };
+    let mut given = |bits| mask |= bits;
+    record.qkey = spec.qkey.inspect(|_| given(member_mask::QKEY)).unwrap_or(record.qkey);
+    record.sl = spec.sl.inspect(|_| given(member_mask::SL)).unwrap_or(record.sl);
+    if let Some(mtu) = spec.mtu {
+        record.mtu = Selected::exactly(mtu);
+        given(member_mask::MTU_SELECTOR | member_mask::MTU);
+    }
+    if let Some(rate) = spec.rate {
+        record.rate = Selected::exactly(rate);
+        given(member_mask::RATE_SELECTOR | member_mask::RATE);
+    }
+    Some(JoinRequest { record, mask, role })
+}

@@ -1,0 +1,90 @@
+//! A daemon on a thread of this process, for the demo, tests and benchmarks.
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use anyhow::Context;
+use fabric::Fabric;
+use tokio::sync::{mpsc, oneshot};
+
+use super::inbox::{Inbox, Input};
+use super::{CALL_BACKLOG, Daemon, runtime};
+use crate::config::Config;
+use crate::control::Call;
+use crate::control::server::{self, Listener};
+use crate::report::{Groups, Neighbours, Stats, Status};
+
+/// Dropping it stops the daemon, as SIGTERM would. Its methods block.
+pub struct Embedded {
+    inbox: Inbox,
+    calls: mpsc::Sender<Call>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Embedded {
+    /// Starts a daemon on `fabric`, and returns when its interfaces exist. `enter` runs first on
+    /// the daemon's thread, and may move it to another network namespace.
+    pub fn start(
+        fabric: Arc<dyn Fabric>,
+        config: Config,
+        enter: impl FnOnce() -> std::io::Result<()> + Send + 'static,
+    ) -> anyhow::Result<Self> {
+        let (calls, incoming) = mpsc::channel(CALL_BACKLOG);
+        let (started, outcome) = std::sync::mpsc::channel();
+        let server_calls = calls.clone();
+        let thread = thread::Builder::new().name("control".into()).spawn(move || {
+            let serve = || {
+                enter().context("cannot enter the network namespace")?;
+                let listener = Listener::bind(&config.socket, config.socket_group.as_deref())?;
+                runtime()?.block_on(async {
+                    let daemon = Daemon::start(fabric, None, config)?;
+                    tokio::spawn(server::serve(listener, server_calls));
+                    let _ = started.send(Ok(daemon.environment.inbox.clone()));
+                    daemon.run(incoming, |_| {}).await;
+                    anyhow::Ok(())
+                })
+            };
+            if let Err(error) = serve() {
+                let _ = started.send(Err(error));
+            }
+        })?;
+        let inbox = outcome.recv().context("the daemon's thread has ended")??;
+        Ok(Self { inbox, calls, thread: Some(thread) })
+    }
+
+    /// Does what SIGHUP does with a new file.
+    pub fn reload(&self, config: Config) {
+        self.inbox.send(Input::Reload(Box::new(config)));
+    }
+
+    pub fn status(&self) -> anyhow::Result<Status> {
+        self.ask(Call::Status)
+    }
+
+    pub fn groups(&self) -> anyhow::Result<Groups> {
+        self.ask(Call::Groups)
+    }
+
+    pub fn neighbours(&self) -> anyhow::Result<Neighbours> {
+        self.ask(Call::Neighbours)
+    }
+
+    pub fn stats(&self) -> anyhow::Result<Stats> {
+        self.ask(Call::Stats)
+    }
+
+    fn ask<T>(&self, call: fn(oneshot::Sender<T>) -> Call) -> anyhow::Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let sent = self.calls.blocking_send(call(reply)).ok();
+        sent.and_then(|()| answer.blocking_recv().ok()).context("the daemon has stopped")
+    }
+}
+
+impl Drop for Embedded {
+    fn drop(&mut self) {
+        self.inbox.send(Input::Stop);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}

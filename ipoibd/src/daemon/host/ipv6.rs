@@ -1,0 +1,89 @@
+//! The IPv6 addresses that ib0 would have had. A TAP derives its own from the MAC instead.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use datapath::macs;
+use netlink::{AddrGenMode, Cidr, Netlink};
+use tracing::debug;
+use wire::{Guid, ipoib};
+
+use super::HostSide;
+
+const LINK_LOCAL_PREFIX: u128 = 0xfe80 << 112;
+
+/// What the interface's identifiers come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identity {
+    /// The port's GUID, as for ib0.
+    Port(Guid),
+    /// Our own MAC, because the kernel uses the GUID on the same link.
+    BesideKernel(Guid, wire::Mac),
+}
+
+impl Identity {
+    fn link_local(self) -> Cidr {
+        let address = match self {
+            Self::Port(guid) => {
+                Ipv6Addr::from_bits(LINK_LOCAL_PREFIX | u128::from(ipoib::interface_id(guid)))
+            }
+            Self::BesideKernel(_, mac) => macs::link_local(mac),
+        };
+        Cidr { address: address.into(), prefix_len: 64 }
+    }
+
+    /// The address that the kernel's interface needs, or one that an earlier identity gave.
+    fn displaced(self, earlier: Option<Self>) -> Option<Cidr> {
+        match self {
+            Self::BesideKernel(guid, _) => Some(Self::Port(guid).link_local()),
+            Self::Port(_) => earlier.filter(|&earlier| earlier != self).map(Self::link_local),
+        }
+    }
+}
+
+impl HostSide {
+    /// Gives the link-local address, the SLAAC token and the configured addresses: at the start,
+    /// and when the kernel has dropped them. In between they are the administrator's to change.
+    pub fn apply_ipv6(
+        &mut self,
+        identity: Identity,
+        configured: &[Cidr],
+        netlink: &Netlink,
+    ) -> netlink::Result<()> {
+        let link = &self.view.link;
+        let is_due = self.needs_ipv6 || self.identity != Some(identity);
+        let Some(settings) = link.ipv6.filter(|_| is_due && self.is_up() && link.master.is_none())
+        else {
+            return Ok(());
+        };
+        self.needs_ipv6 = false;
+        if let Some(displaced) = identity.displaced(self.identity.replace(identity)) {
+            netlink.delete_address(link.index, displaced)?;
+        }
+        if settings.addr_gen_mode != Some(AddrGenMode::None) {
+            netlink.set_addr_gen_mode(link.index, AddrGenMode::None)?;
+        }
+        let link_local = identity.link_local();
+        if let IpAddr::V6(address) = link_local.address {
+            let token = Ipv6Addr::from_bits(address.to_bits() ^ LINK_LOCAL_PREFIX);
+            // The kernel refuses a token where it does no SLAAC, and there none is needed.
+            if settings.token != Some(token)
+                && let Err(error) = netlink.set_ipv6_token(link.index, Some(token))
+            {
+                debug!("{}: {error}", link.name);
+            }
+        }
+        let configured = configured.iter().copied().filter(|cidr| cidr.address.is_ipv6());
+        self.add_addresses(std::iter::once(link_local).chain(configured), netlink)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_link_local_address_is_the_one_that_linux_gives_ib0() {
+        let identity = Identity::Port(Guid(0xf452_1403_0028_0581));
+        assert_eq!(identity.link_local().to_string(), "fe80::f652:1403:28:581/64");
+    }
+}

@@ -1,0 +1,166 @@
+//! The host's side of an interface: the TAP, and what the kernel knows of it.
+
+mod ipv6;
+mod mtu;
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use datapath::{Tap, macs};
+use fabric::PortName;
+use netlink::{AddrGenMode, Changes, Cidr, HostView, LinkKind, Netlink};
+use wire::{Guid, Mac, PKey};
+
+use crate::config::InterfaceConfig;
+use crate::diagnosis::Diagnosis;
+pub use ipv6::Identity;
+use mtu::MtuPolicy;
+
+/// Starts the alias of every TAP of ours, which marks it as one that may be adopted.
+const ALIAS_MARK: &str = "ipoibd";
+
+/// How an interface left this namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    Deleted,
+    Moved,
+}
+
+pub struct HostSide {
+    pub tap: Arc<Tap>,
+    /// The last that the kernel said.
+    pub view: HostView,
+    pub departure: Option<Departure>,
+    pub adopted: bool,
+    pub mtu: MtuPolicy,
+    identity: Option<Identity>,
+    /// Whether the kernel may have dropped the IPv6 addresses that are ours to give.
+    needs_ipv6: bool,
+    speed: u32,
+}
+
+impl HostSide {
+    /// Creates or adopts the TAP, and sets it up without carrier.
+    pub fn open(
+        config: &InterfaceConfig,
+        port: Option<Guid>,
+        netlink: &Netlink,
+    ) -> anyhow::Result<Self> {
+        let existing = netlink.link_by_name(&config.name)?;
+        if let Some(link) = &existing {
+            let is_marked = link.alias.as_ref().is_some_and(|alias| alias.starts_with(ALIAS_MARK));
+            if link.kind != LinkKind::Tun || !(is_marked || macs::is_own_kind(link.mac)) {
+                let cause =
+                    format!("the name {} is in use by an interface that is not ours", link.name);
+                return Err(Diagnosis::new(cause, "choose another with --name").into());
+            }
+        }
+        let tap = Arc::new(Tap::open(&config.name, config.offload)?);
+        let index =
+            netlink.link_by_name(&config.name)?.context("the new interface has gone")?.index;
+        if existing.is_none() {
+            // Until the port is known, any MAC of our kind will do.
+            let guid = port.unwrap_or_else(|| Guid(fastrand::u64(..)));
+            netlink.set_mac(index, macs::own(guid, config.pkey))?;
+            netlink.set_alias(index, ALIAS_MARK)?;
+            netlink.set_mtu(index, MtuPolicy::initial(config.mtu))?;
+        }
+        netlink.set_gso_max_segs(index, datapath::MAX_SEGMENTS as u32)?;
+        let view = netlink.host_view(index)?.context("the new interface has gone")?;
+        if view.link.ipv6.is_some() {
+            netlink.set_addr_gen_mode(index, AddrGenMode::None)?;
+        }
+        netlink.set_up(index, true)?;
+        netlink.delete_neighbours(view.host_index(), macs::is_peer_kind)?;
+        let mut host = Self {
+            tap,
+            mtu: MtuPolicy::new(config.mtu, view.link.mtu),
+            view,
+            departure: None,
+            adopted: existing.is_some(),
+            identity: None,
+            needs_ipv6: true,
+            speed: 0,
+        };
+        host.add_addresses(config.addresses.iter().copied(), netlink)?;
+        host.refresh(&Changes::default(), netlink)?;
+        Ok(host)
+    }
+
+    pub fn index(&self) -> u32 {
+        self.view.link.index
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.departure.is_none() && self.view.link.up
+    }
+
+    /// Reads the interface again.
+    pub fn refresh(&mut self, changes: &Changes, netlink: &Netlink) -> netlink::Result<()> {
+        let index = self.index();
+        let Some(view) = netlink.host_view(index)? else {
+            if changes.moved.contains(&index) {
+                self.departure = Some(Departure::Moved);
+            }
+            self.departure.get_or_insert(Departure::Deleted);
+            return Ok(());
+        };
+        let old = &self.view.link;
+        self.needs_ipv6 |= changes.went_down.contains(&index)
+            || changes.overflowed
+            || self.departure.is_some()
+            || (old.up, old.ipv6.is_some(), old.master)
+                != (view.link.up, view.link.ipv6.is_some(), view.link.master);
+        self.mtu.observe(view.link.mtu);
+        (self.view, self.departure) = (view, None);
+        // A snooping bridge cannot see the listeners on the fabric.
+        match self.view.bridge_port() {
+            Some(port) if !port.multicast_router => netlink.set_multicast_router(port.index),
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives the interface its port's MAC, unless an administrator or a bond has chosen another.
+    pub fn take_mac(&mut self, mac: Mac, netlink: &Netlink) -> netlink::Result<()> {
+        let link = &self.view.link;
+        if link.mac != mac && macs::is_own_kind(link.mac) && link.master.is_none() {
+            netlink.set_mac(link.index, mac)?;
+            self.view.link.mac = mac;
+        }
+        Ok(())
+    }
+
+    pub fn describe(&self, port: &PortName, pkey: PKey, netlink: &Netlink) -> netlink::Result<()> {
+        netlink.set_alias(self.index(), &format!("{ALIAS_MARK} on {port}, partition {pkey}"))
+    }
+
+    pub fn set_speed(&mut self, mbps: u32) {
+        if mbps != 0 && std::mem::replace(&mut self.speed, mbps) != mbps {
+            // It is only shown, so a kernel that refuses it loses nothing else.
+            let _ = self.tap.set_speed(mbps);
+        }
+    }
+
+    /// Sets the MTU that the link, the settings and the administrator allow.
+    pub fn apply_mtu(&mut self, netlink: &Netlink) -> netlink::Result<()> {
+        if self.departure.is_none() && self.mtu.wanted() != self.view.link.mtu {
+            // The administrator may have acted since we last looked.
+            self.refresh(&Changes::default(), netlink)?;
+            self.view.link.mtu = self.mtu.commit();
+            netlink.set_mtu(self.index(), self.view.link.mtu)?;
+        }
+        Ok(())
+    }
+
+    /// A bond's or a bridge's port has no addresses: they belong on the master.
+    pub fn add_addresses(
+        &self,
+        mut addresses: impl Iterator<Item = Cidr>,
+        netlink: &Netlink,
+    ) -> netlink::Result<()> {
+        if self.view.link.master.is_some() {
+            return Ok(());
+        }
+        addresses.try_for_each(|address| netlink.add_address(self.index(), address))
+    }
+}

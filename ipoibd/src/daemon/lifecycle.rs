@@ -1,0 +1,178 @@
+//! Interfaces come, change and go; so do the adapters beneath them.
+
+use std::time::Instant;
+
+use anyhow::Context;
+use fabric::PortName;
+use tracing::{error, info, warn};
+
+use super::{Daemon, Interface, InterfaceId, Port};
+use crate::config::{Config, DeviceChoice, InterfaceConfig, PickError, pick_port};
+use crate::diagnosis::Diagnosis;
+
+/// Why an interface has no port.
+enum NoPort {
+    /// Time may mend it.
+    NotYet(anyhow::Error),
+    Never(anyhow::Error),
+}
+
+impl Daemon {
+    pub(super) fn add_interface(&mut self, config: InterfaceConfig) -> anyhow::Result<InterfaceId> {
+        let now = Instant::now();
+        let context = format!("cannot start {}", config.name);
+        let present = self.environment.fabric.ports().context(context.clone())?;
+        let port = match self.open_port(now, &present, &config) {
+            Ok(name) => Ok(self.ports.get_mut(&name.guid).context("the port has gone")?),
+            Err(NoPort::NotYet(why)) if config.wait_for_device => Err(format!("{why:#}")),
+            Err(NoPort::NotYet(why) | NoPort::Never(why)) => return Err(why.context(context)),
+        };
+        let id = self.next_interface;
+        self.next_interface.0 += 1;
+        let interface =
+            Interface::start(now, id, config, port, &self.environment).context(context)?;
+        self.interfaces.insert(id, interface);
+        Ok(id)
+    }
+
+    /// Finds the port that `config` means, and opens it unless another interface has.
+    fn open_port(
+        &mut self,
+        now: Instant,
+        present: &[PortName],
+        config: &InterfaceConfig,
+    ) -> Result<PortName, NoPort> {
+        let name =
+            pick_port(present, config.device.as_ref(), config.port).map_err(
+                |error| match error {
+                    PickError::Absent(why) => NoPort::NotYet(why.into()),
+                    other => NoPort::Never(Diagnosis::from(other).into()),
+                },
+            )?;
+        let engine_config = engine_config(&self.config);
+        let port = self
+            .ports
+            .entry(name.guid)
+            .or_insert_with(|| Port::new(now, name.clone(), engine_config));
+        if port.info().is_none() {
+            // A device's files appear, and get their permissions, a moment after the device.
+            port.open(now, name.clone(), &self.environment)
+                .map_err(|error| NoPort::NotYet(error.into()))?;
+        }
+        Ok(name)
+    }
+
+    pub(super) fn remove_interface(&mut self, now: Instant, id: InterfaceId, keep_tap: bool) {
+        let Some(interface) = self.interfaces.remove(&id) else { return };
+        let mut port = interface.port.and_then(|guid| self.ports.get_mut(&guid));
+        if let Some(port) = &mut port {
+            self.clients.interface_removed(now, id, port);
+        }
+        interface.stop(now, port, keep_tap);
+    }
+
+    /// Polls for adapters that have gone or have never been there.
+    pub(super) fn look_for_adapters(&mut self, now: Instant) {
+        let lacks_adapter = |interface: &&Interface| {
+            interface.port.and_then(|guid| self.ports.get(&guid)).and_then(Port::info).is_none()
+        };
+        let waiting: Vec<_> = self
+            .interfaces
+            .values()
+            .filter(lacks_adapter)
+            .map(|i| (i.id, i.port, i.config.clone()))
+            .collect();
+        if waiting.is_empty() {
+            return;
+        }
+        let present = self.environment.fabric.ports().unwrap_or_default();
+        for (id, guid, config) in waiting {
+            let returned = present.iter().find(|name| Some(name.guid) == guid);
+            match (guid.and_then(|guid| self.ports.get_mut(&guid)), returned) {
+                (Some(port), Some(name)) if port.info().is_none() => {
+                    port.open_error = port
+                        .open(now, name.clone(), &self.environment)
+                        .err()
+                        .map(|error| error.to_string());
+                }
+                // Only a name can pass to another adapter; "the first port" must not wander.
+                (Some(_), None) if matches!(config.device, Some(DeviceChoice::Name(_))) => {
+                    self.bind(now, id, &present, &config)
+                }
+                (None, _) => self.bind(now, id, &present, &config),
+                (Some(_), _) => {}
+            }
+        }
+    }
+
+    /// Moves an interface to the port that its settings mean, if that is there.
+    fn bind(
+        &mut self,
+        now: Instant,
+        id: InterfaceId,
+        present: &[PortName],
+        config: &InterfaceConfig,
+    ) {
+        let outcome = self.open_port(now, present, config);
+        let Some(interface) = self.interfaces.get_mut(&id) else { return };
+        match outcome {
+            Ok(name) => {
+                if let Some(old) = interface.port.and_then(|guid| self.ports.get_mut(&guid)) {
+                    self.clients.interface_removed(now, id, old);
+                    interface.leave_partition(now, old);
+                }
+                interface.bind(&name, &self.environment);
+            }
+            Err(NoPort::NotYet(why) | NoPort::Never(why)) => {
+                interface.awaited_device = format!("{why:#}")
+            }
+        }
+    }
+
+    pub(super) fn reload(&mut self, now: Instant, config: Config) {
+        let listeners = |c: &Config| (c.socket.clone(), c.socket_group.clone(), c.metrics);
+        if listeners(&config) != listeners(&self.config) {
+            warn!("socket, socket_group and metrics change only when the daemon is restarted");
+        }
+        if config.audit_interval != self.config.audit_interval {
+            let interval = engine_config(&config).audit_interval;
+            self.ports.values_mut().for_each(|port| port.engine.set_audit_interval(now, interval));
+        }
+        self.config = config;
+        self.failed.clear();
+
+        let mut to_start = self.config.interfaces.clone();
+        for id in self.interfaces.keys().copied().collect::<Vec<_>>() {
+            let Some(interface) = self.interfaces.get_mut(&id) else { continue };
+            match to_start.iter().position(|new| new.name == interface.config.name) {
+                Some(index) if interface.can_become(&to_start[index]) => {
+                    interface.reconfigure(to_start.remove(index), &self.environment);
+                }
+                // A changed interface keeps its TAP, which its successor adopts.
+                successor => {
+                    let keep_tap = successor.is_some() && interface.has_its_tap();
+                    self.remove_interface(now, id, keep_tap);
+                }
+            }
+        }
+        for config in to_start {
+            let name = config.name.clone();
+            match self.add_interface(config) {
+                Ok(id) => self.interfaces[&id].outlive_a_crash(),
+                Err(why) => {
+                    error!("{why:#}");
+                    self.failed.insert(name, format!("{why:#}; reload again when it is mended"));
+                }
+            }
+        }
+        info!("reloaded the configuration");
+    }
+}
+
+fn engine_config(config: &Config) -> mcast_core::Config {
+    let default = mcast_core::Config::default();
+    mcast_core::Config {
+        audit_interval: config.audit_interval.unwrap_or(default.audit_interval),
+        ..default
+    }
+}

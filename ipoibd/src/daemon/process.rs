@@ -1,0 +1,132 @@
+//! The daemon as a process: privileges, signals, listeners and the service manager.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use anyhow::Context;
+use caps::{CapSet, Capability, CapsHashSet};
+use fabric_verbs::Verbs;
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tracing::{error, info};
+
+use super::inbox::{Inbox, Input};
+use super::{CALL_BACKLOG, Daemon, runtime};
+use crate::config::Source;
+use crate::control::server::{self, Listener};
+use crate::diagnosis::Diagnosis;
+use crate::metrics;
+
+const LOCK_DIRECTORY: &str = "/run/lock";
+
+/// For the TAP; for a controlled Q_Key, which any rejoin may bring; and for the rings.
+const NEEDED: [Capability; 3] =
+    [Capability::CAP_NET_ADMIN, Capability::CAP_NET_RAW, Capability::CAP_IPC_LOCK];
+
+/// Runs the daemon on this host's adapters until SIGINT or SIGTERM.
+pub fn main(source: Source) -> anyhow::Result<()> {
+    let config = source.load()?;
+    let listener = Listener::bind(&config.socket, config.socket_group.as_deref());
+    let scrapes = config.metrics.map(|address| {
+        TcpListener::bind(address).map_err(|cause| {
+            Diagnosis::new(
+                format!("cannot serve metrics on {address}: {cause}"),
+                "choose a free port on an address of this host",
+            )
+        })
+    });
+    drop_privileges().context("cannot drop privileges")?;
+    runtime()?.block_on(async {
+        let signals = listen_for_signals().context("cannot listen for signals")?;
+        // A rival on the same partition holds the listeners too, but is the better thing to name.
+        let daemon =
+            Daemon::start(Arc::new(Verbs::default()), Some(LOCK_DIRECTORY.into()), config)?;
+        let (listener, scrapes) = (listener?, scrapes.transpose()?);
+        let (calls, incoming) = mpsc::channel(CALL_BACKLOG);
+        if let Some(scrapes) = scrapes {
+            tokio::spawn(metrics::serve(scrapes, calls.clone()));
+        }
+        tokio::spawn(server::serve(listener, calls));
+        tokio::spawn(obey_signals(signals, source, daemon.environment.inbox.clone()));
+        notify(&[NotifyState::Ready]);
+        daemon.run(incoming, reassure_service_manager()).await;
+        Ok(())
+    })
+}
+
+/// Capabilities belong to threads, so this comes before any other is started.
+fn drop_privileges() -> anyhow::Result<()> {
+    let needed = CapsHashSet::from(NEEDED);
+    if caps::has_cap(None, CapSet::Effective, Capability::CAP_SETPCAP)? {
+        for &capability in caps::read(None, CapSet::Bounding)?.difference(&needed) {
+            caps::drop(None, CapSet::Bounding, capability)?;
+        }
+    }
+    let kept = &caps::read(None, CapSet::Permitted)? & &needed;
+    caps::clear(None, CapSet::Inheritable)?;
+    caps::set(None, CapSet::Effective, &kept)?;
+    caps::set(None, CapSet::Permitted, &kept)?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+type Signals = [tokio::signal::unix::Signal; 3];
+
+fn listen_for_signals() -> std::io::Result<Signals> {
+    Ok([
+        signal(SignalKind::hangup())?,
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    ])
+}
+
+async fn obey_signals(
+    [mut hangup, mut interrupt, mut terminate]: Signals,
+    source: Source,
+    inbox: Inbox,
+) {
+    loop {
+        tokio::select! {
+            _ = hangup.recv() => reload(&source, &inbox),
+            _ = interrupt.recv() => break,
+            _ = terminate.recv() => break,
+        }
+    }
+    info!("stopping");
+    notify(&[NotifyState::Stopping]);
+    inbox.send(Input::Stop);
+}
+
+fn reload(source: &Source, inbox: &Inbox) {
+    if let Ok(now) = NotifyState::monotonic_usec_now() {
+        notify(&[NotifyState::Reloading, now]);
+    }
+    match source.load() {
+        Ok(config) => inbox.send(Input::Reload(Box::new(config))),
+        Err(why) => error!("not reloaded, and nothing has changed: {why:#}"),
+    }
+    notify(&[NotifyState::Ready]);
+}
+
+/// Feeds the watchdog, and keeps the line in `systemctl status` true.
+fn reassure_service_manager() -> impl FnMut(&Daemon) {
+    let feed_every = sd_notify::watchdog_enabled().map(|limit| limit / 4);
+    let (mut last_fed, mut shown) = (std::time::Instant::now(), None);
+    move |daemon| {
+        if feed_every.is_some_and(|interval| last_fed.elapsed() >= interval) {
+            last_fed = std::time::Instant::now();
+            notify(&[NotifyState::Watchdog]);
+        }
+        let up = daemon.interfaces.values().filter(|interface| interface.is_up()).count();
+        let all = daemon.interfaces.len() + daemon.failed.len();
+        if shown.replace((up, all)) != Some((up, all)) {
+            notify(&[NotifyState::Status(&format!("{up} of {all} interfaces up"))]);
+        }
+    }
+}
+
+/// Without a service manager this does nothing, and one that cannot be reached has its own
+/// time-outs.
+fn notify(state: &[NotifyState<'_>]) {
+    let _ = sd_notify::notify(state);
+}

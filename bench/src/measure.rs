@@ -46,16 +46,16 @@ pub enum Test {
     Idle,
 }
 
-#[derive(Clone, Copy)]
-pub struct Metric {
-    pub name: &'static str,
+pub struct Sample {
+    pub metric: &'static str,
     pub unit: &'static str,
+    pub value: f64,
 }
 
-type Samples = Vec<(Metric, f64)>;
+type Samples = Vec<Sample>;
 
-fn sample(name: &'static str, unit: &'static str, value: f64) -> (Metric, f64) {
-    (Metric { name, unit }, value)
+fn sample(metric: &'static str, unit: &'static str, value: f64) -> Sample {
+    Sample { metric, unit, value }
 }
 
 impl Test {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::links::Link;
-use crate::measure::Test;
+use crate::measure::{Sample, Test};
 use crate::options::Options;
 use crate::process::interrupted;
 use crate::report::{Report, Setting, figure};
@@ -77,6 +77,7 @@ pub fn run<R>(
     report.publish()
 }
 
+#[derive(Clone, Copy)]
 struct Case<'a> {
     test: Test,
     name: &'static str,
@@ -88,23 +89,23 @@ fn measure(mut groups: Vec<Vec<Case>>, options: &Options, report: &mut Report) -
     let start = Instant::now();
     for round in 1..=options.rounds {
         for cases in &mut groups {
-            cases.retain(|Case { test, name, link }| {
-                if interrupted() {
-                    return false;
+            for case @ Case { test, name, link } in std::mem::take(cases) {
+                let title = format!("{test} on {name}");
+                match test.measure(link, options) {
+                    Ok(samples) => {
+                        let (seconds, rounds) = (start.elapsed().as_secs(), options.rounds);
+                        eprint!("{seconds:4} s  round {round}/{rounds}  {title:32}");
+                        for Sample { metric, unit, value } in samples {
+                            eprint!("  {} {unit}", figure(value));
+                            report.add(metric, unit, name, value);
+                        }
+                        eprintln!();
+                        cases.push(case);
+                    }
+                    Err(error) if interrupted() => return Err(error),
+                    Err(error) => report.fail(&title, &error),
                 }
-                let case = format!("{test} on {name}");
-                let samples = test.measure(link, options).inspect_err(|e| report.fail(&case, e));
-                for &(metric, value) in samples.iter().flatten() {
-                    report.add(metric.name, metric.unit, name, value);
-                }
-                if let Ok([(metric, value), ..]) = samples.as_deref() {
-                    let (seconds, rounds) = (start.elapsed().as_secs(), options.rounds);
-                    let result = format!("{} {}", figure(*value), metric.unit);
-                    eprintln!("{seconds:4} s  round {round}/{rounds}  {case:40} {result}");
-                }
-                samples.is_ok()
-            });
-            ensure!(!interrupted(), "interrupted");
+            }
             // No link always goes first.
             let shift = cases.len().min(1);
             cases.rotate_left(shift);

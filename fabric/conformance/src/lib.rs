@@ -58,6 +58,8 @@ pub enum Fault {
     FailQps(Side),
     /// Loses the next SA reply to an adapter.
     DropSaReply(Side),
+    /// Sets whether the two sides are in [`JUMBO`], and has the running manager act on it.
+    JumboHasMembers(bool),
     /// Stops the subnet manager.
     StopSm,
     /// Starts it again.
@@ -123,6 +125,7 @@ macro_rules! with_cases {
             sa::paths_need_a_port_and_a_partition,
             sa::lost_reply_hides_a_join,
             ports::cable_takes_the_link_and_memberships,
+            ports::pkey_is_withdrawn_and_returned,
             ports::restarted_sm_asks_to_reregister,
             ports::removal_ends_all_that_is_open,
         }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fabric::{Port, PortInfo, SaChannel};
 use wire::sa::{
-    Attribute, Header, JoinState, Mad, McMemberRecord, Message, Method, PathRecord, Status,
-    member_mask as mask,
+    Attribute, ClassPortInfo, Header, JoinState, Mad, McMemberRecord, Message, Method, PathRecord,
+    Status, member_mask as mask,
 };
 use wire::{Gid, Mgid, PKey, ipoib};
 
@@ -39,7 +39,7 @@ impl SaClient {
         self.info().gid
     }
 
-    pub(crate) fn mad<const N: usize>(
+    fn mad<const N: usize>(
         method: Method,
         attribute: Attribute,
         mask: u64,
@@ -72,10 +72,16 @@ impl SaClient {
         receipt.message
     }
 
-    pub(crate) fn ask(&mut self, request: Mad) -> Result<Vec<u8>, Status> {
+    fn ask(&mut self, request: Mad) -> Result<Vec<u8>, Status> {
         let reply = self.exchange(request);
         let Message { header, data, .. } = parse(&reply);
         if header.status == Status::OK { Ok(data.to_vec()) } else { Err(header.status) }
+    }
+
+    /// What the SA can do.
+    pub fn class_port_info(&mut self) -> ClassPortInfo {
+        let reply = self.ask(Self::mad(Method::GET, Attribute::CLASS_PORT_INFO, 0, &[]));
+        ClassPortInfo::parse(&reply.expect("the SA's capabilities")).expect("a whole record")
     }
 
     /// An MCMemberRecord request for this port.

@@ -18,22 +18,30 @@ impl Soft {
         let subnet = Subnet::default();
         let adapters = [Mtu::B4096, Mtu::B2048]
             .map(|mtu| subnet.add_adapter(AdapterConfig { mtu, ..AdapterConfig::default() }));
-        let full_a = vec![(adapters[0].guid(), Membership::Full)];
+        let rig = Self { subnet, host: Host::new(adapters.clone()), adapters };
+        rig.set_partitions(Membership::Full);
+        rig
+    }
+
+    fn set_partitions(&self, jumbo: Membership) {
+        let full_a = vec![(self.adapter(Side::A).guid(), Membership::Full)];
         let limited = |pkey| Partition {
             ipoib: false,
             everyone: Membership::Limited,
             ..Partition::ipoib(pkey)
         };
-        subnet.stop_sm();
-        subnet.set_partitions(vec![
+        self.subnet.set_partitions(vec![
             Partition::ipoib(PKey::DEFAULT),
-            Partition { mtu: Mtu::B4096, qkey: JUMBO_QKEY, ..Partition::ipoib(JUMBO) },
+            Partition {
+                mtu: Mtu::B4096,
+                qkey: JUMBO_QKEY,
+                everyone: jumbo,
+                ..Partition::ipoib(JUMBO)
+            },
             limited(BOTH_LIMITED),
             Partition { members: full_a.clone(), ..limited(B_LIMITED) },
             Partition { members: full_a, everyone: Membership::None, ..Partition::ipoib(ONLY_A) },
         ]);
-        subnet.start_sm();
-        Self { subnet, host: Host::new(adapters.clone()), adapters }
     }
 
     fn adapter(&self, side: Side) -> &Adapter {
@@ -60,6 +68,8 @@ impl Rig for Soft {
             Fault::ReleaseSends(side) => self.adapter(side).release_sends(),
             Fault::FailQps(side) => self.adapter(side).fail_qps(),
             Fault::DropSaReply(side) => self.adapter(side).drop_sa(Direction::Rx, 1),
+            Fault::JumboHasMembers(true) => self.set_partitions(Membership::Full),
+            Fault::JumboHasMembers(false) => self.set_partitions(Membership::None),
             Fault::StopSm => self.subnet.stop_sm(),
             Fault::StartSm => self.subnet.start_sm(),
         }

@@ -46,6 +46,12 @@ impl Rig for Lab {
             Fault::ReleaseSends(side) => format!("tx_release {}", hca(side)),
             Fault::FailQps(side) => format!("qp_fatal {}", hca(side)),
             Fault::DropSaReply(side) => format!("drop_sa {} rx 1", hca(side)),
+            Fault::JumboHasMembers(has) => {
+                let members = if has { "ALL=full" } else { "SELF=full" };
+                format!(
+                    "sed -i '/^Jumbo/s/:.*/:{members};/' /run/iblab/partitions.conf && sm_sweep"
+                )
+            }
             Fault::StopSm => "sm_stop".into(),
             Fault::StartSm => "fabric_up".into(),
         };

@@ -2,12 +2,14 @@
 
 use fabric::raw::{Completion, QpState, Transition};
 use fabric::{Error, Event, LinkLayer, PortState};
-use wire::sa::{JoinState, Status};
-use wire::{Gid, Mtu, PKey};
+use wire::sa::{JoinState, Status, member_mask};
+use wire::{Gid, Lid, Mtu, PKey};
 
 use super::{assert_reaches, group, pair};
 use crate::Side::{A, B};
-use crate::{B_LIMITED, Endpoint, Fault, ONLY_A, Rig, SaClient, counted, is_ready, open, wait_for};
+use crate::{
+    B_LIMITED, Endpoint, Fault, JUMBO, ONLY_A, Rig, SaClient, counted, is_ready, open, wait_for,
+};
 
 pub fn ports_are_listed_and_configured(rig: &dyn Rig) {
     let ports = rig.fabric().ports().unwrap();
@@ -47,12 +49,28 @@ pub fn cable_takes_the_link_and_memberships(rig: &dyn Rig) {
     assert_eq!(b.info().state, PortState::Down);
     assert_eq!(b.qp.state().unwrap(), QpState::Rts);
     counted(rig, B, "tx_link_down", || b.send(a.address(), b"lost without an error"));
-    wait_for("the group to go", || sa_a.find(group(40), wire::sa::member_mask::MGID).err());
+    wait_for("the group to go", || sa_a.find(group(40), member_mask::MGID).err());
 
     rig.apply(Fault::PlugCable(B));
     assert_eq!(b.events_until(Event::PortActive), [Event::ClientReregister, Event::PortActive]);
     assert_eq!(sa_b.membership(group(40)), Err(Status::NO_RECORDS));
     assert_reaches(&mut a, &mut b);
+}
+
+pub fn pkey_is_withdrawn_and_returned(rig: &dyn Rig) {
+    let (mut a, mut b) = pair(rig);
+    let mut sa = SaClient::open(rig, A);
+    for member in [false, true] {
+        rig.apply(Fault::JumboHasMembers(member));
+        for endpoint in [&mut a, &mut b] {
+            assert_eq!(endpoint.events_until(Event::PKeyChange), [Event::PKeyChange]);
+            wait_for("the table", || {
+                (endpoint.info().find_pkey(JUMBO).is_some() == member).then_some(())
+            });
+        }
+        wait_for("the SA to agree", || (sa.join_broadcast(JUMBO).is_ok() == member).then_some(()));
+        assert_reaches(&mut a, &mut b);
+    }
 }
 
 pub fn restarted_sm_asks_to_reregister(rig: &dyn Rig) {
@@ -75,7 +93,7 @@ pub fn removal_ends_all_that_is_open(rig: &dyn Rig) {
     let (mut a, mut b) = pair(rig);
     let mut sa = SaClient::open(rig, B);
     let request = b.request(a.address(), b"too late");
-    b.qp.attach(group(42), wire::Lid(0xc100)).unwrap();
+    b.qp.attach(group(42), Lid(0xc100)).unwrap();
     b.listen(2);
 
     rig.apply(Fault::Unplug(B));

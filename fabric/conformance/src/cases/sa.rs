@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use wire::sa::{
-    Attribute, ClassPortInfo, JoinState, McMemberRecord, Method, PathRecord, Selected, Selector,
-    Status, member_mask as mask, path_mask,
+    JoinState, McMemberRecord, Method, PathRecord, Selected, Selector, Status, member_mask as mask,
+    path_mask,
 };
 use wire::{Gid, Guid, Mgid, Mtu, PKey, QKey, Rate, ipoib};
 
@@ -39,9 +39,7 @@ fn assert_invalid_join(sa: &mut SaClient, record: McMemberRecord) {
 }
 
 pub fn class_port_info_offers_send_only_full(rig: &dyn Rig) {
-    let request = SaClient::mad(Method::GET, Attribute::CLASS_PORT_INFO, 0, &[]);
-    let reply = SaClient::open(rig, A).ask(request).unwrap();
-    assert!(ClassPortInfo::parse(&reply).unwrap().offers_send_only_full());
+    assert!(SaClient::open(rig, A).class_port_info().offers_send_only_full());
 }
 
 pub fn broadcast_groups_follow_the_partitions(rig: &dyn Rig) {
@@ -55,7 +53,8 @@ pub fn broadcast_groups_follow_the_partitions(rig: &dyn Rig) {
         ..link_group(ipoib::Partition::new(PKey::DEFAULT).broadcast())
     };
     assert_eq!(reply, expected);
-    assert_eq!(a.leave(reply.mgid, FULL), Ok(JoinState::NONE));
+    a.join(reply.mgid, NON_MEMBER).unwrap();
+    assert_eq!(a.leave(reply.mgid, FULL), Ok(JoinState::NONE), "as the only full member");
     assert_eq!(a.find(reply.mgid, mask::MGID).unwrap().mlid, reply.mlid, "it needs no members");
 
     let jumbo = a.join_broadcast(JUMBO).unwrap();
@@ -199,6 +198,7 @@ pub fn paths_need_a_port_and_a_partition(rig: &dyn Rig) {
         ..query
     };
     assert_eq!(a.path(path_mask::NEIGHBOUR, query), Ok(path));
+    assert_eq!(a.path(path_mask::NEIGHBOUR, PathRecord { tclass: 0x20, ..query }), Ok(path));
     let by_lid = path_mask::SGID | path_mask::DLID | path_mask::PATH_COUNT | path_mask::PKEY;
     assert_eq!(
         a.path(by_lid, PathRecord { dlid: far.lid, dgid: Gid::default(), ..query }),
@@ -212,7 +212,7 @@ pub fn paths_need_a_port_and_a_partition(rig: &dyn Rig) {
     let unknown = Gid::new(Gid::DEFAULT_PREFIX, Guid(0x99));
     assert_eq!(find(unknown, PKey::DEFAULT), Err(Status::NO_RECORDS));
     let foreign = Gid::new(0xfec0 << 48, far.gid.guid());
-    assert_eq!(find(foreign, PKey::DEFAULT), Err(Status::INVALID_GID));
+    assert_eq!(find(foreign, PKey::DEFAULT), Err(Status::NO_RECORDS));
 }
 
 pub fn lost_reply_hides_a_join(rig: &dyn Rig) {

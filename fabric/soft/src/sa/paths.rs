@@ -1,7 +1,7 @@
 //! PathRecord requests.
 
+use wire::Rate;
 use wire::sa::{PathRecord, Selected, Status, path_mask as mask};
-use wire::{Gid, Lid, Rate};
 
 use super::{PACKET_LIFETIME, Query, port_with_gid};
 use crate::hca::{Hca, pkeys_match};
@@ -9,7 +9,8 @@ use crate::manager::Manager;
 use crate::switch::Switch;
 
 impl Manager {
-    /// The one path between two ports, if both exist and share a partition.
+    /// The one path between two ports, if both exist and share a partition. Unlike OpenSM, this
+    /// serves no query that leaves an end open.
     pub(super) fn path(
         &self,
         switch: &Switch,
@@ -17,30 +18,18 @@ impl Manager {
     ) -> Result<Option<PathRecord>, Status> {
         let asked = query.record;
         let end = |(gid_field, gid), (lid_field, lid)| {
-            let gid = query.names(gid_field).then_some(gid);
-            self.end_point(switch, gid, query.names(lid_field).then_some(lid))
+            let port = if query.names(gid_field) {
+                port_with_gid(switch, gid)
+            } else if query.names(lid_field) {
+                switch.unicast.get(&lid).copied()
+            } else {
+                return Err(Status::INSUFFICIENT_COMPONENTS);
+            };
+            Ok(port.map(|port| &switch.hcas[port]))
         };
         let source = end((mask::SGID, asked.sgid), (mask::SLID, asked.slid))?;
         let target = end((mask::DGID, asked.dgid), (mask::DLID, asked.dlid))?;
         Ok(source.zip(target).and_then(|(source, target)| self.between(source, target, query)))
-    }
-
-    fn end_point<'a>(
-        &self,
-        switch: &'a Switch,
-        gid: Option<Gid>,
-        lid: Option<Lid>,
-    ) -> Result<Option<&'a Hca>, Status> {
-        let port = match (gid, lid) {
-            // There is no router to any other subnet.
-            (Some(gid), _) if ![self.prefix, Gid::DEFAULT_PREFIX].contains(&gid.prefix()) => {
-                return Err(Status::INVALID_GID);
-            }
-            (Some(gid), _) => port_with_gid(switch, gid),
-            (None, Some(lid)) => switch.unicast.get(&lid).copied(),
-            (None, None) => return Err(Status::INSUFFICIENT_COMPONENTS),
-        };
-        Ok(port.map(|port| &switch.hcas[port]))
     }
 
     fn between(&self, source: &Hca, target: &Hca, query: &Query<PathRecord>) -> Option<PathRecord> {

@@ -207,6 +207,7 @@ impl QueuePair {
     /// Takes a batch of completions, and returns how many. Those of receives go to `deliver`,
     /// and their buffers back to the adapter when it returns.
     pub fn poll(&mut self, deliver: impl FnOnce(&mut Received<'_>)) -> Result<usize> {
+        self.receive.forget_batch();
         let count = self.raw.poll(&mut self.completions)?;
         for completion in &self.completions[..count] {
             let failed = completion.status != CompletionStatus::Success;
@@ -225,7 +226,8 @@ impl QueuePair {
         if let Some(mut received) = self.receive.received() {
             deliver(&mut received);
         }
-        if self.receive.repost(&mut *self.raw).is_err() {
+        // A QP in the error state would flush each buffer again, and the CQ would never empty.
+        if !self.is_damaged() && self.receive.repost(&mut *self.raw).is_err() {
             self.damage = Damage::NeedsRestart;
         }
         Ok(count)

@@ -40,6 +40,10 @@ impl ReceiveRing {
         }
     }
 
+    pub fn forget_batch(&mut self) {
+        self.filled.clear();
+    }
+
     pub fn complete(&mut self, completion: &Completion) {
         self.idle.push(self.request(completion.id));
         if completion.status == CompletionStatus::Success {
@@ -52,7 +56,7 @@ impl ReceiveRing {
     }
 
     pub fn repost(&mut self, raw: &mut dyn RawQueuePair) -> Result<()> {
-        self.filled.clear();
+        self.forget_batch();
         if self.idle.is_empty() {
             return Ok(());
         }

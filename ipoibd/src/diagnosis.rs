@@ -1,13 +1,14 @@
 //! Why a link does not work, and what to do. `doctor`, `status` and the log share these words.
 
+use std::fmt;
+
 use fabric::{PortInfo, PortState};
 use wire::PKey;
 use wire::ipoib::Partition;
 use wire::sa::{Attribute, Header, Mad, McMemberRecord, Method, Status, member_mask};
 
 /// A fault and its cure. As the root of an error it prints as `cause:` and `hint:` lines.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{cause}: {cure}")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Diagnosis {
     pub cause: String,
     pub cure: String,
@@ -16,6 +17,28 @@ pub struct Diagnosis {
 impl Diagnosis {
     pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
         Self { cause: cause.into(), cure: cure.into() }
+    }
+
+    /// Splits one of our libraries' messages, which give their cure after a semicolon.
+    pub fn from_message(error: &dyn std::error::Error) -> Self {
+        let message = error.to_string();
+        let (cause, cure) = message.split_once("; ").unwrap_or((&message, ""));
+        Self::new(cause, cure)
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let separator = if self.cure.is_empty() { "" } else { ": " };
+        write!(f, "{}{separator}{}", self.cause, self.cure)
+    }
+}
+
+impl std::error::Error for Diagnosis {}
+
+impl From<fabric::Error> for Diagnosis {
+    fn from(error: fabric::Error) -> Self {
+        Self::from_message(&error)
     }
 }
 

@@ -129,11 +129,7 @@ pub fn interface_name(text: &str) -> Result<String> {
 }
 
 pub fn address(text: &str) -> Result<Cidr> {
-    let cure = "give a unicast address and its prefix length, such as 10.0.0.2/24 or fd00::2/64";
-    let host = text.split_once('/').and_then(|(host, _)| host.parse::<std::net::IpAddr>().ok());
-    host.filter(|host| !host.is_multicast() && !host.is_unspecified())
-        .and_then(|_| text.parse().ok())
-        .ok_or_else(|| invalid(text, "an interface's address", cure))
+    text.parse().map_err(|error: netlink::CidrError| Diagnosis::from_message(&error))
 }
 
 pub fn switch(text: &str) -> Result<bool> {
@@ -226,4 +222,11 @@ pub fn group_name(text: &str) -> Result<String> {
     (!text.is_empty() && !text.contains(|c: char| c.is_control() || c == ':'))
         .then(|| text.into())
         .ok_or_else(|| invalid(text, "a group", "give a name or a number from `getent group`"))
+}
+
+pub fn namespace_prefix(text: &str) -> Result<String> {
+    let cure = "give up to 32 characters, with no space, `/`, `:` or `%`";
+    (is_kernel_name(text, 32) && !text.starts_with('-'))
+        .then(|| text.into())
+        .ok_or_else(|| invalid(text, "the start of a namespace's name", cure))
 }

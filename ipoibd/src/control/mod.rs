@@ -1,5 +1,6 @@
 //! The control socket. The daemon sees only [`Call`]s; `docs/control-protocol.md` has the rest.
 
+pub(crate) mod client;
 mod connection;
 mod events;
 mod listener;

@@ -54,6 +54,12 @@ pub struct InterfaceStatus {
     pub offload: bool,
 }
 
+impl InterfaceStatus {
+    pub(crate) fn why_down(&self) -> String {
+        format!("{} is down: {}", self.name, self.reason.as_deref().unwrap_or("it is starting"))
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LinkState {

@@ -1,0 +1,70 @@
+//! `ipoibd capture`: saves the daemon's pcapng stream in whole blocks.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use pcap_file::pcapng::blocks::interface_statistics::InterfaceStatisticsOption;
+use pcap_file::pcapng::{Block, PcapNgReader, PcapNgWriter};
+
+use crate::cli::CaptureArgs;
+use crate::control::client::{Client, PATIENCE};
+use crate::control::protocol::{Message, Request};
+use crate::diagnosis::Diagnosis;
+use crate::output::remark;
+
+#[derive(Default)]
+struct Tally {
+    captured: u64,
+    dropped: u64,
+}
+
+pub fn capture(args: CaptureArgs) -> Result<()> {
+    let CaptureArgs { write: path, count, interface, no_sa, daemon } = args;
+    let mut client = Client::connect(&daemon.socket, PATIENCE)?;
+    client.request::<Message>(&Request::Capture { interface, count, sa: Some(!no_sa) })?;
+    // Only now, so that a refusal leaves an earlier file alone.
+    let cannot_write = || format!("cannot write to {}", path.display());
+    let file = create(&path).with_context(cannot_write)?;
+    client.follow_until_interrupted()?;
+    remark("capturing");
+    let Tally { captured, dropped } = copy(&mut client, file).with_context(cannot_write)?;
+    remark(format!("{captured} packets captured, {dropped} missed"));
+    if count.is_some_and(|count| count.get() == captured) { Ok(()) } else { client.finish() }
+}
+
+fn create(path: &Path) -> Result<File> {
+    let file = if path == Path::new("-") {
+        io::stdout().as_fd().try_clone_to_owned()?.into()
+    } else {
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?
+    };
+    ensure!(!file.is_terminal(), Diagnosis::new("it is a terminal", "pipe it to `tshark -r -`"));
+    Ok(file)
+}
+
+/// Ends with the stream. A block that the daemon's death cut off is left out.
+fn copy(client: &mut Client, mut file: File) -> Result<Tally> {
+    let mut tally = Tally::default();
+    let mut encoder = PcapNgWriter::new(Vec::new())?;
+    file.write_all(encoder.get_ref())?;
+    let Ok(mut reader) = PcapNgReader::new(client.raw()) else { return Ok(tally) };
+    while let Some(Ok((block, _))) = reader.next_block() {
+        encoder.get_mut().clear();
+        encoder.write_block(&block)?;
+        file.write_all(encoder.get_ref())?;
+        match block {
+            Block::EnhancedPacket(_) => tally.captured += 1,
+            Block::InterfaceStatistics(statistics) => {
+                if let [InterfaceStatisticsOption::IsbOsDrop(dropped)] = statistics.options[..] {
+                    tally.dropped = dropped;
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(tally)
+}

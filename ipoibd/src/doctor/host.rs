@@ -1,0 +1,41 @@
+//! What ipoibd needs of the kernel and of its own privileges.
+
+use std::fs::File;
+
+use caps::{CapSet, Capability};
+use datapath::TapError;
+
+use super::link::Link;
+use super::{Findings, Stopped};
+use crate::diagnosis::Diagnosis;
+
+/// Whether this process could make a TAP. It makes none.
+pub fn examine(findings: &mut Findings) -> Result<(), Stopped> {
+    let outcome = match File::options().read(true).write(true).open("/dev/net/tun") {
+        Ok(_) if has(Capability::CAP_NET_ADMIN) => Ok(()),
+        Ok(_) => Err(TapError::NotPermitted),
+        Err(error) => Err(error.into()),
+    };
+    findings.require("TAP", outcome.map_err(|error| Diagnosis::from_message(&error)))?;
+    findings.ok("TAP", "/dev/net/tun opens, and we have CAP_NET_ADMIN");
+    Ok(())
+}
+
+/// What depends on the link's keys.
+pub fn examine_on(link: &Link, findings: &mut Findings) -> Result<(), Stopped> {
+    if link.qkey.is_controlled() && !has(Capability::CAP_NET_RAW) {
+        findings.require("Q_Key", Err(fabric::Error::ControlledQKey(link.qkey)))?;
+    }
+    let kernel = netlink::Netlink::open().and_then(|netlink| netlink.kernel_ipoib());
+    for other in kernel.unwrap_or_default() {
+        if other.up && other.guid == link.guid && other.pkey.same_partition(link.pkey) {
+            let text = "is up on this port and partition; while it is, ipoibd leaves no group";
+            findings.note("kernel", format!("{} {text}", other.name));
+        }
+    }
+    Ok(())
+}
+
+fn has(capability: Capability) -> bool {
+    caps::has_cap(None, CapSet::Effective, capability).unwrap_or(false)
+}

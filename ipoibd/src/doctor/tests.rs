@@ -1,0 +1,72 @@
+//! Each fault of the fabric, on the software one. `tests/lab-suite/doctor.sh` has the host's.
+
+use fabric::LinkLayer;
+use fabric_soft::{AdapterConfig, Partition, SaMode, Subnet, SubnetConfig};
+use wire::{Mtu, PKey, Rate};
+
+use super::*;
+
+const EDR: Rate = Rate(16);
+const QDR: Rate = Rate(7);
+
+fn subnet() -> Subnet {
+    let partitions = vec![
+        Partition::ipoib(PKey::DEFAULT),
+        Partition { mtu: Mtu::B4096, ..Partition::ipoib(PKey(1)) },
+        Partition { ipoib: false, ..Partition::ipoib(PKey(2)) },
+        Partition { rate: EDR, ..Partition::ipoib(PKey(3)) },
+    ];
+    Subnet::new(SubnetConfig { partitions, ..SubnetConfig::default() })
+}
+
+fn examine(fabric: &dyn Fabric, pkey: u16) -> Result<link::Link, String> {
+    let target = Target { pkey: Some(PKey(pkey)), ..Target::default() };
+    link::examine(fabric, &target, &mut Findings(&mut Vec::new()), |_| Ok(()))
+        .map_err(|Stopped(fault)| fault.to_string())
+}
+
+#[track_caller]
+fn assert_fault(fabric: &dyn Fabric, pkey: u16, expected: &str) {
+    let fault = examine(fabric, pkey).unwrap_err();
+    assert!(fault.contains(expected), "{fault}");
+}
+
+#[test]
+fn a_sound_link_passes_and_nothing_is_left_behind() {
+    let subnet = subnet();
+    let adapter = subnet.add_adapter(AdapterConfig::default());
+    let link = examine(&adapter.host(), 0x8001).unwrap();
+    assert_eq!((link.guid, link.pkey, link.qkey.0), (adapter.guid(), PKey(0x8001), 0x0b1b));
+    assert_eq!((adapter.memberships().len(), adapter.live_qps(), adapter.sa_requests()), (0, 0, 1));
+}
+
+#[test]
+fn names_what_is_wrong_with_a_partition() {
+    let subnet = subnet();
+    let small = AdapterConfig { mtu: Mtu::B2048, rate: QDR, ..AdapterConfig::default() };
+    let host = &subnet.add_adapter(small).host();
+    assert_fault(host, 0x8001, "the group's MTU is 4096 and this port's is 2048: set mtu=4");
+    assert_fault(host, 0x8002, "partition 0x8002 has no broadcast group: add `ipoib` to it");
+    assert_fault(host, 0x8003, "the group's rate is 100 Gb/s and this port's is 40 Gb/s");
+    assert_fault(host, 0x8004, "0x8004 is not in the port's table (it has 0xffff, 0x8001, ");
+}
+
+#[test]
+fn names_what_is_wrong_with_a_port() {
+    let subnet = subnet();
+    let adapter = subnet.add_adapter(AdapterConfig::default());
+    let host = &adapter.host();
+    subnet.set_sa_mode(SaMode::Silent);
+    assert_fault(host, 0xffff, "does not answer");
+    subnet.stop_sm();
+    assert_fault(host, 0xffff, "does not answer");
+    adapter.pull_cable();
+    assert_fault(host, 0xffff, "check the cable");
+    adapter.plug_cable();
+    assert_fault(host, 0xffff, "no subnet manager has configured it");
+    adapter.unplug();
+    assert_fault(host, 0xffff, "there is no InfiniBand port");
+
+    let roce = AdapterConfig { link_layer: LinkLayer::Ethernet, ..AdapterConfig::default() };
+    assert_fault(&subnet.add_adapter(roce).host(), 0xffff, "RoCE");
+}

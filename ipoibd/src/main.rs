@@ -1,0 +1,5 @@
+//! The `ipoibd` program.
+
+fn main() -> std::process::ExitCode {
+    ipoibd::main()
+}

@@ -1,0 +1,102 @@
+//! Text for people: errors, tables, and names made safe for a terminal.
+
+use std::fmt::{self, Display};
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use crate::config::PickError;
+use crate::diagnosis::Diagnosis;
+
+/// Unlike `print!`, returns the error of a closed pipe.
+pub fn print(text: impl Display) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(text.to_string().as_bytes())?;
+    out.flush()
+}
+
+/// A line on standard error. If that is closed, there is nowhere to say so.
+pub fn remark(text: impl Display) {
+    writeln!(io::stderr(), "{text}").ok();
+}
+
+/// Escapes what could forge a line or steer a terminal.
+pub fn printable(text: &str) -> String {
+    let escape =
+        |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
+    text.chars().map(escape).collect()
+}
+
+/// The value, or a dash.
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// Prints a failure. A reader that has left, as `head` does, is none.
+pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
+    match outcome {
+        Err(error) if error.downcast_ref().map(io::Error::kind) != Some(ErrorKind::BrokenPipe) => {
+            remark(describe(&error));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// What failed, each cause below it, and the cure.
+fn describe(error: &anyhow::Error) -> String {
+    let root = error.root_cause();
+    let diagnosis = root.downcast_ref::<Diagnosis>().cloned();
+    let Diagnosis { cause, cure } = diagnosis
+        .or_else(|| root.downcast_ref::<PickError>().cloned().map(Diagnosis::from))
+        .unwrap_or_else(|| Diagnosis::from_message(root));
+    let outer = error.chain().take(error.chain().len() - 1).map(ToString::to_string);
+    let labels = ["error"].into_iter().chain(std::iter::repeat("cause"));
+    let hint = (!cure.is_empty()).then_some((" hint", cure));
+    let lines = labels.zip(outer.chain([cause])).chain(hint);
+    let lines: Vec<_> =
+        lines.map(|(label, text)| format!("{label}: {}", printable(&text))).collect();
+    lines.join("\n")
+}
+
+/// Columns aligned with spaces.
+pub struct Table<const N: usize>(Vec<[String; N]>);
+
+impl<const N: usize> Table<N> {
+    pub fn new(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
+        let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
+        Self([header.map(String::from)].into_iter().chain(rows).collect())
+    }
+}
+
+impl<const N: usize> Display for Table<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        /// A longer cell pushes its own row out, and not the whole column.
+        const WIDEST: usize = 60;
+        let widths: [usize; N] = std::array::from_fn(|column| {
+            let widths = self.0.iter().map(|row| row[column].chars().count());
+            widths.filter(|&width| width <= WIDEST).max().unwrap_or(0)
+        });
+        for row in &self.0 {
+            let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+            writeln!(f, "{}", cells.collect::<String>().trim_end())?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_library_s_cure_becomes_the_hint() {
+        let error = anyhow::Error::new(fabric::Error::AttachmentsExhausted)
+            .context("cannot attach")
+            .context("cannot start ib\n0");
+        assert_eq!(
+            describe(&error),
+            "error: cannot start ib\\n0\ncause: cannot attach\n\
+             cause: the adapter has no multicast attachments left\n hint: leave some groups"
+        );
+    }
+}

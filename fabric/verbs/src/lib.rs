@@ -1,1 +1,39 @@
 //! The fabric back end for libibverbs and libibumad.
+//!
+//! Everything opened on an adapter can be dropped after the adapter is gone, and leaves nothing
+//! behind. For that, linking this crate sets `RDMAV_ALLOW_DISASSOC_DESTROY` before `main`.
+
+mod attributes;
+mod chain;
+mod context;
+mod errors;
+mod port;
+mod queue_pair;
+mod sa;
+mod sysfs;
+mod umad;
+
+use fabric::{Fabric, Port, PortName, Result};
+
+use crate::sysfs::Sysfs;
+
+/// This host's adapters.
+///
+/// A device that has just appeared is listed a moment before its device files exist, so
+/// [`fabric::Error::DeviceFile`] is worth a retry after a replug.
+#[derive(Debug, Default)]
+pub struct Verbs {
+    sysfs: Sysfs,
+}
+
+impl Fabric for Verbs {
+    fn ports(&self) -> Result<Vec<PortName>> {
+        self.sysfs.ports()
+    }
+
+    fn open(&self, device: &str, port: u8) -> Result<Box<dyn Port>> {
+        self.sysfs.check_port(device, port)?;
+        self.sysfs.check_uverbs(device)?;
+        Ok(Box::new(port::VerbsPort::open(self.sysfs.clone(), device, port)?))
+    }
+}

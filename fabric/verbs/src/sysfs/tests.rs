@@ -1,0 +1,110 @@
+use tempfile::TempDir;
+
+use super::*;
+
+struct Host {
+    root: TempDir,
+    sysfs: Sysfs,
+}
+
+impl Host {
+    fn new() -> Self {
+        let root = TempDir::new().unwrap();
+        let sysfs =
+            Sysfs { classes: root.path().join("class"), device_files: root.path().join("dev") };
+        Self { root, sysfs }
+    }
+
+    fn write(&self, path: &str, value: &str) {
+        let path = self.root.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, format!("{value}\n")).unwrap();
+    }
+
+    fn add_port(&self, device: &str, port: u8, link_layer: &str) {
+        let folder = format!("class/infiniband/{device}");
+        self.write(&format!("{folder}/node_guid"), "0002:c903:00a1:b2c0");
+        self.write(&format!("{folder}/ports/{port}/link_layer"), link_layer);
+        if link_layer == "InfiniBand" {
+            let gid = format!("fe80:0000:0000:0000:0002:c903:00a1:b2c{port}");
+            self.write(&format!("{folder}/ports/{port}/gids/0"), &gid);
+        }
+    }
+
+    fn names(&self) -> Vec<String> {
+        self.sysfs.ports().unwrap().iter().map(ToString::to_string).collect()
+    }
+}
+
+#[test]
+fn a_host_without_rdma_has_no_ports() {
+    assert_eq!(Host::new().sysfs.ports().unwrap(), []);
+}
+
+#[test]
+fn ports_are_described_without_any_device_file() {
+    let host = Host::new();
+    host.add_port("mlx4_0", 2, "Ethernet");
+    host.add_port("mlx4_0", 1, "InfiniBand");
+    let port = |port, guid, link_layer| PortName {
+        device: "mlx4_0".into(),
+        port,
+        guid: Guid(guid),
+        node_guid: Guid(0x0002_c903_00a1_b2c0),
+        link_layer,
+    };
+    assert_eq!(
+        host.sysfs.ports().unwrap(),
+        [port(1, 0x0002_c903_00a1_b2c1, LinkLayer::InfiniBand), port(2, 0, LinkLayer::Ethernet)]
+    );
+}
+
+#[test]
+fn devices_are_in_order_of_registration_and_then_of_number() {
+    let host = Host::new();
+    for device in ["mlx5_10", "mlx5_2", "qib_last_by_name"] {
+        host.add_port(device, 1, "InfiniBand");
+    }
+    host.write("class/infiniband_verbs/uverbs0/ibdev", "qib_last_by_name");
+    assert_eq!(host.names(), ["qib_last_by_name port 1", "mlx5_2 port 1", "mlx5_10 port 1"]);
+}
+
+#[test]
+fn a_device_that_is_half_gone_is_left_out() {
+    let host = Host::new();
+    host.add_port("mlx5_0", 1, "InfiniBand");
+    host.write("class/infiniband/mlx5_1/node_guid", "0002:c903:00a1:b2d0");
+    assert_eq!(host.names(), ["mlx5_0 port 1"]);
+}
+
+#[test]
+fn only_a_listed_port_is_accepted() {
+    let host = Host::new();
+    host.add_port("mlx5_0", 1, "InfiniBand");
+    assert!(host.sysfs.check_port("mlx5_0", 1).is_ok());
+    for port in [0, 2] {
+        assert!(matches!(
+            host.sysfs.check_port("mlx5_0", port),
+            Err(Error::NoPort { ports: 1, .. })
+        ));
+    }
+    for device in ["", "mlx5_1", "../infiniband/mlx5_0", "mlx5_0\0"] {
+        assert!(matches!(host.sysfs.check_port(device, 1), Err(Error::NoDevice(_))));
+    }
+}
+
+#[test]
+fn a_missing_module_is_told_from_a_missing_file() {
+    let host = Host::new();
+    let complaint = || host.sysfs.check_umad("mlx4_0", 2).unwrap_err().to_string();
+    assert!(complaint().contains("modprobe ib_umad"), "{}", complaint());
+
+    for (name, port) in [("umad0", "1"), ("issm1", "2"), ("umad1", "2")] {
+        host.write(&format!("class/infiniband_mad/{name}/ibdev"), "mlx4_0");
+        host.write(&format!("class/infiniband_mad/{name}/port"), port);
+    }
+    assert!(complaint().contains("umad1") && complaint().contains("udev"), "{}", complaint());
+
+    host.write("dev/umad1", "");
+    assert!(host.sysfs.check_umad("mlx4_0", 2).is_ok());
+}

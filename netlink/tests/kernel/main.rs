@@ -1,7 +1,7 @@
 //! The crate against the running kernel, with iproute2 as the second opinion.
 //!
 //! Each test has a network namespace of its own. Those in `lab` need bonding and InfiniBand, so
-//! they run in the lab's guest, which is also where an older kernel's lists of groups are tested.
+//! they run only through `tests/in-lab`, which also tries the rest on an older kernel.
 
 mod addresses;
 mod events;

@@ -1,0 +1,194 @@
+#!/bin/bash
+# The Debian package under real systemd, from installing it to purging it.
+# The service runs on vib2 in the guest's first namespace, and its peer is the kernel on vib1.
+# Usage: iblab run package.sh [PACKAGE]; by default it packages the debug build.
+set -euo pipefail
+# shellcheck source=tests/lab/guest/lib.sh
+source "$IBLAB_LIB"
+
+CONFIG=/etc/ipoibd/ipoibd.toml
+PEER=10.0.0.1
+SELF=10.0.0.2
+# CAP_NET_ADMIN, CAP_NET_RAW and CAP_IPC_LOCK.
+ALLOWED_CAPABILITIES=$((1 << 12 | 1 << 13 | 1 << 14))
+
+fail() { echo "FAILED: $*" >&2; exit 1; }
+booted() { nsenter -t "$systemd" -p -m "$@"; }
+property() { booted systemctl show --value -p "$2" "$1"; }
+unit_is() { [[ $(property "$1" ActiveState) == "$2" ]]; }
+has_link() { [[ -e /sys/class/net/$1 ]]; }
+reaches_us() { on 1 ping -q -c1 -W1 "$1" >/dev/null; }
+quiet_dpkg() { booted dpkg --force-depends "$@" &>/tmp/dpkg.log || fail "dpkg $*: $(</tmp/dpkg.log)"; }
+show_log() { booted journalctl --no-pager -n 60 -u 'ipoibd*' >&2; }
+
+boot_systemd() {
+    local target units=/etc/systemd/system
+    mount -t tmpfs units $units
+    printf '[Unit]\nWants=systemd-journald.service\n' >$units/lab.target
+    for target in sysinit basic sockets timers; do
+        printf '[Unit]\nDefaultDependencies=no\n' >$units/$target.target
+        mkdir -p /lib/systemd/system/$target.target.wants
+        mount -t tmpfs wants /lib/systemd/system/$target.target.wants
+    done
+    mount -t cgroup2 cgroup2 /sys/fs/cgroup
+    container=lab unshare -pf --mount-proc /lib/systemd/systemd --unit=lab.target &>/dev/null &
+    systemd=$(wait_for 30 pgrep -P $!)
+    wait_for 90 unit_is systemd-journald.service active 2>/dev/null || fail "systemd did not boot"
+}
+
+# What a real Debian has and the guest lacks, or the reverse.
+prepare_guest() {
+    chmod 1777 /run/lock
+    chmod 666 /dev/net/tun
+    sysctl -q fs.protected_regular=2
+    rm -f /usr/sbin/policy-rc.d
+    # An empty database saves most of a minute of emulation.
+    mount -t tmpfs database /var/lib/dpkg
+}
+
+installing_starts_nothing() {
+    quiet_dpkg --install "$package"
+    unit_is ipoibd inactive || fail "the service is running"
+    [[ $(property ipoibd UnitFileState) == disabled ]] || fail "the service is enabled"
+    # The guest has no udev, so do what the rule says.
+    local owner
+    owner=$(sed -n 's/.*OWNER="\(.*\)"/\1/p' /usr/lib/udev/rules.d/70-ipoibd.rules)
+    chown "$owner" /dev/infiniband/umad*
+}
+
+ready_comes_before_the_link_and_online_after() {
+    printf '[[interface]]\ndevice = "vib2"\naddresses = ["%s/24"]\n' $SELF >$CONFIG
+    cable_pull 2
+    booted systemctl --quiet enable --now ipoibd
+    has_link ipoib0 || fail "ready, but there is no interface"
+    booted systemctl start --no-block network-online.target
+    wait_for 60 unit_is ipoibd-wait-online activating
+    unit_is network-online.target inactive || fail "online with the cable out"
+    cable_plug 2
+    wait_for 120 unit_is network-online.target active
+    unit_is ipoibd-wait-online active || fail "the wait unit failed"
+    wait_for 30 reaches_us $SELF
+}
+
+runs_with_few_privileges() {
+    local status capabilities
+    status=$(booted cat "/proc/$(property ipoibd MainPID)/status")
+    [[ $status =~ Uid:.$(id -u ipoibd)[[:space:]] ]] || fail "not its own user: $status"
+    [[ $status =~ NoNewPrivs:.1 && $status =~ Seccomp:.2 ]] || fail "no sandbox: $status"
+    capabilities=0x$(awk '$1 == "CapPrm:" { print $2 }' <<<"$status")
+    ((!(capabilities & ~ALLOWED_CAPABILITIES))) || fail "it has the capabilities $capabilities"
+}
+
+reload_adds_an_interface_and_refuses_a_broken_file() {
+    local pid
+    pid=$(property ipoibd MainPID)
+    echo 'pkye = 1' >>$CONFIG
+    ! booted systemctl reload ipoibd 2>/dev/null || fail "a broken file was accepted"
+    sed -i '$d' $CONFIG
+    printf '[[interface]]\nname = "ipoib1"\ndevice = "vib3"\n' >>$CONFIG
+    booted systemctl reload ipoibd
+    wait_for 30 has_link ipoib1
+    booted ipoibd wait --timeout 60
+    [[ $(property ipoibd MainPID) == "$pid" ]] || fail "the reload restarted the daemon"
+}
+
+# echoes WORD: through the TCP connection in $connection.
+echoes() {
+    local reply
+    echo "$1" >&"$connection" && read -r -t 60 -u "$connection" reply && [[ $reply == "$1" ]]
+}
+peer_listens() { [[ $(on 1 ss -Hltn) == *:7000* ]]; }
+replied_after() { awk -F '[][]' -v time="$1" '/bytes from/ && $2 > time { n++ } END { exit n < 5 }' /tmp/pings; }
+
+# under_traffic LABEL COMMAND...: the peer must get through again, to a new process.
+under_traffic() {
+    local pid pinger connection
+    pid=$(property ipoibd MainPID)
+    on 1 busybox nc -l -p 7000 -e cat &
+    wait_for 30 peer_listens
+    exec {connection}<>/dev/tcp/$PEER/7000
+    echoes before || fail "TCP does not work"
+    ip netns exec host1 ping -D -i 0.02 $SELF >/tmp/pings &
+    pinger=$!
+    wait_for 30 replied_after 0
+
+    "${@:2}"
+    wait_for 60 replaced "$pid"
+    wait_for 60 replied_after "$EPOCHREALTIME"
+    kill $pinger
+    echoes after || fail "the TCP connection did not survive"
+    exec {connection}>&-
+    awk -F '[][]' -v label="$1" '
+        /bytes from/ { if (last && $2 - last > gap) gap = $2 - last; last = $2 }
+        END { printf "outage of %s, on the emulated fabric: %.2f s\n", label, gap }' /tmp/pings
+}
+replaced() { [[ $(property ipoibd MainPID) != @(0|"$1") ]] && unit_is ipoibd active; }
+
+restart_keeps_connections() { under_traffic "a restart" booted systemctl restart ipoibd; }
+
+crash_keeps_connections() {
+    under_traffic "a crash" booted kill -KILL "$(property ipoibd MainPID)"
+}
+
+upgrade_keeps_connections_and_settings() {
+    under_traffic "an upgrade" quiet_dpkg --install "$package"
+    grep -q vib3 $CONFIG || fail "the settings were replaced"
+}
+
+fed_after() { (($(property ipoibd WatchdogTimestampMonotonic) > $1)); }
+
+watchdog_is_fed() {
+    local restarts
+    restarts=$(property ipoibd NRestarts)
+    wait_for 60 fed_after "$(property ipoibd WatchdogTimestampMonotonic)"
+    [[ $(property ipoibd NRestarts) == "$restarts" ]] || fail "the watchdog restarted the daemon"
+}
+
+# The service's user now owns the lock files, in a sticky directory.
+root_can_take_over_from_the_service() {
+    booted systemctl stop ipoibd
+    has_link ipoib0 || fail "stopping the service removed the interface"
+    ipoibd run --config $CONFIG --persist --socket /tmp/root.sock &>/tmp/root.log &
+    local daemon=$!
+    wait_for 60 reaches_us $SELF || fail "as root: $(</tmp/root.log)"
+    kill $daemon
+    wait $daemon
+    booted systemctl start ipoibd
+    wait_for 60 reaches_us $SELF
+}
+
+removal_takes_only_its_own_interfaces() {
+    ip tuntap add foreign mode tap
+    quiet_dpkg --remove ipoibd
+    unit_is ipoibd inactive || fail "the service is still there"
+    if has_link ipoib0 || has_link ipoib1; then fail "an interface is left"; fi
+    has_link foreign || fail "another program's TAP was deleted"
+    [[ -z $(find /dev/infiniband /etc/systemd/system -user ipoibd -o -name 'ipoibd*') ]] ||
+        fail "a device or a unit's link is left"
+    [[ -e $CONFIG ]] || fail "removal deleted the settings"
+    quiet_dpkg --purge ipoibd
+    [[ ! -e $CONFIG ]] || fail "purging kept the settings"
+}
+
+package=${1:-$(DPKG_DEB_COMPRESSOR_TYPE=none \
+    packaging/build-deb "${CARGO_TARGET_DIR:-target}/debug/ipoibd" /tmp)}
+package=$(readlink -f "$package")
+fabric_up
+ipoib_up 1 $PEER/24
+prepare_guest
+boot_systemd
+trap '(($? == 0)) || show_log' EXIT
+for step in \
+    installing_starts_nothing \
+    ready_comes_before_the_link_and_online_after \
+    runs_with_few_privileges \
+    reload_adds_an_interface_and_refuses_a_broken_file \
+    restart_keeps_connections \
+    crash_keeps_connections \
+    upgrade_keeps_connections_and_settings \
+    watchdog_is_fed \
+    root_can_take_over_from_the_service \
+    removal_takes_only_its_own_interfaces; do
+    $step
+    echo "ok $step"
+done

@@ -141,12 +141,22 @@ impl Group {
                 None => Step::LearnSenderState,
             });
         }
-        // The SA refuses a whole leave if one of its states is not held, so uncertain ones go
-        // singly. Full membership goes last, because OpenSM may take the others with it.
+        self.next_leave().map(Step::Leave)
+    }
+
+    /// A leave must never leave the port a send-only full member without full membership. If
+    /// nobody else sustains the group, OpenSM then drops the port and leaks the MLID for good.
+    fn next_leave(&self) -> Option<JoinState> {
+        const SEND_ONLY_FULL: JoinState = JoinState::SEND_ONLY_FULL;
+        let counted = self.counted();
+        if counted.contains(SEND_ONLY_FULL) && !counted.contains(JoinState::FULL) {
+            return None;
+        }
+        // A whole leave is refused if one of its states is not held, so uncertain ones go singly.
         let uncertain = self.maybe.without(self.held);
-        let surplus = self.held.without(self.counted());
-        let singles = JoinState::EACH.into_iter().skip(1).rev().map(|state| state & uncertain);
-        singles.chain([surplus, uncertain]).find(|state| !state.is_empty()).map(Step::Leave)
+        let first = [uncertain & SEND_ONLY_FULL, self.held.without(counted)];
+        let rest = JoinState::EACH.into_iter().rev().map(|state| state & uncertain);
+        first.into_iter().chain(rest).find(|state| !state.is_empty())
     }
 
     /// The request for `step`, which is about to be sent.

@@ -98,6 +98,10 @@ impl Scheduler {
         *self = Self { paused_until, ..Self::new(self.max_in_flight, self.last_tid) };
     }
 
+    pub fn end_pause_if_due(&mut self, now: Instant) {
+        self.paused_until.take_if(|until| *until <= now);
+    }
+
     /// Queues a job, unless it is queued or in flight.
     pub fn enqueue(&mut self, job: Job) {
         if !self.is_in_flight(job) && !self.tickets.contains_key(&job) {
@@ -142,8 +146,7 @@ impl Scheduler {
     }
 
     /// The job whose turn it is. The caller must `send` for it, or `cancel` it.
-    pub fn next_job(&mut self, now: Instant) -> Option<Job> {
-        self.paused_until.take_if(|until| *until <= now);
+    pub fn next_job(&mut self) -> Option<Job> {
         let window = self.pacing.window().min(self.max_in_flight);
         if self.paused_until.is_some() || self.deadlines.len() >= window {
             return None;

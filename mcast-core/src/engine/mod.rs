@@ -138,7 +138,7 @@ impl Engine {
     fn next_request(&mut self) -> Option<Output> {
         let port_gid = self.port.as_ref()?.gid;
         loop {
-            let job = self.scheduler.next_job(self.now)?;
+            let job = self.scheduler.next_job()?;
             let question = match job {
                 Job::Group(key) => self.group_question(key, port_gid),
                 Job::Path(id) => self.paths.get(&id).map(|query| query.question(port_gid)),
@@ -156,6 +156,7 @@ impl Engine {
 
     fn advance(&mut self, now: Instant) {
         self.now = self.now.max(now);
+        self.scheduler.end_pause_if_due(self.now);
     }
 
     fn next_id(&mut self) -> u64 {

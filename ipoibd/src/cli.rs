@@ -212,6 +212,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         logging::init(args.log_level);
     }
     match command {
+        Command::Demo(args) => crate::demo::main(&args),
         Command::Status(args) => commands::status(&args),
         Command::Groups(args) => commands::groups(&args),
         Command::Neighbours(args) => commands::neighbours(&args),

@@ -6,14 +6,23 @@
 #[doc(hidden)]
 pub mod capture;
 #[doc(hidden)]
+pub mod cli;
+mod commands;
+#[doc(hidden)]
 pub mod config;
 #[doc(hidden)]
 pub mod control;
 #[doc(hidden)]
 pub mod daemon;
+mod demo;
 #[doc(hidden)]
 pub mod diagnosis;
+mod doctor;
+mod logging;
 #[doc(hidden)]
 pub mod metrics;
+mod output;
 #[doc(hidden)]
 pub mod report;
+
+pub use cli::main;

@@ -1,0 +1,56 @@
+//! The right to make namespaces and TAP interfaces: as root, or in a user namespace.
+
+use std::fs::{self, File};
+
+use anyhow::{Context, Result};
+use caps::{CapSet, Capability};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{getegid, geteuid};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::diagnosis::Diagnosis;
+
+const TUN: &str = "/dev/net/tun";
+
+#[derive(Clone, Copy)]
+pub enum Standing {
+    Privileged,
+    /// With a `/run` of its own, so that others must enter it to see the namespaces' names.
+    UserNamespace,
+}
+
+/// Comes before any thread is started: only a process of one thread may change user namespace.
+pub fn acquire() -> Result<Standing> {
+    let cure = format!("run it with sudo, or give this user access to {TUN}");
+    File::options()
+        .read(true)
+        .write(true)
+        .open(TUN)
+        .map_err(|error| Diagnosis::new(error.to_string(), cure))
+        .with_context(|| format!("the demo cannot open {TUN}"))?;
+
+    // Each host takes some descriptors, and the usual soft limit is only 1024.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+
+    let held = caps::read(None, CapSet::Effective)?;
+    if held.contains(&Capability::CAP_SYS_ADMIN) && held.contains(&Capability::CAP_NET_ADMIN) {
+        return Ok(Standing::Privileged);
+    }
+    let cure = "run it with sudo (a container needs CAP_SYS_ADMIN and CAP_NET_ADMIN), or allow \
+                unprivileged user namespaces";
+    enter_user_namespace()
+        .map_err(|error| Diagnosis::new(error.to_string(), cure))
+        .context("the demo needs root or a user namespace, and cannot make one")?;
+    Ok(Standing::UserNamespace)
+}
+
+fn enter_user_namespace() -> std::io::Result<()> {
+    let (user, group) = (geteuid(), getegid());
+    unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET)?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("0 {user} 1"))?;
+    fs::write("/proc/self/gid_map", format!("0 {group} 1"))?;
+    Ok(mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), None::<&str>)?)
+}

@@ -208,10 +208,11 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(command: Command) -> anyhow::Result<()> {
-    if let Command::Run(args) = &command {
-        logging::init(args.log_level);
-    }
     match command {
+        Command::Run(args) => {
+            logging::init(args.log_level);
+            crate::daemon::main(args.source)
+        }
         Command::Demo(args) => crate::demo::main(&args),
         Command::Status(args) => commands::status(&args),
         Command::Groups(args) => commands::groups(&args),
@@ -223,6 +224,5 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Capture(args) => commands::capture(args),
         Command::CheckConfig { file } => commands::check_config(&file),
         Command::Generate { what, directory } => commands::generate(what, &directory),
-        _ => anyhow::bail!("this build lacks that command"),
     }
 }

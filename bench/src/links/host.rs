@@ -20,6 +20,7 @@ enum Kind {
     VethPerPacket,
     VethOffload,
     Socat,
+    Crowded,
     VethGuest,
     MacvlanGuest,
 }
@@ -39,6 +40,7 @@ pub fn run(options: &Options, daemon: &Daemon) -> Result<()> {
         Plan::new("veth-per-packet", (Kind::VethPerPacket, 2044), Test::TRAFFIC),
         Plan::new("veth-offload", (Kind::VethOffload, 2044), Test::TRAFFIC),
         Plan::new("socat", (Kind::Socat, 2044), Test::TRAFFIC),
+        Plan::new("crowded", (Kind::Crowded, 2044), &[Tcp, TcpBack, Idle]),
         Plan::new("veth-guest", (Kind::VethGuest, 2044), &[Tcp, TcpBack]),
         Plan::new("macvlan-guest", (Kind::MacvlanGuest, 2044), &[Tcp, TcpBack]),
         Plan::new("ipoibd@4092", (Kind::Ipoibd, 4092), &[Tcp, Udp]),
@@ -60,6 +62,7 @@ pub fn run(options: &Options, daemon: &Daemon) -> Result<()> {
             Kind::VethPerPacket => site.veth(Some("tso off tx off rx off gro on")),
             Kind::VethOffload => site.veth(None),
             Kind::Socat => site.socat(),
+            Kind::Crowded => site.crowded(),
             Kind::VethGuest => site.guest(daemon, Site::add_veth),
             Kind::MacvlanGuest => site.guest(daemon, Site::add_macvlan),
         }
@@ -116,6 +119,16 @@ impl Site {
         demo.line("ready")?;
         let mut link = self.link()?;
         link.keep_forwarder(demo);
+        Ok(link)
+    }
+
+    fn crowded(&self) -> Result<Link> {
+        let mut link = self.link_with_namespaces()?;
+        let program = std::env::current_exe()?.with_file_name("ipoibd-crowd");
+        let mut crowd =
+            Process::spawn(&[program.display().to_string(), self.name(1), self.name(2)])?;
+        crowd.line("ready")?;
+        link.keep_forwarder(crowd);
         Ok(link)
     }
 

@@ -14,6 +14,7 @@ pub const HOST: &[Target] = &[
     Target(Links("udp-64", "ipoibd", "veth-per-packet"), AtLeast(0.6)),
     Target(Links("rtt", "ipoibd", "socat"), AtMost(1.0)),
     Target(Links("tcp", "crowded", "ipoibd"), AtLeast(0.95)),
+    Target(Links("tcp-back", "crowded", "ipoibd"), AtLeast(0.95)),
     Target(Value("memory", "crowded"), AtMost(64.0)),
     Target(Value("idle-cpu", "ipoibd"), AtMost(0.5)),
     Target(Value("memory", "ipoibd"), AtMost(32.0)),

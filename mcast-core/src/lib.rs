@@ -15,6 +15,32 @@
 //! After each input or command, call `poll_output` until it gives `None`, then `poll_timeout`.
 //! Commands may be given between two outputs, and no request is built until every other output
 //! has been taken: what a caller does about an event shapes the next request.
+//!
+//! ```
+//! use std::time::Instant;
+//!
+//! use mcast_core::wire::{Lid, Mtu, PKey, ipoib::Partition};
+//! use mcast_core::{Config, Engine, JoinRequest, Output, Port};
+//!
+//! let now = Instant::now();
+//! let mut engine = Engine::new(now, 0x0014_05a1_b2c3_0011, Config::default());
+//! let gid = "fe80::14:5a1:b2c3:11".parse()?;
+//! let pkeys = vec![PKey::DEFAULT];
+//! engine.set_port(now, Some(Port { gid, sm_lid: Lid(1), active_mtu: Mtu::B4096, pkeys }));
+//!
+//! // Two users of one group cost one request.
+//! let request = JoinRequest::broadcast(Partition::new(PKey::DEFAULT));
+//! let (first, second) = (engine.join(now, request), engine.join(now, request));
+//! assert_ne!(first, second);
+//! assert!(matches!(engine.poll_output(), Some(Output::SendMad { .. })));
+//! assert_eq!(engine.poll_output(), None);
+//!
+//! // Now wait for a reply to give to `handle_mad`, but no longer than this.
+//! assert!(engine.poll_timeout() > Some(now));
+//! # Ok::<(), mcast_core::wire::ParseError>(())
+//! ```
+//!
+//! `examples/listen.rs` has a whole loop.
 
 #![forbid(unsafe_code)]
 

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-/// How long a reply is still taken. OpenSM serves requests that have queued for up to 10 s.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(12);
+/// How long a reply is still taken. OpenSM sheds load only once requests have queued for 10 s.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 /// This many time-outs in a row are worth telling a joiner about.
 pub(crate) const SILENCE: u32 = 3;
 
 /// The wait for a reply after each number of time-outs. A restarted OpenSM ignores the first
 /// join, so the early ones are short; the last bounds the time to notice the SA's return.
-const TIMEOUTS_MS: [u64; 6] = [350, 500, 700, 800, 1600, 2500];
+const TIMEOUTS_MS: [u64; 6] = [300, 400, 750, 800, 1600, 2500];
 /// Two, so that one request that is never answered holds up no other.
 const SMALLEST_WINDOW: usize = 2;
 

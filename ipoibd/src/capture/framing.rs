@@ -1,5 +1,7 @@
 //! The headers that a dissector expects, and that the adapter never shows us.
 
+use std::time::Duration;
+
 use wire::sa::MAD_LEN;
 use wire::{Grh, LinkAddr, PKey, QKey, Qpn};
 
@@ -27,8 +29,23 @@ pub fn ipoib(datagram: &Datagram) -> Vec<u8> {
     bytes
 }
 
-/// Link type 247: a whole UD packet between two management QPs, with CRCs of zero.
-pub fn infiniband(message: &SaMessage) -> Vec<u8> {
+/// Link type 197: an ERF record, as `ibdump` writes. Wireshark 4.0 does not know type 247,
+/// which would hold the bare packet.
+pub fn erf(message: &SaMessage, since_epoch: Duration) -> Vec<u8> {
+    const HEADER_LEN: u16 = 16;
+    const INFINIBAND: u8 = 21;
+    const VARYING_LENGTH: u8 = 4;
+
+    let packet = ud_packet(message);
+    let len = packet.len() as u16;
+    let fixed_point_time = ((since_epoch.as_nanos() << 32) / 1_000_000_000) as u64;
+    let fields =
+        [[INFINIBAND, VARYING_LENGTH], (HEADER_LEN + len).to_be_bytes(), [0; 2], len.to_be_bytes()];
+    [&fixed_point_time.to_le_bytes(), fields.as_flattened(), &packet].concat()
+}
+
+/// A whole packet between two management QPs, with CRCs of zero.
+fn ud_packet(message: &SaMessage) -> Vec<u8> {
     const NEXT_IS_BTH: u8 = 2;
     const UD_SEND_ONLY: u8 = 0x64;
     const HEADERS_LEN: usize = 8 + 12 + 8;

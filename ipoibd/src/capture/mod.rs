@@ -76,13 +76,13 @@ pub struct CaptureSink {
 
 impl CaptureSink {
     pub fn datagram(&self, datagram: &Datagram) {
-        let copy = || (Origin::Interface(datagram.interface.into()), framing::ipoib(datagram));
+        let copy = |_| (Origin::Interface(datagram.interface.into()), framing::ipoib(datagram));
         self.offer(datagram.direction, copy);
     }
 
     pub fn mad(&self, message: &SaMessage) {
         if self.with_sa {
-            let copy = || (Origin::Sa(message.port.to_string()), framing::infiniband(message));
+            let copy = |time| (Origin::Sa(message.port.to_string()), framing::erf(message, time));
             self.offer(message.direction, copy);
         }
     }
@@ -97,11 +97,12 @@ impl CaptureSink {
         self.queue.closed().await;
     }
 
-    fn offer(&self, direction: Direction, copy: impl FnOnce() -> (Origin, Vec<u8>)) {
+    fn offer(&self, direction: Direction, copy: impl FnOnce(Duration) -> (Origin, Vec<u8>)) {
         match self.queue.try_reserve() {
             Ok(room) => {
-                let (origin, bytes) = copy();
-                room.send(Packet { origin, direction, since_epoch: since_epoch(), bytes });
+                let since_epoch = since_epoch();
+                let (origin, bytes) = copy(since_epoch);
+                room.send(Packet { origin, direction, since_epoch, bytes });
             }
             Err(mpsc::error::TrySendError::Full(())) => {
                 self.dropped.fetch_add(1, Ordering::Relaxed);

@@ -105,7 +105,7 @@ impl File {
         }
         let (linktype, name) = match &origin {
             Origin::Interface(name) => (DataLink::IPOIB, name.clone()),
-            Origin::Sa(port) => (DataLink::INFINIBAND, format!("SA on {port}")),
+            Origin::Sa(port) => (DataLink::ERF, format!("SA on {port}")),
         };
         let options = vec![InterfaceDescriptionOption::IfName(name.into())];
         self.write(InterfaceDescriptionBlock { linktype, snaplen: SNAP_LEN, options })?;

@@ -92,7 +92,7 @@ impl Page {
             self.counter(&format!("sa_{name}"), &help).add("", &[device, port], count);
         }
         for (name, help, label, counts) in [
-            ("joins", "Multicast joins and leaves, by outcome.", "outcome", &stats.joins),
+            ("joins", "Memberships joined, failed and lost.", "outcome", &stats.joins),
             ("paths", "Path queries, by outcome.", "outcome", &stats.paths),
             ("port_events", "Events from the adapter.", "event", &stats.events),
         ] {

@@ -1,7 +1,6 @@
 //! Counters, gauges and latencies.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +33,7 @@ pub struct PortStats {
     pub port: u8,
     /// Such as `requests` and `timeouts`. Each is the metric `ipoibd_sa_NAME_total`.
     pub sa: Counts,
-    /// Joins and leaves, by outcome.
+    /// Memberships joined, failed and lost.
     pub joins: Counts,
     /// Path queries, by outcome.
     pub paths: Counts,
@@ -57,19 +56,4 @@ pub struct Histogram {
 pub struct Bucket {
     pub le_seconds: f64,
     pub count: u64,
-}
-
-impl Histogram {
-    /// From each bucket's bound and own count. `count` also includes what is above every bound.
-    pub fn new(
-        buckets: impl IntoIterator<Item = (Duration, u64)>,
-        count: u64,
-        sum: Duration,
-    ) -> Self {
-        let buckets = buckets.into_iter().scan(0, |so_far, (bound, own)| {
-            *so_far += own;
-            Some(Bucket { le_seconds: bound.as_secs_f64(), count: *so_far })
-        });
-        Self { buckets: buckets.collect(), count, sum_seconds: sum.as_secs_f64() }
-    }
 }

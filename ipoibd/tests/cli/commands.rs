@@ -1,0 +1,236 @@
+//! The client commands.
+
+use std::io::BufReader;
+use std::process::Stdio;
+
+use ipoibd::control::{Call, Code, GroupName, MembershipEvent, Refusal};
+use ipoibd::report::{Group, GroupState, Groups, Holder, Neighbour, NeighbourState, Neighbours, Why};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use wire::sa::JoinState;
+use wire::{Lid, Mtu, QKey, Rate};
+
+use crate::mock::*;
+
+#[test]
+fn status_is_a_table_in_hex_with_reasons_below() {
+    let mut mock = Mock::start();
+    let child = mock.spawn("status");
+    mock.answer_status(vec![interface_up("ipoib0"), interface_down("b\x1b", "no\nSM")]);
+    assert_eq!(
+        success(child),
+        r"NAME     STATE  DEVICE  PORT  PKEY    MTU   LID  QPN       QKEY        SL  MAC                GID
+ipoib0   up     mlx5_0  1     0xffff  2044  12   0x000048  0x00000b1b  0   02:00:00:a1:b2:c3  fe80::2:c903:a1:b2c3
+b\u{1b}  down   -       -     -       -     -    -         -           -   -                  -
+
+b\u{1b} is down: no\nSM
+"
+    );
+}
+
+#[test]
+fn status_as_json_has_numbers_and_nulls() {
+    let mut mock = Mock::start();
+    let child = mock.spawn("status --json");
+    mock.answer_status(vec![interface_up("a\"b\\"), interface_down("c", "no SM")]);
+    let status: Value = serde_json::from_str(&success(child)).unwrap();
+    let expected = json!({
+        "name": "a\"b\\", "state": "up", "reason": null, "ifindex": 7, "device": "mlx5_0",
+        "port": 1, "guid": "0x0002c90300a1b2c3", "mac": "02:00:00:a1:b2:c3", "qpn": 72,
+        "gid": "fe80::2:c903:a1:b2c3", "lid": 12, "sm_lid": 1, "pkey": 65535, "qkey": 2843,
+        "mtu": 2044, "sl": 0, "rate_mbps": 10000, "shared": false, "offload": true,
+    });
+    assert_eq!(status["interfaces"][0], expected);
+    assert_eq!(status["interfaces"][1]["state"], "down");
+    assert_eq!(status["interfaces"][1].get("qpn"), Some(&Value::Null));
+}
+
+#[test]
+fn groups_say_who_holds_them() {
+    let mut mock = Mock::start();
+    let child = mock.spawn("groups");
+    let Call::Groups(reply) = mock.next_call() else { panic!("not a groups call") };
+    let whys = [Why::Host { groups: vec![[224, 0, 0, 251].into()] }, Why::Client { pid: Some(9) }];
+    let group = Group {
+        device: "mlx5_0".into(),
+        port: 1,
+        mgid: "ff12:401b:ffff::fb".parse().unwrap(),
+        mlid: Some(Lid(0xc002)),
+        state: GroupState::Joined,
+        join_state: JoinState(9),
+        attached: false,
+        reason: Some("no attachments left".into()),
+        holders: whys.map(|why| Holder { interface: "ib".into(), why }).into(),
+    };
+    reply.send(Groups { groups: vec![group] }).unwrap();
+    assert_has(
+        &success(child),
+        "mlx5_0/1  ff12:401b:ffff::fb  0xc002  joined  full+send-only-full  no        \
+         ib (host 224.0.0.251), ib (client pid 9)  no attachments left\n",
+    );
+}
+
+#[test]
+fn neighbours_show_every_address_together() {
+    let mut mock = Mock::start();
+    let child = mock.spawn("neighbours");
+    let Call::Neighbours(reply) = mock.next_call() else { panic!("not a neighbours call") };
+    let peer = interface_up("ipoib0");
+    let neighbour = Neighbour {
+        interface: peer.name,
+        ips: vec![[10, 0, 0, 1].into()],
+        mac: peer.mac.unwrap(),
+        qpn: peer.qpn,
+        gid: peer.gid,
+        lid: peer.lid,
+        state: NeighbourState::Reachable,
+        ..Neighbour::default()
+    };
+    reply.send(Neighbours { neighbours: vec![neighbour] }).unwrap();
+    let row = "10.0.0.1  02:00:00:a1:b2:c3  0x000048  fe80::2:c903:a1:b2c3  12   peer  reachable";
+    assert_has(&success(child), row);
+}
+
+#[test]
+fn without_a_daemon_each_command_names_the_socket() {
+    let directory = TempDir::new().unwrap();
+    let socket = directory.path().join("absent.sock");
+    let commands = "status,groups,neighbours,stats,join 239.1.2.3,wait --timeout 0,capture -w -";
+    for words in commands.split(',') {
+        let error = failure(ipoibd(words).arg("--socket").arg(&socket).spawn().unwrap());
+        assert_has(&error, &format!("no daemon is running at {}\n", socket.display()));
+        assert_has(&error, "\n hint: start one with `ipoibd run`");
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_a_command_quietly() {
+    let mut mock = Mock::start();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut command = ipoibd("stats --watch 0.1 --socket");
+    let child = command.arg(&mock.socket).stdout(Stdio::from(writer)).spawn().unwrap();
+    let Call::Stats(reply) = mock.next_call() else { panic!("not a stats call") };
+    reply.send(crate::metrics::stats("ib")).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
+}
+
+#[test]
+fn wait_outlasts_an_absent_daemon_and_a_down_interface() {
+    let directory = TempDir::new().unwrap();
+    let socket = directory.path().join("control.sock");
+    let absent = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    let child = ipoibd("wait --timeout 60 --socket").arg(&socket).spawn().unwrap();
+    drop((absent.accept().unwrap(), absent));
+    std::fs::remove_file(&socket).unwrap();
+    let mut mock = Mock::start_in(directory);
+    mock.answer_status(vec![interface_up("a"), interface_down("b", "no SM")]);
+    mock.answer_status(vec![interface_up("a"), interface_up("b")]);
+    assert_eq!(success(child), "");
+}
+
+#[test]
+fn wait_gives_every_reason() {
+    let mut mock = Mock::start();
+    let child = mock.spawn("wait --timeout 0");
+    mock.answer_status(vec![interface_down("a", "no SM"), interface_down("b", "no cable")]);
+    assert_eq!(
+        failure(child),
+        "error: not up after 0 s\ncause: a is down: no SM\ncause: b is down: no cable\n"
+    );
+}
+
+#[test]
+fn join_prints_each_event_and_holds_until_it_is_stopped() {
+    let mut mock = Mock::start();
+    let mut child = mock
+        .spawn("join broadcast -i ib --create --no-attach --qkey 0xb1b --ib-mtu 2048 --rate 2.5");
+    let Joined { client, pid, spec, events } = mock.accept_join();
+    assert_eq!(pid, Some(child.id()));
+    assert_eq!((spec.create, spec.attaches(), spec.interface.as_deref()), (true, false, Some("ib")));
+    assert_eq!((spec.qkey, spec.mtu, spec.rate), (Some(QKey(0xb1b)), Some(Mtu(4)), Some(Rate(2))));
+
+    events.send(MembershipEvent::Failed { reason: "no SM".into(), retrying: true });
+    events.send(MembershipEvent::Joined(broadcast_record()));
+    events.send(MembershipEvent::Lost { reason: "the port is down".into() });
+    let mut lines = BufReader::new(child.stdout.take().unwrap());
+    assert_eq!(read_line(&mut lines), "failed, retrying: no SM");
+    assert_eq!(
+        read_line(&mut lines),
+        "joined ff12:401b:ffff::ffff:ffff mlid 0xc000 qkey 0x00000b1b pkey 0xffff mtu 2048 sl 0 \
+         rate 10 Gb/s as full"
+    );
+    assert_eq!(read_line(&mut lines), "lost: the port is down");
+    signal(&child, Signal::TERM);
+    mock.expect_closed(client);
+    success(child);
+}
+
+#[test]
+fn a_killed_join_is_released() {
+    let mut mock = Mock::start();
+    let mut child = mock.spawn("join 239.1.2.3 --send-only");
+    let joined = mock.accept_join();
+    assert!(joined.spec.send_only && !joined.spec.attaches());
+    child.kill().unwrap();
+    child.wait().unwrap();
+    mock.expect_closed(joined.client);
+}
+
+#[test]
+fn join_fails_when_it_is_refused_or_the_daemon_stops() {
+    let mut mock = Mock::start();
+    let child = mock.spawn("join 239.1.2.3 -i nope");
+    let Call::Join { client, reply, .. } = mock.next_call() else { panic!("not a join") };
+    reply.send(Err(Refusal::new(Code::NotFound, "no interface is named nope"))).unwrap();
+    assert_has(&failure(child), "cause: no interface is named nope");
+    mock.expect_closed(client);
+
+    let child = mock.spawn("join 239.1.2.3");
+    let joined = mock.accept_join();
+    joined.events.send(MembershipEvent::Failed { reason: "wrong Q_Key".into(), retrying: false });
+    assert_has(&failure(child), "cause: wrong Q_Key");
+    mock.expect_closed(joined.client);
+
+    let child = mock.spawn("join 239.1.2.3");
+    mock.accept_join();
+    drop(mock);
+    assert_has(&failure(child), "closed the connection");
+}
+
+#[test]
+fn mgids_and_ipv6_groups_are_told_apart() {
+    let is_mgid = |text: &str| text.parse().ok().map(|name| matches!(name, GroupName::Mgid(_)));
+    for mgid in ["ff12:401b:ffff::1", "FF15:A01B:FE80::1", "::", "mgid:ff02::1"] {
+        assert_eq!(is_mgid(mgid), Some(true), "{mgid}");
+    }
+    for ip in ["224.0.0.251", "ff02::1", "ff15::1234", "ff3e:30:2001:db8::1", "ip:ff12:401b::1"] {
+        assert_eq!(is_mgid(ip), Some(false), "{ip}");
+    }
+    for neither in ["10.0.0.1", "fe80::1", "fe12:401b::1", "mgid:239.1.2.3", "ip:::", ""] {
+        assert_eq!(is_mgid(neither), None, "{neither}");
+    }
+}
+
+#[test]
+fn doctor_gives_the_daemon_s_reason() {
+    let mut mock = Mock::start();
+    let child = mock.spawn("doctor");
+    mock.answer_status(vec![interface_down("ib", "there is no RDMA device named mlx9")]);
+    assert_has(&failure(child), "ib is down: there is no RDMA device named mlx9");
+}
+
+#[test]
+fn generates_a_man_page_for_each_command_and_completions() {
+    let directory = TempDir::new().unwrap();
+    for words in ["generate man", "generate completions"] {
+        success(ipoibd(words).arg(directory.path()).spawn().unwrap());
+    }
+    let read = |name| std::fs::read_to_string(directory.path().join(name));
+    assert_has(&read("ipoibd.8").unwrap(), r"ipoibd\-doctor(8)");
+    assert_has(&read("ipoibd-run.8").unwrap(), r"\-\-wait\-for\-device");
+    assert_has(&read("ipoibd.bash").unwrap(), "--send-only");
+    assert!(read("ipoibd-generate.8").is_err());
+}

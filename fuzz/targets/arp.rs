@@ -1,0 +1,18 @@
+#![no_main]
+
+use translate::Hardware;
+use translate::arp::Arp;
+use wire::{LinkAddr, Mac};
+
+libfuzzer_sys::fuzz_target!(|packet: &[u8]| {
+    round_trip::<Mac>(packet);
+    round_trip::<LinkAddr>(packet);
+});
+
+fn round_trip<H: Hardware>(packet: &[u8]) {
+    let Ok(arp) = Arp::<H>::parse(packet) else { return };
+    let mut written = Vec::new();
+    arp.write(&mut written);
+    assert_eq!(Arp::parse(&written), Ok(arp));
+    assert!(!(arp.is_probe() && arp.is_gratuitous()));
+}

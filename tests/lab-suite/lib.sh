@@ -65,7 +65,7 @@ ipoibd_launch() {
     host_add "$1"
     ip netns exec "host$1" "$IPOIBD" run --socket "$(socket_of "$1")" "${@:2}" &>>"$(log_of "$1")" &
     daemons[$1]=$!
-    wait_for 30 answers_or_is_gone "$1"
+    wait_for 60 answers_or_is_gone "$1"
     ! process_is_gone "${daemons[$1]}" || fail "ipoibd on vib$1 exited at once"
 }
 

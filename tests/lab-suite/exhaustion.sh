@@ -1,0 +1,59 @@
+# shellcheck shell=bash disable=SC2119,SC2154
+# Many groups, and more than fit. The lab has 1,024 MLIDs, and 1,024 attachments for each adapter.
+
+set_up() { sysctl -qw net.core.optmem_max=1048576; }
+
+attachments_reach() { (($(user_qps 2 | grep -c "mgid $1") >= $2)); }
+
+# 2,000 packets over some seconds. The capture shows each request that names the group.
+a_flood_to_a_refused_group_is_quiet() {
+    local requests
+    capture_start
+    on 2 ping -q -c 2000 -i 0.001 -l 20 -W 1 -L -I ipoib0 239.99.99.99 >/dev/null || true
+    capture_stop "$SCRATCH/flood.pcap"
+    # Its last four bytes, once in each request and once in each refusal.
+    requests=$(($(LC_ALL=C grep -aoP '\x00\x0f\x63\x63\x63' "$SCRATCH/flood.pcap" | wc -l) / 2))
+    ((requests >= 1 && requests <= 20)) || fail "$requests requests went to the SA"
+    (($(grep -Ec 'f63:6363|239\.99\.99\.99' "$(log_of 2)") <= 1))
+}
+
+test_a_thousand_groups_and_then_no_mlid() {
+    fabric_up
+    ipoib_up 1 10.0.0.1/24
+    ipoibd_up 2
+    listen 2 239.1.{0..3}.{1..250}
+    wait_for 120 attachments_reach ff12:401b:ffff::f01: 1000
+    wait_group_answers 1 239.1.0.1
+    wait_group_answers 1 239.1.3.250
+
+    listen 2 239.2.0.{1..30}
+    wait_for 60 report_has 2 groups 'any(.groups[]; .reason // "" | test("resources|MLID"))'
+    wait_reaches 1 10.0.0.2
+    wait_group_answers 1 239.1.0.1
+    a_flood_to_a_refused_group_is_quiet
+
+    # Freed MLIDs go to the groups that were refused.
+    stop_listening 2 239.1.0.{1..30}
+    wait_for 120 attachments_reach ff12:401b:ffff::f02: 30
+    wait_group_answers 1 239.2.0.30
+    ipoibd_stop 2
+    same "$(saquery --smkey 1 MCMR --gid "$(port_gid 2)")" ""
+}
+
+# Solicited-node groups share an MLID here, so the adapter runs out first.
+test_no_attachment_left() {
+    fabric_up 0 --consolidate_ipv6_snm_req
+    kernel_up 1
+    ipoibd_up 2
+    wait_reaches 1 fd00::2
+    listen 2 ff02::1:ff01:{1..1040}
+    wait_for 120 attachments_reach ff12: 1024
+    wait_for 60 report_has 2 groups \
+        'any(.groups[]; (.attached | not) and (.reason // "" | test("attachments")))'
+    ip -n host1 neighbour flush all
+    wait_reaches 1 10.0.0.2
+    wait_reaches 1 fd00::2
+
+    stop_listening 2 ff02::1:ff01:{1..40}
+    wait_for 120 report_has 2 groups 'all(.groups[] | select(any(.holders[]; .why == "host")); .attached)'
+}

@@ -180,13 +180,11 @@ impl Group {
 
     /// The open request may or may not have been carried out.
     pub fn unanswered(&mut self) {
-        match self.open {
-            Some(Step::Join(request, state)) => {
-                self.maybe = self.maybe | state;
-                self.unanswered_join = Some((request, state));
-            }
-            Some(Step::Confirm(..) | Step::Leave(_)) => self.doubted = true,
-            Some(Step::LearnSenderState) | None => {}
+        // The reply would also have shown which of the other states the SA still has.
+        self.doubted |= self.open.is_some();
+        if let Some(Step::Join(request, state)) = self.open {
+            self.maybe = self.maybe | state;
+            self.unanswered_join = Some((request, state));
         }
     }
 

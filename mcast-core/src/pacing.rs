@@ -52,10 +52,12 @@ impl Pacing {
     }
 
     /// How long to wait for a request that has timed out `timeouts` times already.
-    pub fn timeout(&self, rng: &mut Rng, timeouts: u32) -> Duration {
+    pub fn timeout(&self, now: Instant, rng: &mut Rng, timeouts: u32) -> Duration {
         let step = (timeouts.max(self.silent_rounds) as usize).min(TIMEOUTS_MS.len() - 1);
         // An SA that answers slowly is overloaded, and repeats would only lengthen its queue.
-        let expected = self.last_latency.saturating_mul(3).min(PATIENCE);
+        // Such news is good for as long as it took to come.
+        let is_news = self.round_start.is_some_and(|start| now <= start + self.last_latency);
+        let expected = self.last_latency.saturating_mul(if is_news { 3 } else { 0 }).min(PATIENCE);
         jitter(rng, Duration::from_millis(TIMEOUTS_MS[step]).max(expected), 0.75..1.0)
     }
 

@@ -180,7 +180,7 @@ impl Scheduler {
         exchange.sendings.push_back((self.last_tid, now));
         self.by_tid.insert(self.last_tid, job);
 
-        let deadline = now + self.pacing.timeout(rng, exchange.timeouts);
+        let deadline = now + self.pacing.timeout(now, rng, exchange.timeouts);
         exchange.deadline = Some(deadline);
         self.deadlines.insert((deadline, job));
 

@@ -31,8 +31,6 @@ pub(super) struct Audit {
     adopting: BTreeSet<PKey>,
     /// Unanswered joins of MGID 0, each of which may have made a group that we cannot name.
     strays: Vec<(JoinRequest, JoinState)>,
-    /// When the last of them was given up. Only a later table can show its group.
-    last_stray: Option<Instant>,
 }
 
 impl Audit {
@@ -93,7 +91,6 @@ impl Engine {
             if !strays.contains(&stray) && strays.len() < MAX_STRAYS {
                 strays.push(stray);
             }
-            self.audit.last_stray = Some(self.now);
         }
     }
 
@@ -106,7 +103,7 @@ impl Engine {
         let table: Table = records.into_iter().map(|record| (record.mgid, record)).collect();
         self.repair(&table, sent);
         self.adopt_from(&table);
-        self.leave_strays(&table, sent);
+        self.leave_strays(&table);
     }
 
     fn repair(&mut self, table: &Table, sent: Instant) {
@@ -150,6 +147,8 @@ impl Engine {
     /// Looks for strays once no join of MGID 0 is open, whose group would look like one.
     pub(super) fn look_for_strays(&mut self) {
         if !self.audit.strays.is_empty() && !self.is_naming() {
+            // A table that was asked for earlier may not show them.
+            self.scheduler.cancel(Job::Audit);
             self.scheduler.enqueue(Job::Audit);
         }
     }
@@ -159,9 +158,9 @@ impl Engine {
         unnamed.any(|(key, _)| self.scheduler.has_exchange(Job::Group(*key)))
     }
 
-    fn leave_strays(&mut self, table: &Table, sent: Instant) {
-        if self.is_naming() || self.audit.last_stray.is_some_and(|at| at > sent) {
-            return self.look_for_strays();
+    fn leave_strays(&mut self, table: &Table) {
+        if self.is_naming() {
+            return;
         }
         for (request, state) in mem::take(&mut self.audit.strays) {
             for record in table.values().filter(|record| record.mgid.0[2..4] == SA_SIGNATURE) {

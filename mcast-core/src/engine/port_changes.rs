@@ -4,12 +4,13 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::Engine;
+use crate::group::Group;
 use crate::pacing::jitter;
 use crate::scheduler::Job;
 use crate::{Loss, Port, PortEvent};
 
 /// A new SM reaches every port of the subnet at once. Their first requests spread over this.
-const REJOIN_SPREAD: Duration = Duration::from_millis(200);
+const REJOIN_SPREAD: Duration = Duration::from_millis(300);
 
 impl Engine {
     /// Takes the port's attributes, or `None` while it is not active. Call it at the start,
@@ -43,6 +44,8 @@ impl Engine {
         let subnet_wide = matches!(loss, Loss::Port(PortEvent::Reregister | PortEvent::SmChange));
         let pause = subnet_wide.then(|| jitter(&mut self.rng, REJOIN_SPREAD, 0.0..1.0));
         self.scheduler.restart(pause.map(|pause| self.now + pause));
+        // Before any update, since one group's can wake the others of its link.
+        self.groups.values_mut().for_each(Group::unanswered);
         self.sender_state_is_old = true;
         if matches!(loss, Loss::Port(PortEvent::PortError | PortEvent::SmChange)) {
             self.sender_state = None;

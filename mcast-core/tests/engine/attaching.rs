@@ -31,7 +31,7 @@ fn a_full_adapter_is_listed_follows_new_mlids_and_gives_freed_room_to_the_next()
     sim.attach_limit = 2;
     let handles = [1, 2, 3].map(|index| sim.listen(listener(index)));
     sim.restart_sm(&[link_record(LINK)], 0xd000);
-    sim.run(ms(300));
+    sim.run(ms(400));
     assert_eq!(Vec::from_iter(sim.attached.values()), [&Lid(0xd001), &Lid(0xd002)]);
     let full = AttachState::Failed("the adapter is full".to_owned());
     assert_eq!(sim.engine.group(group(3)).unwrap().attachments[0].state, full);

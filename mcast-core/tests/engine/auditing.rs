@@ -31,6 +31,18 @@ fn a_silent_deletion_is_repaired_within_a_minute() {
 }
 
 #[test]
+fn an_unanswered_join_does_not_hide_a_silent_deletion() {
+    let mut sim = Sim::new();
+    sim.listen(crate::sim::sender(1));
+    sim.sa.expel(sim.port.gid, group(1));
+    sim.fates.push_back(Fate::ReplyLost);
+    let passing = sim.join(listener(1));
+    sim.release(passing);
+    sim.run(ms(1000));
+    assert!(sim.memberships()[0].1.contains(JoinState::SEND_ONLY_FULL));
+}
+
+#[test]
 fn an_audit_follows_a_changed_mlid() {
     let mut sim = Sim::new();
     let handle = sim.listen(listener(1));

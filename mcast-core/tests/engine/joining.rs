@@ -104,7 +104,7 @@ fn senders_fall_back_to_full_membership_and_ask_each_sm_once() {
         sim.sa = Sa::new(&[link_record(LINK)], 0xc000);
         sim.sa.offers_send_only_full = false;
         sim.raise(event);
-        sim.run(ms(300));
+        sim.run(ms(400));
         assert_eq!((sim.memberships(), sim.attached.len()), (vec![(group(1), FULL)], 0));
     }
 }
@@ -181,6 +181,18 @@ fn the_group_of_an_unanswered_join_of_mgid_zero_is_found_and_left() {
     sim.run(ms(1000));
     assert_eq!(sim.memberships(), [(sim.record(handle).unwrap().mgid, FULL)]);
     assert_eq!(sim.take_requests(), "+1 +1 -1");
+}
+
+#[test]
+fn a_table_from_before_an_unanswered_join_of_mgid_zero_does_not_end_the_search() {
+    let mut sim = Sim::new();
+    sim.fates.extend([Fate::ReplyLate(ms(5)), Fate::ReplyLost]);
+    sim.engine.adopt(sim.now, LINK.pkey());
+    let handle = sim.join(any_mgid());
+    sim.port.pkeys.reverse();
+    sim.show_port(true);
+    sim.run(ms(1000));
+    assert_eq!(sim.memberships(), [(sim.record(handle).unwrap().mgid, FULL)]);
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn every_event_reaches_every_handle_and_detaches_nothing() {
     for event in [PortError, LidChange, SmChange, Reregister] {
         let (mut sim, handles) = link_with_groups(1, 3);
         sim.raise(event);
-        sim.run(ms(300));
+        sim.run(ms(400));
         for handle in handles {
             assert_eq!(sim.story(handle), "joined lost joined");
             assert_eq!(sim.events[&handle][1], Event::Lost(Loss::Port(event)));
@@ -41,10 +41,10 @@ fn a_new_gid_or_sm_loses_everything_and_the_same_port_nothing() {
     assert!(sim.sent.is_empty());
     sim.port.sm_lid = Lid(9);
     sim.show_port(true);
-    sim.run(ms(300));
+    sim.run(ms(400));
     sim.port.gid = Gid::new(0xfec0 << 48, sim.port.gid.guid());
     sim.show_port(true);
-    sim.run(ms(300));
+    sim.run(ms(400));
     assert_eq!(sim.story(handles[1]), "joined lost joined lost joined");
     assert_eq!(sim.record(handles[1]).unwrap().port_gid, sim.port.gid);
 }
@@ -64,6 +64,18 @@ fn nothing_is_sent_while_the_port_is_down_and_what_was_released_then_is_left_aft
     assert_eq!(sim.story(handles[0]), "joined lost PortDown joined");
     assert_eq!(sim.story(late), "PortDown joined");
     assert_eq!(sim.memberships(), [(group(5), FULL), (LINK.broadcast(), FULL)]);
+}
+
+#[test]
+fn a_cancelled_join_that_was_in_flight_when_the_port_went_down_is_left() {
+    let mut sim = Sim::new();
+    let cancelled = sim.join(listener(1));
+    sim.release(cancelled);
+    sim.join(JoinRequest::broadcast(LINK));
+    sim.show_port(false);
+    sim.show_port(true);
+    sim.run(ms(10));
+    assert_eq!(sim.memberships(), [(LINK.broadcast(), FULL)]);
 }
 
 #[test]
@@ -129,7 +141,7 @@ fn silence_is_reported_once_to_each_new_handle_and_makes_the_caller_read_the_por
 
 #[test]
 fn an_sa_slower_than_every_time_out_is_still_heard() {
-    let mut sim = Sim::new();
+    let mut sim = Sim::with(1, Config { audit_interval: Duration::ZERO, ..Config::default() });
     sim.usual_fate = Fate::ReplyLate(Duration::from_secs(5));
     let first = sim.join(listener(1));
     sim.run(ms(5000));
@@ -140,6 +152,13 @@ fn an_sa_slower_than_every_time_out_is_still_heard() {
     assert_eq!(sim.story(second), "joined");
     assert_eq!(sim.engine.stats().retries, retries, "it has learnt to wait");
     assert_eq!(sim.engine.stats().duplicate, retries);
+
+    sim.run(ms(6000));
+    sim.usual_fate = Fate::Answered;
+    sim.fates.push_back(Fate::RequestLost);
+    let third = sim.join(listener(3));
+    sim.run(ms(400));
+    assert_eq!(sim.story(third), "joined", "it has forgotten that again");
 }
 
 #[test]
@@ -182,7 +201,7 @@ fn only_a_fitting_reply_from_the_sm_counts() {
 fn replacing_a_handle_converges_when_the_link_returns_with_another_qkey() {
     let (mut sim, handles) = link_with_groups(1, 1);
     sim.restart_sm(&[McMemberRecord { qkey: QKey(7), ..link_record(LINK) }], 0xc000);
-    sim.run(ms(300));
+    sim.run(ms(400));
     assert_eq!(sim.record(handles[0]).unwrap().qkey, QKey(7));
     let new = sim.listen(with_qkey(7, listener(0)));
     sim.release(handles[1]);

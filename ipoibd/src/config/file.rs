@@ -92,7 +92,9 @@ fn decode(bytes: &[u8]) -> String {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => String::from_utf8_lossy(bytes).into_owned(),
     };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    // Text copied from a web page has no-break spaces, which no error message could show.
+    text.replace('\u{a0}', " ")
 }
 
 fn parse(text: &str) -> Result<Config, Fault> {

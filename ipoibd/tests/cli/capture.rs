@@ -66,7 +66,8 @@ fn tshark_decodes_both_ipoib_and_the_sa() {
         pings[..2],
         ["ipoib0|10.0.0.1|0x000022|||fe80::b", "ipoib0|10.0.0.2||0x000011|fe80::a|fe80::b"]
     );
-    let original = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/vectors/arp-path-icmp.pcap");
+    let original =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/vectors/arp-path-icmp.pcap");
     let fields = ["infiniband.lrh.slid", "infiniband.mad.method", "infiniband.pathrecord.dgid"];
     let paths = tshark(&file, "infiniband.pathrecord.dgid", &fields);
     assert!(!paths.is_empty());

@@ -4,7 +4,9 @@ use std::io::BufReader;
 use std::process::Stdio;
 
 use ipoibd::control::{Call, Code, GroupName, MembershipEvent, Refusal};
-use ipoibd::report::{Group, GroupState, Groups, Holder, Neighbour, NeighbourState, Neighbours, Why};
+use ipoibd::report::{
+    Group, GroupState, Groups, Holder, Neighbour, NeighbourState, Neighbours, Why,
+};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -149,7 +151,10 @@ fn join_prints_each_event_and_holds_until_it_is_stopped() {
         .spawn("join broadcast -i ib --create --no-attach --qkey 0xb1b --ib-mtu 2048 --rate 2.5");
     let Joined { client, pid, spec, events } = mock.accept_join();
     assert_eq!(pid, Some(child.id()));
-    assert_eq!((spec.create, spec.attaches(), spec.interface.as_deref()), (true, false, Some("ib")));
+    assert_eq!(
+        (spec.create, spec.attaches(), spec.interface.as_deref()),
+        (true, false, Some("ib"))
+    );
     assert_eq!((spec.qkey, spec.mtu, spec.rate), (Some(QKey(0xb1b)), Some(Mtu(4)), Some(Rate(2))));
 
     events.send(MembershipEvent::Failed { reason: "no SM".into(), retrying: true });

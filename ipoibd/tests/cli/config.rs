@@ -84,7 +84,7 @@ fn load(flags: &str) -> anyhow::Result<Config> {
 
 #[test]
 fn every_way_of_saving_a_file_gives_the_normal_form() {
-    let windows = format!("\u{feff}{}", TYPED.replace('\n', "\r\n"));
+    let windows = format!("\u{feff}{}", TYPED.replace('\n', "\r\n").replace(" =", "\u{a0}="));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let latin1 = [b"# caf\xe9\n", TYPED.as_bytes()].concat();
     for bytes in [TYPED.as_bytes(), NORMAL.as_bytes(), windows.as_bytes(), &utf16, &latin1] {
@@ -109,7 +109,11 @@ fn a_fault_names_its_line_and_its_cure() {
         ("name = 'sixteen-letters!'", 2, "1 to 15 bytes"),
         ("addresses = [\n'10.0.0.1/24',\n'10.0.0.2']", 4, "like 10.0.0.2/24"),
         ("[[interface]]\npkey = 1", 2, "two interfaces are named ipoib0"),
-        ("pkey = 1\n[[interface]]\nname = 'b'\npkey = 32769\nport = 1", 5, "same port and partition"),
+        (
+            "pkey = 1\n[[interface]]\nname = 'b'\npkey = 32769\nport = 1",
+            5,
+            "same port and partition",
+        ),
     ] {
         let error = check(format!("\u{feff}[[interface]]\r\n{lines}\n"), failure);
         assert_has(&error, &format!(", line {number}: "));

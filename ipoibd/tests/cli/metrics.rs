@@ -61,7 +61,8 @@ fn a_scrape_gets_through_idle_connections() {
 #[test]
 fn other_requests_are_refused() {
     let mock = Mock::start();
-    for (line, status) in [("GET / HTTP/1.1", 404), ("POST /metrics HTTP/1.1", 405), ("hello", 400)] {
+    for (line, status) in [("GET / HTTP/1.1", 404), ("POST /metrics HTTP/1.1", 405), ("hello", 400)]
+    {
         let response = response(request(&mock, &format!("{line}\r\n\r\n")));
         assert_has(&response, &format!("HTTP/1.1 {status} "));
     }

@@ -49,7 +49,8 @@ impl Mock {
 
     pub fn next_call(&mut self) -> Call {
         let runtime = Builder::new_current_thread().enable_time().build().unwrap();
-        let call = runtime.block_on(async { tokio::time::timeout(DEADLINE, self.calls.recv()).await });
+        let call =
+            runtime.block_on(async { tokio::time::timeout(DEADLINE, self.calls.recv()).await });
         call.expect("no call came").unwrap()
     }
 

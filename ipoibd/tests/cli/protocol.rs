@@ -142,7 +142,9 @@ fn unread_events_close_the_client_and_none_is_skipped_before() {
     let lines = peer.0.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap());
     let mut lines: Vec<Value> = lines.collect();
     assert_eq!(lines.pop().unwrap()["code"], "overflow");
-    assert!(lines.iter().zip(0_u32..).all(|(line, number)| line["reason"] == number.to_string()));
+    for (number, line) in lines.iter().enumerate() {
+        assert_eq!(line["reason"], number.to_string());
+    }
     mock.expect_closed(joined.client);
 }
 

@@ -29,6 +29,8 @@ lab: build
 	scripts/install-deps lab
 	cargo build --workspace --locked --bin verbs-conformance
 	tests/lab/iblab setup
+	scripts/unpack-lab-tools
+	tests/virtual-machine
 	netlink/tests/in-lab
 	tests/lab-suite/run
 

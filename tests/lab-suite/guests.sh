@@ -1,0 +1,187 @@
+# shellcheck shell=bash disable=SC2119
+# Containers behind the interface, as a kernel peer on vib1 sees them.
+# Guest N is the namespace hostN, with 10.0.0.N and fd00::N on eth0.
+
+# shellcheck source=tests/lab-suite/tools.bash
+source "${BASH_SOURCE[0]%/*}/tools.bash"
+
+GROUP=239.1.2.3
+GROUP_MGID=ff12:401b:ffff::f01:203
+GROUP6=ff05::77
+GROUP6_MGID=ff12:601b:ffff::77
+
+set_up() {
+    modprobe -a macvlan bridge veth 8021q
+    fabric_up
+    kernel_up 1
+}
+
+configure_guest() {
+    ip -n "host$1" -batch - <<END
+link set eth0 mtu ${2:-2044} up
+address add 10.0.0.$1/24 dev eth0
+address add fd00::$1/64 dev eth0
+END
+}
+
+# add_macvlan I N: guest N on the interface of host I, not yet configured.
+add_macvlan() {
+    host_add "$2"
+    ip -n "host$1" link add link ipoib0 name eth0 netns "host$2" type macvlan mode bridge
+}
+
+# bridge_up I: the host's addresses are on a bridge, of which the interface is a port.
+bridge_up() {
+    ipoibd_start "$1"
+    wait_up "$1"
+    ip -n "host$1" -batch - <<END
+link add br0 type bridge
+link set ipoib0 master br0
+link set br0 up
+address add 10.0.0.$1/24 dev br0
+address add fd00::$1/64 dev br0
+END
+}
+
+# add_veth I N [MTU]: guest N on the bridge of host I.
+add_veth() {
+    host_add "$2"
+    ip -n "host$1" link add "port$2" mtu 2044 master br0 up type veth peer eth0 netns "host$2"
+    configure_guest "$2" "${3:-}"
+}
+
+peer_reaches_both() { wait_reaches 1 "10.0.0.$1" && wait_reaches 1 "fd00::$1"; }
+guest_groups() { printf "address $1 %s dev eth0 autojoin\n" "${@:3}" | ip -n "host$2" -batch -; }
+has_address() { [[ $(ip -n "host$1" -o address show eth0) =~ $2 ]]; }
+peer_knows() { [[ $(ip -n host1 neigh show "$1") == *"$2"* ]]; }
+
+# The QPN of host I, as it stands in a link-layer address.
+qpn_bytes() {
+    local qpn
+    qpn=$(status "$1" qpn)
+    printf '%02x:%02x:%02x' $((qpn >> 16)) $((qpn >> 8 & 255)) $((qpn & 255))
+}
+
+test_macvlan_guests_beside_the_host() {
+    ipoibd_up 2
+    for guest in 21 22; do
+        add_macvlan 2 $guest
+        configure_guest $guest
+        on $guest sysctl -qw net.ipv4.icmp_echo_ignore_broadcasts=0
+    done
+    for address in 2 21 22; do peer_reaches_both $address; done
+    tcp_is_exact 1 21 10.0.0.21 1
+    tcp_is_exact 22 1 fd00::1 1
+    report_has 2 neighbours 'any(.neighbours[]; .kind == "guest" and any(.ips[]; . == "10.0.0.22"))'
+
+    # The group stays until its last listener has gone, whichever protocol version each speaks.
+    on 22 sysctl -qw net.ipv4.conf.eth0.force_igmp_version=2 net.ipv6.conf.eth0.force_mld_version=1
+    for guest in 21 22; do guest_groups add $guest $GROUP $GROUP6; done
+    wait_group_answers 1 $GROUP
+    wait_group_answers 1 $GROUP6
+    guest_groups delete 21 $GROUP $GROUP6
+    on 1 ping -q -L -I ib0 -c 30 -i 0.1 -w 60 $GROUP >"$SCRATCH/ping.log"
+    is_attached 2 $GROUP_MGID
+    is_attached 2 $GROUP6_MGID
+    guest_groups delete 22 $GROUP $GROUP6
+    wait_for 30 is_detached 2 $GROUP_MGID
+    wait_for 30 is_detached 2 $GROUP6_MGID
+
+    ip -n host21 address add fd00::1/64 dev eth0
+    wait_for 30 has_address 21 'fd00::1/64 scope global dadfailed'
+
+    ip -n host22 -batch - <<END
+link add link eth0 name tagged up type vlan id 5
+address add 10.5.0.22/24 dev tagged
+END
+    fails reaches 22 10.5.0.1
+    report_has 2 stats '.interfaces[0].drops.tx_unsupported > 0'
+}
+
+test_bridged_guest_outlives_the_queue_pair_and_the_daemon() {
+    bridge_up 2
+    add_veth 2 21 1500
+    peer_reaches_both 2
+    peer_reaches_both 21
+    tcp_is_exact 1 21 10.0.0.21 1
+    tcp_is_exact 21 1 fd00::1 1
+
+    # The bridge snoops, and must still pass a guest's multicast to listeners on the fabric.
+    listen 1 $GROUP
+    wait_for 30 reaches 21 $GROUP -L -I eth0
+
+    hca_unplug 2
+    wait_for 30 status_is 2 state down
+    hca_plug 2
+    wait_up 2
+    local qpn
+    qpn=$(qpn_bytes 2)
+    for address in 10.0.0.2 10.0.0.21 fd00::21; do wait_for 30 peer_knows $address "$qpn"; done
+
+    # The guest stays silent; the peer's own probes must find it. These make that a few seconds.
+    on 1 sysctl -qw net.ipv{4,6}.neigh.ib0.{base_reachable_time_ms=500,delay_first_probe_time=1}
+    ipoibd_stop 2 KILL
+    ipoibd_start 2
+    wait_up 2
+    peer_reaches_both 21
+    peer_reaches_both 2
+}
+
+test_each_guest_gets_its_own_lease_and_slaac_address() {
+    on 1 sysctl -qw net.ipv6.conf.all.forwarding=1
+    on 1 dnsmasq -k -C /dev/null -p0 -i ib0 -u root --no-ping --log-facility="$SCRATCH/dnsmasq.log" \
+        --pid-file= --dhcp-leasefile="$SCRATCH/leases" --dhcp-range=10.0.0.100,10.0.0.199 \
+        --enable-ra --dhcp-range=fd00::,ra-only &
+    ipoibd_up 2
+    local guest leases=()
+    for guest in 21 22; do
+        add_macvlan 2 $guest
+        ip -n host$guest link set eth0 up
+        on $guest busybox udhcpc -q -n -t 30 -T 1 -i eth0 -s /bin/true &>"$SCRATCH/udhcpc$guest.log"
+        leases+=("$(sed -n 's/.*lease of \([0-9.]*\) obtained.*/\1/p' "$SCRATCH/udhcpc$guest.log")")
+        ip -n host$guest address add "${leases[-1]}/24" dev eth0
+        wait_reaches 1 "${leases[-1]}"
+    done
+    [[ ${leases[0]} != "${leases[1]}" ]]
+    same "$(cut -d' ' -f5 "$SCRATCH/leases" | sort -u | grep -c '^ff:')" 2
+    wait_for 60 has_address 21 'inet6 fd00::[0-9a-f:]*/64 scope global dynamic mngtmpaddr'
+    wait_reaches 21 fd00::1
+}
+
+test_container_of_the_cni_macvlan_plugin() {
+    ipoibd_up 2
+    host_add 21
+    on 2 env CNI_COMMAND=ADD CNI_CONTAINERID=test CNI_NETNS=/run/netns/host21 CNI_IFNAME=eth0 \
+        CNI_PATH="$TOOLS/usr/lib/cni" "$TOOLS/usr/lib/cni/macvlan" >"$SCRATCH/cni.log" <<END
+{"cniVersion": "1.0.0", "name": "ipoib", "type": "macvlan", "master": "ipoib0",
+ "ipam": {"type": "static", "addresses": [{"address": "10.0.0.21/24"}, {"address": "fd00::21/64"}]}}
+END
+    peer_reaches_both 21
+    tcp_is_exact 21 1 10.0.0.1 1
+}
+
+test_guest_moves_to_another_host_and_keeps_its_connection() {
+    bridge_up 2
+    bridge_up 3
+    add_veth 2 21
+    peer_reaches_both 21
+    on 21 socat TCP-LISTEN:7000 PIPE &
+    wait_for 30 listening 21 7000
+    coproc connection { on 1 socat - TCP:10.0.0.21:7000; }
+    echoes() {
+        local line
+        echo "$1" >&"${connection[1]}"
+        read -rt 60 line <&"${connection[0]}"
+        same "$line" "$1"
+    }
+    echoes before
+
+    ip -n host2 link set port21 netns host3
+    ip -n host3 link set port21 master br0 up
+    # A migrated machine announces itself, as this does.
+    on 21 arping -q -U -c1 -I eth0 10.0.0.21
+    wait_for 30 peer_knows 10.0.0.21 "$(qpn_bytes 3)"
+    echoes after
+    report_has 2 neighbours 'all(.neighbours[]; .kind != "guest" or all(.ips[]; . != "10.0.0.21"))'
+    wait_reaches 21 fd00::1
+}

@@ -3,13 +3,13 @@
 //! A signal only sets a flag. Waits turn it into an error, and destructors clean up.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tempfile::NamedTempFile;
@@ -92,11 +92,11 @@ impl Process {
         let value = wait_for(PATIENCE, || {
             let status = self.child.try_wait()?;
             match (check(&fs::read_to_string(&self.stdout)?), status) {
-                (None, Some(status)) => self.fail(status),
+                (None, Some(status)) => bail!(status),
                 (value, _) => Ok(value),
             }
         });
-        value.with_context(|| format!("`{}`", self.name))
+        value.map_err(|error| self.explain(&error))
     }
 
     /// Waits for a line of output that starts with `prefix`, and returns the rest of it.
@@ -111,17 +111,19 @@ impl Process {
     pub fn output(mut self, planned: Duration) -> Result<String> {
         let output =
             wait_for(planned.saturating_add(PATIENCE), || match self.child.try_wait()? {
-                Some(status) if !status.success() => self.fail(status),
+                Some(status) if !status.success() => bail!(status),
                 Some(_) => Ok(Some(fs::read_to_string(&self.stdout)?)),
                 None => Ok(None),
             });
-        output.with_context(|| format!("`{}`", self.name))
+        output.map_err(|error| self.explain(&error))
     }
 
-    fn fail<T>(&self, status: ExitStatus) -> Result<T> {
-        let text = fs::read_to_string(&self.stdout)? + &fs::read_to_string(&self.stderr)?;
-        let lines: Vec<_> = text.lines().map(str::trim).collect();
-        bail!("{status} {}", lines[lines.len().saturating_sub(4)..].join(" "))
+    /// Adds the command and the last lines that it wrote.
+    fn explain(&self, error: &Error) -> Error {
+        let text =
+            [&self.stdout, &self.stderr].map(|file| fs::read_to_string(file).unwrap_or_default());
+        let lines: Vec<_> = text.iter().flat_map(|text| text.lines()).map(str::trim).collect();
+        anyhow!("`{}`: {error:#} {}", self.name, lines[lines.len().saturating_sub(4)..].join(" "))
     }
 
     fn is_running(&mut self) -> bool {

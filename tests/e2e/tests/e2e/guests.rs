@@ -1,0 +1,111 @@
+//! Many endpoints behind one interface.
+
+use std::io::Write;
+use std::net::IpAddr;
+
+use fabric_soft::Subnet;
+use ipoibd::report::NeighbourKind;
+
+use crate::support::*;
+
+/// A namespace whose `eth0` is a macvlan on the host's interface, with these addresses.
+fn macvlan_guest(host: &Host, addresses: &[IpAddr]) -> Namespace {
+    let guest = Namespace::new();
+    host.ip(&format!("link add link ipoib0 name eth0 netns {} type macvlan", guest.path()));
+    configure(&guest, "eth0", addresses);
+    guest
+}
+
+fn configure(namespace: &Namespace, name: &str, addresses: &[IpAddr]) {
+    let mut batch = tempfile::NamedTempFile::new().unwrap();
+    writeln!(batch, "link set {name} up").unwrap();
+    for address in addresses {
+        let prefix = if address.is_ipv4() { "16" } else { "64 nodad" };
+        writeln!(batch, "address add dev {name} {address}/{prefix}").unwrap();
+    }
+    namespace.ip(&format!("-batch {}", batch.path().display()));
+}
+
+/// Asks every address at once, and again those that have not answered.
+#[track_caller]
+fn await_answers(peer: &Host, guest: &Namespace, addresses: &[IpAddr]) {
+    let asker = peer.udp(peer.ipv4);
+    let mut silent: Vec<_> = addresses.iter().map(|&address| guest.udp(address)).collect();
+    wait_for(&format!("answers from {} and the rest", addresses[0]), || {
+        while let Ok((_, source)) = asker.recv_from(&mut [0]) {
+            silent.retain(|socket| socket.local_addr().unwrap() != source);
+        }
+        for socket in &silent {
+            match socket.recv_from(&mut [0]) {
+                Ok((_, source)) => socket.send_to(b"!", source).ok(),
+                Err(_) => asker.send_to(b"?", socket.local_addr().unwrap()).ok(),
+            };
+        }
+        silent.is_empty()
+    });
+    // All namespaces share one neighbour table, which by default holds 1024 entries.
+    peer.ip("neighbour flush dev ipoib0");
+}
+
+#[test]
+fn a_thousand_guest_addresses_are_reachable_also_after_a_new_qp() {
+    let [host, peer] = hosts(&Subnet::default());
+    let guests = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10].map(|guest| {
+        let addresses: Vec<_> = (1..=100).map(|n| ip(&format!("10.77.{guest}.{n}"))).collect();
+        (macvlan_guest(&host, &addresses), addresses)
+    });
+    guests.iter().for_each(|(guest, addresses)| await_answers(&peer, guest, addresses));
+    let known = host.daemon().neighbours().unwrap().neighbours;
+    for (guest, addresses) in &guests {
+        let mac = guest.link("eth0")["address"].take();
+        let own =
+            known.iter().filter(|n| n.kind == NeighbourKind::Guest && mac == n.mac.to_string());
+        let listed: Vec<_> = own.flat_map(|neighbour| &neighbour.ips).collect();
+        assert!(addresses.iter().all(|address| listed.contains(&address)), "{listed:?}");
+    }
+
+    let (qpn, announced) = (host.status().qpn, host.count("announcements"));
+    host.adapter.fail_cqs();
+    wait_for("a new QP", || ![None, qpn].contains(&host.status().qpn));
+    wait_for("the announcements", || host.count("announcements") >= announced + 1000);
+    guests.iter().for_each(|(guest, addresses)| await_answers(&peer, guest, addresses));
+    await_traffic(&peer, &host);
+}
+
+#[test]
+fn a_guest_on_a_bridge_has_tcp_and_multicast_beside_the_host() {
+    let ([host, peer], guest) = (hosts(&Subnet::default()), Namespace::new());
+    let addresses = [ip("10.77.1.1"), ip("fd77::1:1")];
+    host.ip("link add br0 type bridge");
+    host.ip(&format!("link add veth0 master br0 up type veth peer eth0 netns {}", guest.path()));
+    host.ip("link set ipoib0 master br0");
+    host.ip("address flush dev ipoib0");
+    configure(&host, "br0", &[host.ipv4, host.ipv6]);
+    configure(&guest, "eth0", &addresses);
+
+    await_traffic(&peer, &host);
+    for (own, theirs) in addresses.into_iter().zip([peer.ipv4, peer.ipv6]) {
+        await_reachable((&peer, theirs), (&guest, own));
+        Connection::open(&peer, &guest, own).exchange(1 << 20);
+    }
+    let listener = Listener::bind(&guest, ip("239.1.1.1"));
+    listener.socket.join_multicast_v4(&[239, 1, 1, 1].into(), &[10, 77, 1, 1].into()).unwrap();
+    listener.await_from(&peer);
+    drop(listener);
+    wait_for("the leave", || host.membership(mgid(ip("239.1.1.1"))).is_empty());
+}
+
+#[test]
+fn silent_guests_are_reachable_after_a_restart() {
+    let [mut host, peer] = hosts_with(&Subnet::default(), |host| host.settings().persist = true);
+    let addresses = [ip("10.77.1.1"), ip("fd77::1:1")];
+    let guest = macvlan_guest(&host, &addresses);
+    let reach = || {
+        await_reachable((&peer, peer.ipv4), (&guest, addresses[0]));
+        await_reachable((&peer, peer.ipv6), (&guest, addresses[1]));
+    };
+    reach();
+    host.stop();
+    host.start();
+    reach();
+}

@@ -1,0 +1,16 @@
+//! Whole daemons on the software fabric, driven through real TAP interfaces and sockets.
+//!
+//! Each test makes a subnet and nameless network namespaces of its own. They need `ip`, `ping`,
+//! access to `/dev/net/tun`, and root or user namespaces.
+//!
+//! Tests wait for outcomes and do not time them: `bench/` measures how long recovery takes.
+
+mod chaos;
+mod clients;
+mod forwarding;
+mod guests;
+mod hostile;
+mod lifecycle;
+mod multicast;
+mod recovery;
+mod support;

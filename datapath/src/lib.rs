@@ -20,6 +20,9 @@ pub use limits::{MAX_SEGMENTS, RING_SIZES};
 pub use messages::{
     Command, Datagram, Host, Link, Neighbour, Observer, PathOutcome, PathState, Report, Stats,
 };
+// For the benchmark alone.
+#[doc(hidden)]
+pub use tables::Peers;
 pub use tap::{Offloads, Tap, TapError};
 pub use thread::{PacketThread, Tuning};
 pub use translate::dhcp::{ClientId, Identity};

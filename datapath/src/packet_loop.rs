@@ -101,7 +101,7 @@ impl PacketLoop {
         if queue_pair.is_damaged() {
             // Flushed requests are drained first, so that each is counted.
             if completions < RING_SIZES.poll_batch {
-                self.repair()?;
+                self.node.counters()[Counter::QpRepairs] += u64::from(queue_pair.repair()?);
             }
             return Ok(true);
         }
@@ -178,14 +178,6 @@ impl PacketLoop {
         Ok(())
     }
 
-    fn repair(&mut self) -> fabric::Result<()> {
-        let Some(queue_pair) = &mut self.queue_pair else { return Ok(()) };
-        self.node.counters()[Counter::QpRepairs] += u64::from(queue_pair.is_damaged());
-        queue_pair.repair()?;
-        self.count_losses();
-        Ok(())
-    }
-
     fn count_losses(&mut self) {
         if let Some(queue_pair) = &mut self.queue_pair {
             let losses = queue_pair.take_losses();
@@ -221,7 +213,7 @@ impl PacketLoop {
             Command::ForgetGroup(mgid) => node.forget_group(mgid),
             Command::Path(peer, outcome) => node.route_peer(peer, outcome, queue_pair),
             Command::RefreshPaths => node.refresh_paths(),
-            Command::CheckQueuePair => self.repair().unwrap_or_else(|cause| self.give_up(cause)),
+            Command::CheckQueuePair => queue_pair.into_iter().for_each(QueuePair::note_error),
             Command::Observe(observer) => node.observe(observer),
             Command::Neighbours(reply) => reply(node.neighbours()),
             Command::Stats(reply) => {

@@ -132,7 +132,8 @@ pub struct JoinArgs {
     /// Do not attach the interface's queue pair
     #[arg(long)]
     pub no_attach: bool,
-    /// Create the group if it does not exist; the MGID :: has one chosen
+    /// Create an MGID or the broadcast group if it is absent, as is always done for an IP
+    /// group; the MGID :: has one chosen
     #[arg(long)]
     pub create: bool,
     /// The group's Q_Key [default: the link's]

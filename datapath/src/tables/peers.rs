@@ -1,11 +1,14 @@
 //! Interfaces on the fabric, by the MAC that the host knows them as.
 
+// Only the benchmark sees this from outside.
+#![allow(missing_docs)]
+
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use wire::{Gid, Lid, LinkAddr, Mac, Qpn};
+use wire::{Gid, Guid, Lid, LinkAddr, Mac, Qpn};
 
 use super::Route;
 use crate::{Neighbour, PathOutcome, PathState, limits, macs};
@@ -70,6 +73,11 @@ impl Peer {
         (self.stale, self.next_query) = (true, None);
     }
 
+    fn forget_path(&mut self) {
+        self.route.set(None);
+        self.refresh();
+    }
+
     fn path_state(&self) -> PathState {
         match (self.route.is_known(), self.querying, self.next_query) {
             (true, false, _) => PathState::Resolved,
@@ -85,6 +93,7 @@ impl Peer {
 pub struct Peers {
     by_mac: HashMap<Mac, Peer>,
     by_source: HashMap<Source, Mac>,
+    newest_by_port: HashMap<Guid, Mac>,
     /// Every MAC, the next to be considered for eviction first.
     clock: VecDeque<Mac>,
     capacity: usize,
@@ -99,11 +108,11 @@ impl Default for Peers {
 
 impl Peers {
     fn with_capacity(capacity: usize) -> Self {
-        let (by_mac, by_source, clock) = Default::default();
-        Self { by_mac, by_source, clock, capacity, evicted: 0 }
+        let (by_mac, by_source, newest_by_port, clock) = Default::default();
+        Self { by_mac, by_source, newest_by_port, clock, capacity, evicted: 0 }
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.by_mac.len()
     }
 
@@ -162,6 +171,9 @@ impl Peers {
         };
         self.by_mac.insert(mac, peer);
         self.clock.push_back(mac);
+        // A new QP on a port has most often replaced the last one, whose handle would linger.
+        let predecessor = self.newest_by_port.insert(address.gid.guid(), mac);
+        predecessor.and_then(|mac| self.get_mut(mac)).into_iter().for_each(Peer::forget_path);
         Some(mac)
     }
 
@@ -173,7 +185,10 @@ impl Peers {
                 continue;
             }
             self.forget_source(mac);
-            self.by_mac.remove(&mac);
+            let port = self.by_mac.remove(&mac).map(|peer| peer.address.gid.guid());
+            if let Some(port) = port.filter(|port| self.newest_by_port.get(port) == Some(&mac)) {
+                self.newest_by_port.remove(&port);
+            }
             self.evicted += 1;
             return;
         }
@@ -202,10 +217,7 @@ impl Peers {
     }
 
     pub fn forget_paths(&mut self) {
-        for peer in self.by_mac.values_mut() {
-            peer.route.set(None);
-            peer.refresh();
-        }
+        self.by_mac.values_mut().for_each(Peer::forget_path);
     }
 
     /// Follows a change of the subnet's prefix, which moves every port on it alike.
@@ -229,7 +241,7 @@ impl Peers {
 
 #[cfg(test)]
 mod tests {
-    use wire::{AddressVector, Guid};
+    use wire::AddressVector;
 
     use super::*;
 

@@ -130,18 +130,25 @@ impl QueuePair {
         self.damage != Damage::None
     }
 
-    /// Brings the QP back from an error state, if it is in one. Its number and attachments stay.
-    pub fn repair(&mut self) -> Result<()> {
-        if self.damage == Damage::NeedsRestart {
-            return self.restart(self.keys);
-        }
-        match self.raw.state()? {
+    /// Takes note of an error that the adapter has raised as an event.
+    pub fn note_error(&mut self) {
+        self.damage = self.damage.max(Damage::Reported);
+    }
+
+    /// Brings the QP back from an error state, and returns whether it was in one. Its number and
+    /// attachments stay.
+    pub fn repair(&mut self) -> Result<bool> {
+        let state = match self.damage {
+            Damage::NeedsRestart => QpState::Error,
+            _ => self.raw.state()?,
+        };
+        match state {
             QpState::Rts => {}
             QpState::SendError => self.raw.modify(Transition::Resume { qkey: self.keys.qkey })?,
             _ => self.restart(self.keys)?,
         }
         self.damage = Damage::None;
-        Ok(())
+        Ok(state != QpState::Rts)
     }
 
     fn restart(&mut self, keys: Keys) -> Result<()> {

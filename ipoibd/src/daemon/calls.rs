@@ -54,7 +54,7 @@ impl Daemon {
     }
 
     fn set_attached(&mut self, key: MembershipKey, attached: bool) -> Result<(), Refusal> {
-        let ended = || Refusal::new(Code::NotFound, "the membership ended with its interface");
+        let ended = || Refusal::new(Code::NotFound, "the membership has ended; see its last event");
         let membership = self.clients.get_mut(key).ok_or_else(ended)?;
         membership.set_attached(attached, self.ports.get_mut(&membership.port).ok_or_else(ended)?);
         Ok(())

@@ -24,6 +24,7 @@ pub struct Membership {
     held: Option<(Handle, JoinRequest)>,
     /// The group, while it is joined.
     joined: Option<Mgid>,
+    ever_joined: bool,
 }
 
 impl Membership {
@@ -43,6 +44,7 @@ impl Membership {
             events,
             held: None,
             joined: None,
+            ever_joined: false,
         }
     }
 
@@ -143,20 +145,34 @@ impl Clients {
         }
     }
 
-    pub fn handle_event(&mut self, key: MembershipKey, event: Event) {
+    pub fn handle_event(
+        &mut self,
+        now: Instant,
+        key: MembershipKey,
+        event: Event,
+        port: &mut Port,
+    ) {
         let Some(membership) = self.memberships.get_mut(&key) else { return };
         membership.joined = None;
-        membership.events.send(match event {
+        let event = match event {
             Event::Joined(record) => {
-                membership.joined = Some(record.mgid);
+                (membership.joined, membership.ever_joined) = (Some(record.mgid), true);
                 MembershipEvent::Joined(record.into())
             }
-            Event::Failed(error) => MembershipEvent::Failed {
-                reason: error.to_string(),
-                retrying: error != JoinError::Invalid,
-            },
+            Event::Failed(error) => {
+                // A first request that contradicts the group is a mistake, not a passing fault.
+                let is_mistake = matches!(error, JoinError::Mismatch(_) | JoinError::Invalid);
+                let retrying = membership.ever_joined || !is_mistake;
+                MembershipEvent::Failed { reason: error.to_string(), retrying }
+            }
             Event::Lost(loss) => MembershipEvent::Lost { reason: loss.to_string() },
-        });
+        };
+        let has_ended = matches!(event, MembershipEvent::Failed { retrying: false, .. });
+        membership.events.send(event);
+        if has_ended {
+            membership.release(now, port);
+            self.memberships.remove(&key);
+        }
     }
 
     pub fn attach_failed(&self, interface: InterfaceId, mgid: Mgid, reason: &str) {

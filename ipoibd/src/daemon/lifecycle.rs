@@ -6,7 +6,7 @@ use anyhow::Context;
 use fabric::PortName;
 use tracing::{error, info, warn};
 
-use super::{Daemon, Interface, InterfaceId, Port};
+use super::{Daemon, Interface, InterfaceId, Port, host};
 use crate::config::{Config, DeviceChoice, InterfaceConfig, PickError, pick_port};
 use crate::diagnosis::Diagnosis;
 
@@ -142,6 +142,7 @@ impl Daemon {
         self.failed.clear();
 
         let mut to_start = self.config.interfaces.clone();
+        let mut handed_over = Vec::new();
         for id in self.interfaces.keys().copied().collect::<Vec<_>>() {
             let Some(interface) = self.interfaces.get_mut(&id) else { continue };
             match to_start.iter().position(|new| new.name == interface.config.name) {
@@ -149,10 +150,12 @@ impl Daemon {
                     interface.reconfigure(to_start.remove(index), &self.environment);
                 }
                 // A changed interface keeps its TAP, which its successor adopts.
-                successor => {
-                    let keep_tap = successor.is_some() && interface.has_its_tap();
-                    self.remove_interface(now, id, keep_tap);
+                Some(index) if interface.has_its_tap() => {
+                    interface.hand_over(to_start[index].clone(), &self.environment);
+                    handed_over.push(interface.config.name.clone());
+                    self.remove_interface(now, id, true);
                 }
+                _ => self.remove_interface(now, id, false),
             }
         }
         for config in to_start {
@@ -161,6 +164,9 @@ impl Daemon {
                 Ok(id) => self.interfaces[&id].outlive_a_crash(),
                 Err(why) => {
                     error!("{why:#}");
+                    if handed_over.contains(&name) {
+                        host::discard(&name);
+                    }
                     self.failed.insert(name, format!("{why:#}; reload again when it is mended"));
                 }
             }

@@ -250,7 +250,7 @@ fn dispatch(
                     clients.follow(now, interface, port);
                 }
             }
-            Some(Owner::Client(key)) => clients.handle_event(key, event),
+            Some(Owner::Client(key)) => clients.handle_event(now, key, event, port),
             None => {}
         },
         Output::Attach { qp, mgid, mlid } => match interfaces.get_mut(&qp.into()) {

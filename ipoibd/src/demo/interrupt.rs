@@ -24,7 +24,10 @@ impl Interrupt {
     }
 
     pub fn check(&self) -> Result<()> {
-        ensure!(!self.0.load(Ordering::SeqCst), "interrupted; all that the demo made is removed");
+        ensure!(
+            !self.0.load(Ordering::SeqCst),
+            "interrupted, and all that the demo made is removed"
+        );
         Ok(())
     }
 

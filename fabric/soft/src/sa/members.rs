@@ -47,7 +47,7 @@ impl Manager {
         }
         let mgid = if asked.mgid == Mgid::ZERO { self.invent_mgid(query)? } else { asked.mgid };
         require(Gid::from(mgid).as_multicast().is_some())?;
-        if let Some(link) = ipoib::Partition::of(mgid) {
+        if let Some(link) = ipoib::Partition::of(mgid).filter(|link| link.broadcast() != mgid) {
             let broadcast = self.groups.by_mgid.get(&link.broadcast());
             let link_fields = Query { mask: query.mask & LINK_FIELDS, ..*query };
             require(broadcast.is_some_and(|group| link_fields.matches(&group.record)))?;

@@ -41,6 +41,11 @@ impl Identity {
 }
 
 impl HostSide {
+    pub fn drop_link_local(&mut self, netlink: &Netlink) -> netlink::Result<()> {
+        let identity = self.identity.take();
+        identity.map_or(Ok(()), |ours| netlink.delete_address(self.index(), ours.link_local()))
+    }
+
     /// Gives the link-local address, the SLAAC token and the configured addresses: at the start,
     /// and when the kernel has dropped them. In between they are the administrator's to change.
     pub fn apply_ipv6(

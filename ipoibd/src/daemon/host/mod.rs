@@ -19,6 +19,12 @@ use mtu::MtuPolicy;
 /// Starts the alias of every TAP of ours, which marks it as one that may be adopted.
 const ALIAS_MARK: &str = "ipoibd";
 
+/// Removes a persistent TAP that nobody has open.
+pub fn discard(name: &str) {
+    // If it cannot be opened, it is in someone else's hands.
+    let _ = Tap::open(name, false).map(|tap| tap.set_persistent(false));
+}
+
 /// How an interface left this namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Departure {
@@ -49,7 +55,8 @@ impl HostSide {
         let existing = netlink.link_by_name(&config.name)?;
         if let Some(link) = &existing {
             let is_marked = link.alias.as_ref().is_some_and(|alias| alias.starts_with(ALIAS_MARK));
-            if link.kind != LinkKind::Tun || !(is_marked || macs::is_own_kind(link.mac)) {
+            let has_our_mac = port.is_some_and(|guid| link.mac == macs::own(guid, config.pkey));
+            if link.kind != LinkKind::Tun || !(is_marked || has_our_mac) {
                 let cause =
                     format!("the name {} is in use by an interface that is not ours", link.name);
                 return Err(Diagnosis::new(cause, "choose another with --name").into());

@@ -39,7 +39,12 @@ impl Interface {
         self.host_groups_are_stale |= changes.any();
         if changes.links || changes.addresses {
             self.host_changed = true;
-            let outcome = self.host.refresh(changes, &environment.netlink);
+            let (netlink, was_away) = (&environment.netlink, self.host.departure.is_some());
+            let mut outcome = self.host.refresh(changes, netlink);
+            // A move between namespaces costs an interface its addresses.
+            if outcome.is_ok() && was_away && self.host.departure.is_none() {
+                outcome = self.host.add_addresses(self.config.addresses.iter().copied(), netlink);
+            }
             self.check(outcome);
         }
         if let Some(tenancy) = self.tenancy.as_mut().filter(|_| changes.links) {

@@ -237,6 +237,18 @@ impl Interface {
         self.host_changed = true;
     }
 
+    /// Takes off the TAP what its successor, which knows only `new`, would mistake for an
+    /// administrator's settings.
+    pub fn hand_over(&mut self, new: InterfaceConfig, environment: &Environment) {
+        let moves = (&new.device, new.port) != (&self.config.device, self.config.port);
+        self.reconfigure(new, environment);
+        let mut outcome = self.host.apply_mtu(&environment.netlink);
+        if moves {
+            outcome = outcome.and_then(|()| self.host.drop_link_local(&environment.netlink));
+        }
+        self.check(outcome);
+    }
+
     /// Whether the TAP is still here under its configured name, where a successor would look.
     pub fn has_its_tap(&self) -> bool {
         self.host.departure.is_none() && self.name() == self.config.name

@@ -171,7 +171,11 @@ impl Interface {
             view.addresses.iter().filter(|address| !address.tentative && !address.dad_failed);
         let host = datapath::Host {
             mac: view.host_mac(),
-            addresses: usable.map(|address| address.cidr.address).collect(),
+            // `ip address add ... autojoin` makes a group one of the interface's addresses.
+            addresses: usable
+                .map(|address| address.cidr.address)
+                .filter(|ip| !ip.is_multicast())
+                .collect(),
             is_router: view.host().ipv6.is_some_and(|ipv6| ipv6.forwarding),
             is_bridged: view.is_bridged(),
             is_standby: view.is_standby(),

@@ -1,0 +1,38 @@
+//! The look-ups that each frame costs, by the number of known peers.
+
+use divan::{Bencher, black_box};
+use ipoib_datapath::Peers;
+use wire::{Gid, Guid, Lid, LinkAddr, Mac, Qpn};
+
+const QPN: Qpn = Qpn(0x48);
+const SIZES: [u16; 3] = [1, 1000, 10_000];
+
+fn main() {
+    divan::main();
+}
+
+fn table(size: u16) -> (Peers, Vec<Mac>) {
+    let mut peers = Peers::default();
+    let learn = |number: u16| {
+        let gid = Gid::new(Gid::DEFAULT_PREFIX, Guid(number.into()));
+        let mac = peers.learn(LinkAddr { qpn: QPN, gid }, None).expect("a free MAC");
+        peers.hear(mac, Lid(number));
+        mac
+    };
+    let macs = (1..=size).map(learn).collect();
+    (peers, macs)
+}
+
+#[divan::bench(args = SIZES)]
+fn peer_by_mac(bencher: Bencher, size: u16) {
+    let (peers, macs) = table(size);
+    let mut macs = macs.into_iter().cycle();
+    bencher.bench_local(|| macs.next().is_some_and(|mac| peers.get(black_box(mac)).is_some()));
+}
+
+#[divan::bench(args = SIZES)]
+fn sender_by_lid(bencher: Bencher, size: u16) {
+    let (peers, _) = table(size);
+    let mut lids = (1..=size).map(Lid).cycle();
+    bencher.bench_local(|| lids.next().and_then(|lid| peers.mac_of_source(black_box((lid, QPN)))));
+}

@@ -39,9 +39,8 @@ link set ipoib3 master bond0
 link set bond0 up
 address add 10.0.0.2/24 dev bond0
 address add fd00::2/64 dev bond0
-address add 239.1.2.3 dev bond0 autojoin
-address add ff05::77 dev bond0 autojoin
 END
+    change_groups add 2 bond0 239.1.2.3 ff05::77
     wait_up 2
     ip -n host2 link set bond0 type bond active_slave ipoib2
     bond_answers

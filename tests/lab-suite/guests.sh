@@ -51,7 +51,7 @@ add_veth() {
 }
 
 peer_reaches_both() { wait_reaches 1 "10.0.0.$1" && wait_reaches 1 "fd00::$1"; }
-guest_groups() { printf "address $1 %s dev eth0 autojoin\n" "${@:3}" | ip -n "host$2" -batch -; }
+guest_groups() { change_groups "$1" "$2" eth0 "${@:3}"; }
 has_address() { [[ $(ip -n "host$1" -o address show eth0) =~ $2 ]]; }
 peer_knows() { [[ $(ip -n host1 neigh show "$1") == *"$2"* ]]; }
 

@@ -10,6 +10,9 @@ source "$IBLAB_LIB"
 BROADCAST=ff12:401b:ffff::ffff:ffff
 declare -gA daemons=()
 
+# jq itself takes ten times as long to start, which in the guest is most of a second.
+jq() { gojq "$@"; }
+
 # --- The runner's ---
 
 begin_test() {
@@ -146,15 +149,26 @@ interface_of() { if [[ -v daemons[$1] ]]; then echo ipoib0; else echo ib0; fi; }
 # listen I GROUP...: the host joins the groups, and answers pings to them.
 listen() {
     on "$1" sysctl -qw net.ipv4.icmp_echo_ignore_broadcasts=0 net.ipv4.igmp_max_memberships=2000
-    change_groups add "$@"
+    change_groups add "$1" "$(interface_of "$1")" "${@:2}"
 }
-stop_listening() { change_groups delete "$@"; }
+stop_listening() { change_groups delete "$1" "$(interface_of "$1")" "${@:2}"; }
 
+# change_groups add|delete I INTERFACE GROUP...
+# An IPv6 group needs a socket: with `autojoin`, Linux answers pings from the group's own address.
 change_groups() {
-    local group interface
-    interface=$(interface_of "$2")
-    for group in "${@:3}"; do echo "address $1 $group dev $interface autojoin"; done |
-        ip -n "host$2" -batch -
+    local group holder lines=''
+    for group in "${@:4}"; do
+        holder=$SCRATCH/holder-$2-$group
+        if [[ $group != *:* ]]; then
+            lines+="address $1 $group dev $3 autojoin"$'\n'
+        elif [[ $1 == add ]]; then
+            ip netns exec "host$2" socat -u "UDP6-RECV:9,reuseaddr,ipv6-join-group=[$group]:$3" /dev/null &
+            echo $! >"$holder"
+        else
+            kill "$(<"$holder")"
+        fi
+    done
+    ip -n "host$2" -batch - <<<"$lines"
 }
 
 # group_answers I GROUP: another host answers a ping to the group.

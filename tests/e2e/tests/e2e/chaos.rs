@@ -137,11 +137,14 @@ impl Chaos {
         self.hosts.iter().for_each(Host::await_agreement);
     }
 
-    /// Descriptors, QPs and address handles.
+    /// Descriptors, QPs and address handles, less one for each group that was sent to lately:
+    /// which those are depends on the kernel's timers, and each is given up after a minute.
     fn resources(&self) -> [usize; 3] {
-        let adapters = || self.hosts.iter().map(|host| &host.adapter);
-        let qps = adapters().map(|adapter| adapter.live_qps()).sum();
-        [descriptors(), qps, adapters().map(|adapter| adapter.live_addresses()).sum()]
+        let handles = |host: &Host| {
+            host.adapter.live_addresses().saturating_sub(host.count("groups_sent_to") as usize)
+        };
+        let qps = self.hosts.iter().map(|host| host.adapter.live_qps()).sum();
+        [descriptors(), qps, self.hosts.iter().map(handles).sum()]
     }
 }
 

@@ -180,6 +180,7 @@ fn a_mac_that_the_host_remembers_and_we_evicted_heals() {
     b.adapter.drop_data(fabric_soft::Direction::Tx, fabric_soft::ALL);
     inject(&a, (0..70_000).map(arp_request));
     assert_eq!(find(), None);
+    // Three rounds, for each of three addresses.
     wait_for("the peer's last announcement", || b.count("announcements") >= 9);
     b.adapter.drop_data(fabric_soft::Direction::Tx, 0);
 

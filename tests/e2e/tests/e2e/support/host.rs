@@ -121,10 +121,10 @@ impl Host {
         self.daemon().groups().unwrap().groups.into_iter().find(|group| group.mgid == mgid)
     }
 
-    /// One of the first interface's counters or drops.
+    /// One of the first interface's counters, drops or gauges.
     pub fn count(&self, name: &str) -> u64 {
         let stats = self.daemon().stats().unwrap().interfaces.remove(0);
-        *stats.counters.get(name).or(stats.drops.get(name)).expect(name)
+        *stats.counters.get(name).or(stats.drops.get(name)).or(stats.gauges.get(name)).expect(name)
     }
 
     pub fn sa_count(&self, name: &str) -> u64 {
@@ -208,6 +208,8 @@ impl Drop for Host {
         };
         eprintln!("--- {}\n{}{:?}", self.ipv4, self.log(), daemon.status());
         eprintln!("adapter: {:?}", self.adapter.counters());
+        let neighbours = daemon.neighbours().unwrap_or_default().neighbours;
+        neighbours.iter().take(20).for_each(|neighbour| eprintln!("{neighbour:?}"));
         for interface in daemon.stats().unwrap_or_default().interfaces {
             let counts = interface.counters.iter().chain(&interface.drops).chain(&interface.gauges);
             eprintln!("{:?}", counts.filter(|(_, count)| **count > 0).collect::<Vec<_>>());

@@ -114,11 +114,18 @@ impl Tap {
         check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNSETOFFLOAD, flags) })
     }
 
+    /// The interface's present name, in whichever namespace it is.
+    pub fn name(&self) -> io::Result<String> {
+        let mut request = interface_request("");
+        // SAFETY: the request fills in one ifreq, which outlives the call.
+        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNGETIFF, &raw mut request) })?;
+        let name = request.ifr_name.map(|byte| byte as u8);
+        Ok(String::from_utf8_lossy(&name).split('\0').take(1).collect())
+    }
+
     /// Sets the speed that `ethtool` shows and a bond or bridge weighs. It limits nothing.
     pub fn set_speed(&self, mbps: u32) -> io::Result<()> {
-        let mut request = interface_request("");
-        // SAFETY: the request fills in one ifreq, here with the interface's present name.
-        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNGETIFF, &raw mut request) })?;
+        let mut request = interface_request(&self.name()?);
         let mut settings = EthtoolSettings::full_duplex(mbps);
         request.ifr_ifru.ifru_data = (&raw mut settings).cast();
         let socket = UnixDatagram::unbound()?;

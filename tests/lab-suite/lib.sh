@@ -160,7 +160,7 @@ change_groups() {
     for group in "${@:4}"; do
         holder=$SCRATCH/holder-$2-$group
         if [[ $group != *:* ]]; then
-            lines+="address $1 $group dev $3 autojoin"$'\n'
+            lines+="address $1 $group/32 dev $3 autojoin"$'\n'
         elif [[ $1 == add ]]; then
             ip netns exec "host$2" socat -u "UDP6-RECV:9,reuseaddr,ipv6-join-group=[$group]:$3" /dev/null &
             echo $! >"$holder"

@@ -87,6 +87,7 @@ impl Node {
     fn sweep(&mut self) {
         self.waiting.expire(self.now, &mut self.ledger.counters);
         self.ledger.dismiss_finished_observers();
+        self.router.peers.release_superseded();
         self.sought_peers.reset();
         self.sought_guests.reset();
         for mgid in self.router.groups.take_idle(self.now) {

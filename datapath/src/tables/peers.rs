@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use wire::{Gid, Guid, Lid, LinkAddr, Mac, Qpn};
 
 use super::Route;
@@ -94,6 +94,8 @@ pub struct Peers {
     by_mac: HashMap<Mac, Peer>,
     by_source: HashMap<Source, Mac>,
     newest_by_port: HashMap<Guid, Mac>,
+    /// Peers not heard since their port got a newer QP, and so most likely dead.
+    superseded: HashSet<Mac>,
     /// Every MAC, the next to be considered for eviction first.
     clock: VecDeque<Mac>,
     capacity: usize,
@@ -108,8 +110,8 @@ impl Default for Peers {
 
 impl Peers {
     fn with_capacity(capacity: usize) -> Self {
-        let (by_mac, by_source, newest_by_port, clock) = Default::default();
-        Self { by_mac, by_source, newest_by_port, clock, capacity, evicted: 0 }
+        let (by_mac, by_source, newest_by_port, superseded, clock) = Default::default();
+        Self { by_mac, by_source, newest_by_port, superseded, clock, capacity, evicted: 0 }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -171,9 +173,7 @@ impl Peers {
         };
         self.by_mac.insert(mac, peer);
         self.clock.push_back(mac);
-        // A new QP on a port has most often replaced the last one, whose handle would linger.
-        let predecessor = self.newest_by_port.insert(address.gid.guid(), mac);
-        predecessor.and_then(|mac| self.get_mut(mac)).into_iter().for_each(Peer::forget_path);
+        self.superseded.extend(self.newest_by_port.insert(address.gid.guid(), mac));
         Some(mac)
     }
 
@@ -189,6 +189,7 @@ impl Peers {
             if let Some(port) = port.filter(|port| self.newest_by_port.get(port) == Some(&mac)) {
                 self.newest_by_port.remove(&port);
             }
+            self.superseded.remove(&mac);
             self.evicted += 1;
             return;
         }
@@ -205,11 +206,23 @@ impl Peers {
     pub fn hear(&mut self, mac: Mac, lid: Lid) {
         self.forget_source(mac);
         let Some(peer) = self.by_mac.get_mut(&mac) else { return };
+        self.superseded.remove(&mac);
         peer.probed = false;
         // A port may have several LIDs, so only one that is new to us says that it has moved.
         let is_new = peer.heard_from.replace(lid) != Some(lid);
         peer.stale |= is_new && peer.route.dlid().is_some_and(|dlid| dlid != lid);
         self.by_source.insert((lid, peer.address.qpn), mac);
+    }
+
+    /// Frees the address handles of superseded peers that nothing was sent to since the last call.
+    pub fn release_superseded(&mut self) {
+        for mac in &self.superseded {
+            if let Some(peer) = self.by_mac.get_mut(mac)
+                && !std::mem::take(&mut peer.used)
+            {
+                peer.forget_path();
+            }
+        }
     }
 
     pub fn refresh_paths(&mut self) {
@@ -270,6 +283,24 @@ mod tests {
         let second = peers.learn(address(1), None).unwrap();
         assert_ne!(second, first);
         assert_eq!(peers.mac_of(address(1)), Some(second));
+    }
+
+    #[test]
+    fn a_ports_older_qp_keeps_its_path_only_while_it_is_used_or_heard() {
+        for (is_heard, keeps_path) in [(false, false), (true, true)] {
+            let (mut peers, now) = (Peers::default(), Instant::now());
+            let older = peers.learn(address(1), None).unwrap();
+            peers.get_mut(older).unwrap().route.set(Some(AddressVector::default()));
+            peers.learn(LinkAddr { qpn: Qpn(0x49), ..address(1) }, None);
+            peers.get_mut(older).unwrap().use_path(now);
+            peers.release_superseded();
+            assert!(peers.get(older).unwrap().route.is_known());
+            if is_heard {
+                peers.hear(older, Lid(4));
+            }
+            peers.release_superseded();
+            assert_eq!(peers.get(older).unwrap().route.is_known(), keeps_path);
+        }
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use datapath::macs;
-use netlink::{AddrGenMode, Cidr, Netlink};
+use netlink::{AddrGenMode, Cidr, HostView, Netlink};
 use tracing::debug;
 use wire::{Guid, ipoib};
 
@@ -40,6 +40,11 @@ impl Identity {
     }
 }
 
+pub fn has_link_local(view: &HostView) -> bool {
+    let is_link_local = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    view.addresses.iter().any(|address| is_link_local(address.cidr.address))
+}
+
 impl HostSide {
     pub fn drop_link_local(&mut self, netlink: &Netlink) -> netlink::Result<()> {
         let identity = self.identity.take();
@@ -55,12 +60,13 @@ impl HostSide {
         netlink: &Netlink,
     ) -> netlink::Result<()> {
         let link = &self.view.link;
-        let is_due = self.needs_ipv6 || self.identity != Some(identity);
+        let is_due = self.needs_ipv6 || self.needs_link_local || self.identity != Some(identity);
         let Some(settings) = link.ipv6.filter(|_| is_due && self.is_up() && link.master.is_none())
         else {
             return Ok(());
         };
-        self.needs_ipv6 = false;
+        self.needs_link_local = false;
+        let configured = if std::mem::take(&mut self.needs_ipv6) { configured } else { &[] };
         if let Some(displaced) = identity.displaced(self.identity.replace(identity)) {
             netlink.delete_address(link.index, displaced)?;
         }

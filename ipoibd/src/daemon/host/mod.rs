@@ -14,6 +14,7 @@ use wire::{Guid, Mac, PKey};
 use crate::config::InterfaceConfig;
 use crate::diagnosis::Diagnosis;
 pub use ipv6::Identity;
+use ipv6::has_link_local;
 use mtu::MtuPolicy;
 
 /// Starts the alias of every TAP of ours, which marks it as one that may be adopted.
@@ -42,6 +43,7 @@ pub struct HostSide {
     identity: Option<Identity>,
     /// Whether the kernel may have dropped the IPv6 addresses that are ours to give.
     needs_ipv6: bool,
+    needs_link_local: bool,
     speed: u32,
 }
 
@@ -87,6 +89,7 @@ impl HostSide {
             adopted: existing.is_some(),
             identity: None,
             needs_ipv6: true,
+            needs_link_local: true,
             speed: 0,
         };
         host.add_addresses(config.addresses.iter().copied(), netlink)?;
@@ -104,20 +107,23 @@ impl HostSide {
 
     /// Reads the interface again.
     pub fn refresh(&mut self, changes: &Changes, netlink: &Netlink) -> netlink::Result<()> {
-        let index = self.index();
-        let Some(view) = netlink.host_view(index)? else {
-            if changes.moved.contains(&index) {
+        let has_left = self.departure.is_some() || changes.moved.contains(&self.index());
+        let index = if has_left { self.find_again(netlink)? } else { Some(self.index()) };
+        let Some(view) = index.map(|index| netlink.host_view(index)).transpose()?.flatten() else {
+            if changes.moved.contains(&self.index()) {
                 self.departure = Some(Departure::Moved);
             }
             self.departure.get_or_insert(Departure::Deleted);
             return Ok(());
         };
         let old = &self.view.link;
-        self.needs_ipv6 |= changes.went_down.contains(&index)
+        self.needs_ipv6 |= changes.went_down.contains(&view.link.index)
             || changes.overflowed
             || self.departure.is_some()
             || (old.up, old.ipv6.is_some(), old.master)
                 != (view.link.up, view.link.ipv6.is_some(), view.link.master);
+        // Switching IPv6 off and on again may fall between two looks.
+        self.needs_link_local |= has_link_local(&self.view) && !has_link_local(&view);
         self.mtu.observe(view.link.mtu);
         (self.view, self.departure) = (view, None);
         // A snooping bridge cannot see the listeners on the fabric.
@@ -125,6 +131,13 @@ impl HostSide {
             Some(port) if !port.multicast_router => netlink.set_multicast_router(port.index),
             _ => Ok(()),
         }
+    }
+
+    /// The index of an interface that has come back, which need not be the one that it left with.
+    fn find_again(&self, netlink: &Netlink) -> netlink::Result<Option<u32>> {
+        let Ok(name) = self.tap.name() else { return Ok(None) };
+        let link = netlink.link_by_name(&name)?;
+        Ok(link.filter(|link| link.mac == self.view.link.mac).map(|link| link.index))
     }
 
     /// Gives the interface its port's MAC, unless an administrator or a bond has chosen another.

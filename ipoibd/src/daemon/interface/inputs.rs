@@ -39,7 +39,9 @@ impl Interface {
         self.host_groups_are_stale |= changes.any();
         if changes.links || changes.addresses {
             self.host_changed = true;
-            let (netlink, was_away) = (&environment.netlink, self.host.departure.is_some());
+            let netlink = &environment.netlink;
+            let was_away =
+                self.host.departure.is_some() || changes.moved.contains(&self.host.index());
             let mut outcome = self.host.refresh(changes, netlink);
             // A move between namespaces costs an interface its addresses.
             if outcome.is_ok() && was_away && self.host.departure.is_none() {

@@ -102,10 +102,14 @@ test_full_send_queue_and_qp_errors() {
 
 # The kernel's table shows link addresses whole, so it is the witness of announcements.
 witness_up() {
-    local address
     kernel_up 3
     subject_up
     remember 3
+    witness_learns
+}
+
+witness_learns() {
+    local address
     for address in "${QUIET_ADDRESSES[@]}"; do wait_reaches 3 "$address"; done
 }
 
@@ -160,6 +164,7 @@ test_killed_or_stopped_with_persist() {
     restart_after KILL --persist
     wait_for 30 sa_lacks 2 $UNWANTED
     recovered
+    witness_learns
     restart_after TERM
     wait_for 30 sa_lacks 2 $UNWANTED
     recovered

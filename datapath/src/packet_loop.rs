@@ -19,12 +19,16 @@ use crate::{Command, Counter, DropReason, Offloads, Report, Tap};
 const POST_BATCH: usize = 32;
 /// Frames read in one turn, so that the other direction is never starved.
 const READ_BATCH: usize = 64;
+/// A send queue that stays full for longer than this is taken for dead, not for congested.
+const LONGEST_STALL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum TapState {
     Open,
     /// The send queue is full, so frames are left in the kernel's queue.
-    Stalled,
+    Stalled {
+        since: Instant,
+    },
     /// Someone has deleted the interface.
     Gone,
 }
@@ -117,9 +121,14 @@ impl PacketLoop {
         while self.tap_state != TapState::Gone && frames < limit && queue_pair.staged() < POST_BATCH
         {
             let Some(mut space) = queue_pair.send_space() else {
-                let is_new = self.tap_state == TapState::Open;
-                self.node.counters()[Counter::TxStalls] += u64::from(is_new);
-                self.tap_state = TapState::Stalled;
+                match self.tap_state {
+                    TapState::Stalled { since } if self.node.now - since < LONGEST_STALL => {}
+                    TapState::Stalled { .. } => queue_pair.abandon_sends(),
+                    _ => {
+                        self.node.counters()[Counter::TxStalls] += 1;
+                        self.tap_state = TapState::Stalled { since: self.node.now };
+                    }
+                }
                 break;
             };
             self.tap_state = TapState::Open;
@@ -160,7 +169,7 @@ impl PacketLoop {
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         let watched = match (completions, self.tap_state) {
             (None, _) => 1,
-            (Some(_), TapState::Stalled | TapState::Gone) => 2,
+            (Some(_), TapState::Stalled { .. } | TapState::Gone) => 2,
             (Some(_), TapState::Open) => 3,
         };
         // An interrupted sleep is only a short one.

@@ -33,9 +33,14 @@ impl Node {
         let before = self.link.replace(link);
         self.service_mac = macs::service(link.address);
         if before.is_none_or(|before| (before.address, before.lid) != (link.address, link.lid)) {
-            self.announce_everything();
-            self.query_listeners(None);
+            self.draw_traffic();
         }
+    }
+
+    /// For when traffic should start to come through us, and nobody may know that yet.
+    fn draw_traffic(&mut self) {
+        self.announce_everything();
+        self.seek_listeners();
     }
 
     pub fn end_link(&mut self) {
@@ -61,11 +66,14 @@ impl Node {
             self.guests.forget(ip);
         }
         let newly_bridged = host.is_bridged && !self.host.is_bridged;
+        let takes_over = self.host.is_standby && !host.is_standby;
         self.host = host;
         // Peers may still hold the link address that the address had on ib0, or on another host.
         self.announce(added);
-        if newly_bridged {
-            self.query_listeners(None);
+        if takes_over {
+            self.draw_traffic();
+        } else if newly_bridged {
+            self.seek_listeners();
         }
     }
 

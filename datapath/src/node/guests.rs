@@ -35,7 +35,8 @@ impl Node {
     }
 
     pub(super) fn search_for_guest(&mut self, ip: IpAddr) {
-        if self.sought_guests.admit(ip) {
+        // Whoever is probing for the address would take our search for a rival's (RFC 5227).
+        if self.sought_guests.admit(ip) && self.guests.prober_of(self.now, ip).is_none() {
             self.deliver_own_frame(&self.search_for(ip));
         }
     }

@@ -190,7 +190,9 @@ impl Node {
             Mac::BROADCAST
         } else if arp.target_ip.is_unspecified() {
             // It answers a probe. With no prober on record, the search was our own.
-            let Some(prober) = self.guests.prober_of(arp.sender_ip.into()) else { return Ok(()) };
+            let Some(prober) = self.guests.prober_of(self.now, arp.sender_ip.into()) else {
+                return Ok(());
+            };
             prober
         } else {
             // A guest that we have not met yet hears a broadcast, and its answer introduces it.

@@ -165,7 +165,7 @@ impl Node {
     fn plan_arp(&mut self, link: &Link, header: ethernet::Header, packet: &[u8]) -> Planned {
         let arp = Arp::<Mac>::parse(packet).map_err(|_| TxMalformed)?;
         if arp.is_probe() && header.source != self.service_mac {
-            self.guests.note_probe(arp.target_ip.into(), header.source);
+            self.guests.note_probe(self.now, arp.target_ip.into(), header.source);
         }
         self.note_sender(header, arp.sender_ip.into(), Evidence::Claim { is_router: None });
         if arp.operation == Operation::Request {

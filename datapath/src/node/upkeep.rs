@@ -27,6 +27,8 @@ const DAD_SETTLE: Duration = Duration::from_millis(50);
 /// The prober gives the address a second; a probe that is any later finds nothing in time.
 const DAD_PATIENCE: Duration = Duration::from_millis(800);
 
+const EXTRA_QUERIES: u8 = 3;
+
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
 struct DadProbe {
@@ -38,6 +40,8 @@ struct DadProbe {
 pub struct Agenda {
     next_sweep: Instant,
     next_guest_check: Instant,
+    /// How many of the next sweeps query the guests.
+    extra_queries: u8,
     next_errands: Option<Instant>,
     announcements: BTreeSet<(Instant, IpAddr)>,
     dad_probes: Vec<DadProbe>,
@@ -50,6 +54,7 @@ impl Agenda {
         Self {
             next_sweep: now + SWEEP_INTERVAL,
             next_guest_check: now + Listeners::QUERY_INTERVAL,
+            extra_queries: 0,
             next_errands: None,
             announcements: BTreeSet::new(),
             dad_probes: Vec::new(),
@@ -96,6 +101,10 @@ impl Node {
         for group in self.listeners.take_expired(self.now) {
             (self.report)(Report::GuestLeft(group));
         }
+        if let Some(left) = self.agenda.extra_queries.checked_sub(1) {
+            self.agenda.extra_queries = left;
+            self.query_listeners(None);
+        }
         if self.agenda.next_guest_check <= self.now {
             self.agenda.next_guest_check = self.now + Listeners::QUERY_INTERVAL;
             self.check_on_guests();
@@ -114,6 +123,12 @@ impl Node {
         if !self.agenda.announcements.is_empty() || !self.agenda.dad_probes.is_empty() {
             self.agenda.plan_errands(self.now);
         }
+    }
+
+    /// Queries the guests at the next few sweeps. Now would be too soon: carrier is not on yet,
+    /// and a bridge takes up to a second more to open its port.
+    pub(super) fn seek_listeners(&mut self) {
+        self.agenda.extra_queries = EXTRA_QUERIES;
     }
 
     pub(super) fn note_stale(&mut self, mac: Mac) {

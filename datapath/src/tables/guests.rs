@@ -13,6 +13,7 @@ use crate::{Neighbour, limits};
 /// A guest that has been silent for this long is asked whether it is still there.
 const DOUBT_AFTER: Duration = Duration::from_secs(240);
 const FORGET_AFTER: Duration = Duration::from_secs(300);
+const PROBING_LASTS: Duration = Duration::from_secs(10);
 const REMEMBERED_PROBES: usize = 64;
 
 /// How we know that a MAC has an address.
@@ -37,7 +38,7 @@ pub struct Guest {
 pub struct Guests {
     by_ip: HashMap<IpAddr, Guest>,
     /// Who last asked whether an address is free. The answer names no address of the asker.
-    probes: VecDeque<(IpAddr, Mac)>,
+    probes: VecDeque<(IpAddr, Mac, Instant)>,
 }
 
 impl Guests {
@@ -96,13 +97,15 @@ impl Guests {
         doubted.map(|(&ip, _)| ip)
     }
 
-    pub fn note_probe(&mut self, ip: IpAddr, mac: Mac) {
+    pub fn note_probe(&mut self, now: Instant, ip: IpAddr, mac: Mac) {
         self.probes.truncate(REMEMBERED_PROBES - 1);
-        self.probes.push_front((ip, mac));
+        self.probes.push_front((ip, mac, now));
     }
 
-    pub fn prober_of(&self, ip: IpAddr) -> Option<Mac> {
-        self.probes.iter().find_map(|&(probed, mac)| (probed == ip).then_some(mac))
+    /// Who is checking that `ip` is free.
+    pub fn prober_of(&self, now: Instant, ip: IpAddr) -> Option<Mac> {
+        let mut recent = self.probes.iter().take_while(|(.., when)| now - *when < PROBING_LASTS);
+        recent.find_map(|&(probed, mac, _)| (probed == ip).then_some(mac))
     }
 
     pub fn claimed(&self) -> impl Iterator<Item = IpAddr> {

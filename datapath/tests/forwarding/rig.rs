@@ -81,9 +81,6 @@ impl Rig {
             reports,
         };
         rig.report(|report| matches!(report, Report::LinkSet(_, Ok(()))).then_some(()));
-        let queries =
-            [rig.frame_for_host().0, rig.frame_for_host().0].map(|header| header.ether_type);
-        assert_eq!(queries, [ethernet::IPV4, ethernet::IPV6]);
         rig
     }
 
@@ -112,11 +109,17 @@ impl Rig {
         self.host.send(&[&offloads.to_bytes(), frame].concat()).unwrap();
     }
 
+    /// The next frame that is not one of the node's multicast queries.
     pub fn frame_for_host(&self) -> (ethernet::Header, Vec<u8>) {
         let mut buffer = vec![0; 70_000];
-        let len = self.host.recv(&mut buffer).expect("no frame came");
-        let frame = &buffer[VnetHeader::LEN..len];
-        (ethernet::Header::parse(frame).unwrap(), frame[ethernet::Header::LEN..].to_vec())
+        loop {
+            let len = self.host.recv(&mut buffer).expect("no frame came");
+            let frame = &buffer[VnetHeader::LEN..len];
+            let header = ethernet::Header::parse(frame).unwrap();
+            if header.ether_type == ethernet::ARP || !header.destination.is_multicast() {
+                return (header, frame[ethernet::Header::LEN..].to_vec());
+            }
+        }
     }
 
     pub fn peer_sends(&self, ether_type: u16, packet: &[u8]) {

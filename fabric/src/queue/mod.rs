@@ -135,6 +135,11 @@ impl QueuePair {
         self.damage = self.damage.max(Damage::Reported);
     }
 
+    /// Gives up on sends that never complete: the next repair resets the QP.
+    pub fn abandon_sends(&mut self) {
+        self.damage = Damage::NeedsRestart;
+    }
+
     /// Brings the QP back from an error state, and returns whether it was in one. Its number and
     /// attachments stay.
     pub fn repair(&mut self) -> Result<bool> {

@@ -1,5 +1,6 @@
 //! Interfaces come, change and go; so do the adapters beneath them.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use anyhow::Context;
@@ -142,7 +143,7 @@ impl Daemon {
         self.failed.clear();
 
         let mut to_start = self.config.interfaces.clone();
-        let mut handed_over = Vec::new();
+        let mut handed_over = HashMap::new();
         for id in self.interfaces.keys().copied().collect::<Vec<_>>() {
             let Some(interface) = self.interfaces.get_mut(&id) else { continue };
             match to_start.iter().position(|new| new.name == interface.config.name) {
@@ -152,7 +153,7 @@ impl Daemon {
                 // A changed interface keeps its TAP, which its successor adopts.
                 Some(index) if interface.has_its_tap() => {
                     interface.hand_over(to_start[index].clone(), &self.environment);
-                    handed_over.push(interface.config.name.clone());
+                    handed_over.insert(interface.config.name.clone(), interface.name().to_owned());
                     self.remove_interface(now, id, true);
                 }
                 _ => self.remove_interface(now, id, false),
@@ -164,8 +165,8 @@ impl Daemon {
                 Ok(id) => self.interfaces[&id].outlive_a_crash(),
                 Err(why) => {
                     error!("{why:#}");
-                    if handed_over.contains(&name) {
-                        host::discard(&name);
+                    if let Some(present_name) = handed_over.get(&name) {
+                        host::discard(present_name);
                     }
                     self.failed.insert(name, format!("{why:#}; reload again when it is mended"));
                 }

@@ -186,7 +186,11 @@ impl Daemon {
     fn tick(&mut self, now: Instant) {
         self.next_tick = now + TICK;
         self.look_for_adapters(now);
-        self.ports.values_mut().for_each(|port| port.tick(now));
+        self.ports.values_mut().for_each(|port| port.captures.retain(|sink| !sink.is_closed()));
+        let due = self.ports.values().filter(|port| port.wants_a_look(now)).map(Port::guid);
+        for guid in due.collect::<Vec<_>>() {
+            self.read_port(now, guid);
+        }
         let polls_groups = !self.monitor.has_group_events();
         for interface in self.interfaces.values_mut() {
             interface.tick(polls_groups, interface.port.and_then(|guid| self.ports.get(&guid)));
@@ -242,7 +246,7 @@ fn dispatch(
 ) {
     match output {
         Output::SendMad { mad, timeout } => port.send_mad(&mad, timeout),
-        Output::ReadPort => port.refresh(now),
+        Output::ReadPort => drop(port.look(now)),
         Output::Event { handle, event } => match port.addressee(handle, event) {
             Some(Owner::Interface(id, mgid)) => {
                 if let Some(interface) = interfaces.get_mut(&id) {

@@ -17,6 +17,8 @@ use super::{Environment, InterfaceId};
 use crate::capture::{CaptureSink, Direction, SaMessage};
 use crate::diagnosis;
 
+/// Reading a port's tables can cost its firmware a command for each entry.
+const LOOK_INTERVAL: Duration = Duration::from_secs(2);
 const INQUIRY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Whom a handle's events are for.
@@ -31,6 +33,8 @@ struct Adapter {
     handle: Box<dyn fabric::Port>,
     sa: Box<dyn SaChannel>,
     info: PortInfo,
+    /// When to read `info` again, with no event.
+    next_look: Option<Instant>,
     _watches: [Watch; 2],
 }
 
@@ -93,7 +97,13 @@ impl Port {
             watch.map_err(|cause| fabric::Error::system("watch the port", cause))
         };
         let _watches = [watch(handle.event_fd())?, watch(sa.fd())?];
-        self.adapter = Some(Adapter { info: handle.info()?, handle, sa, _watches });
+        self.adapter = Some(Adapter {
+            info: handle.info()?,
+            next_look: Some(now + LOOK_INTERVAL),
+            handle,
+            sa,
+            _watches,
+        });
         self.name = name;
         self.open_error = None;
         self.tell_engine(now);
@@ -119,10 +129,9 @@ impl Port {
         let Some(adapter) = &mut self.adapter else { return Vec::new() };
         let mut events: Vec<_> = std::iter::from_fn(|| adapter.handle.next_event()).collect();
         events.iter().for_each(|&event| self.note_event(now, event));
-        if !events.is_empty() {
-            self.refresh(now);
-        }
-        if events.contains(&Event::DeviceFatal) || self.read_replies(now).is_err() {
+        let must_look = !events.is_empty() || self.wants_a_look(now);
+        let is_gone = must_look && matches!(self.look(now), Err(fabric::Error::DeviceGone));
+        if is_gone || events.contains(&Event::DeviceFatal) || self.read_replies(now).is_err() {
             warn!("{}: the adapter is gone; waiting for it", self.name);
             self.adapter = None;
             self.tell_engine(now);
@@ -153,14 +162,19 @@ impl Port {
         }
     }
 
-    /// Reads the port's attributes again. If that fails, an event says why.
-    pub fn refresh(&mut self, now: Instant) {
-        if let Some(adapter) = &mut self.adapter
-            && let Ok(info) = adapter.handle.info()
-        {
-            adapter.info = info;
-            self.tell_engine(now);
-        }
+    /// Reads the port's attributes again. After a failure, [`Port::read`] does so once more.
+    pub fn look(&mut self, now: Instant) -> fabric::Result<()> {
+        let Some(adapter) = &mut self.adapter else { return Ok(()) };
+        adapter.next_look = Some(now);
+        adapter.info = adapter.handle.info()?;
+        // No event marks the steps on the way to the active state.
+        adapter.next_look = (adapter.info.state != PortState::Active).then(|| now + LOOK_INTERVAL);
+        self.tell_engine(now);
+        Ok(())
+    }
+
+    pub fn wants_a_look(&self, now: Instant) -> bool {
+        self.adapter.as_ref().and_then(|adapter| adapter.next_look).is_some_and(|due| due <= now)
     }
 
     fn tell_engine(&mut self, now: Instant) {
@@ -172,14 +186,6 @@ impl Port {
                 pkeys: info.pkeys.clone(),
             });
         self.engine.set_port(now, port);
-    }
-
-    pub fn tick(&mut self, now: Instant) {
-        self.captures.retain(|sink| !sink.is_closed());
-        // No event marks the steps on the way to the active state.
-        if self.info().is_some_and(|info| info.state != PortState::Active) {
-            self.refresh(now);
-        }
     }
 
     fn read_replies(&mut self, now: Instant) -> fabric::Result<()> {

@@ -61,7 +61,8 @@ impl HostSide {
     ) -> netlink::Result<()> {
         let link = &self.view.link;
         let is_due = self.needs_ipv6 || self.needs_link_local || self.identity != Some(identity);
-        let Some(settings) = link.ipv6.filter(|_| is_due && self.is_up() && link.master.is_none())
+        let Some(settings) =
+            link.ipv6.filter(|_| is_due && self.is_up() && self.view.masters.is_empty())
         else {
             return Ok(());
         };

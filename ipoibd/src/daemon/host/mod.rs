@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use datapath::{Tap, macs};
 use fabric::PortName;
-use netlink::{AddrGenMode, Changes, Cidr, HostView, LinkKind, Netlink};
+use netlink::{AddrGenMode, Changes, Cidr, HostView, Link, LinkKind, Netlink};
 use wire::{Guid, Mac, PKey};
 
 use crate::config::InterfaceConfig;
@@ -19,6 +19,39 @@ use mtu::MtuPolicy;
 
 /// Starts the alias of every TAP of ours, which marks it as one that may be adopted.
 const ALIAS_MARK: &str = "ipoibd";
+
+/// The configured name in an alias finds a TAP that has been renamed since.
+fn alias_start(name: &str) -> String {
+    format!("{ALIAS_MARK} ({name})")
+}
+
+/// Opens the TAP of an earlier run, or else a new one. Says whether it is an earlier run's.
+fn open_tap(
+    config: &InterfaceConfig,
+    port: Option<Guid>,
+    netlink: &Netlink,
+) -> anyhow::Result<(Tap, bool)> {
+    let has_alias = |link: &Link, start: &str| {
+        link.kind == LinkKind::Tun
+            && link.alias.as_ref().is_some_and(|alias| alias.starts_with(start))
+    };
+    if let Some(link) = netlink.link_by_name(&config.name)? {
+        let has_our_mac = port.is_some_and(|guid| link.mac == macs::own(guid, config.pkey));
+        if !(has_alias(&link, ALIAS_MARK) || has_our_mac) {
+            let cause =
+                format!("the name {} is in use by an interface that is not ours", link.name);
+            return Err(Diagnosis::new(cause, "choose another with --name").into());
+        }
+        return Ok((Tap::open(&config.name, config.offload)?, true));
+    }
+    let mut renamed =
+        netlink.links()?.into_iter().filter(|link| has_alias(link, &alias_start(&config.name)));
+    // One that cannot be opened belongs to a daemon that still runs.
+    match renamed.find_map(|link| Tap::open(&link.name, config.offload).ok()) {
+        Some(tap) => Ok((tap, true)),
+        None => Ok((Tap::open(&config.name, config.offload)?, false)),
+    }
+}
 
 /// Removes a persistent TAP that nobody has open.
 pub fn discard(name: &str) {
@@ -54,24 +87,15 @@ impl HostSide {
         port: Option<Guid>,
         netlink: &Netlink,
     ) -> anyhow::Result<Self> {
-        let existing = netlink.link_by_name(&config.name)?;
-        if let Some(link) = &existing {
-            let is_marked = link.alias.as_ref().is_some_and(|alias| alias.starts_with(ALIAS_MARK));
-            let has_our_mac = port.is_some_and(|guid| link.mac == macs::own(guid, config.pkey));
-            if link.kind != LinkKind::Tun || !(is_marked || has_our_mac) {
-                let cause =
-                    format!("the name {} is in use by an interface that is not ours", link.name);
-                return Err(Diagnosis::new(cause, "choose another with --name").into());
-            }
-        }
-        let tap = Arc::new(Tap::open(&config.name, config.offload)?);
+        let (tap, adopted) = open_tap(config, port, netlink)?;
+        let tap = Arc::new(tap);
         let index =
-            netlink.link_by_name(&config.name)?.context("the new interface has gone")?.index;
-        if existing.is_none() {
+            netlink.link_by_name(&tap.name()?)?.context("the new interface has gone")?.index;
+        if !adopted {
             // Until the port is known, any MAC of our kind will do.
             let guid = port.unwrap_or_else(|| Guid(fastrand::u64(..)));
             netlink.set_mac(index, macs::own(guid, config.pkey))?;
-            netlink.set_alias(index, ALIAS_MARK)?;
+            netlink.set_alias(index, &alias_start(&config.name))?;
             netlink.set_mtu(index, MtuPolicy::initial(config.mtu))?;
         }
         netlink.set_gso_max_segs(index, datapath::MAX_SEGMENTS as u32)?;
@@ -86,7 +110,7 @@ impl HostSide {
             mtu: MtuPolicy::new(config.mtu, view.link.mtu),
             view,
             departure: None,
-            adopted: existing.is_some(),
+            adopted,
             identity: None,
             needs_ipv6: true,
             needs_link_local: true,
@@ -143,15 +167,22 @@ impl HostSide {
     /// Gives the interface its port's MAC, unless an administrator or a bond has chosen another.
     pub fn take_mac(&mut self, mac: Mac, netlink: &Netlink) -> netlink::Result<()> {
         let link = &self.view.link;
-        if link.mac != mac && macs::is_own_kind(link.mac) && link.master.is_none() {
+        if link.mac != mac && macs::is_own_kind(link.mac) && self.view.masters.is_empty() {
             netlink.set_mac(link.index, mac)?;
             self.view.link.mac = mac;
         }
         Ok(())
     }
 
-    pub fn describe(&self, port: &PortName, pkey: PKey, netlink: &Netlink) -> netlink::Result<()> {
-        netlink.set_alias(self.index(), &format!("{ALIAS_MARK} on {port}, partition {pkey}"))
+    pub fn describe(
+        &self,
+        name: &str,
+        port: &PortName,
+        pkey: PKey,
+        netlink: &Netlink,
+    ) -> netlink::Result<()> {
+        let alias = format!("{} on {port}, partition {pkey}", alias_start(name));
+        netlink.set_alias(self.index(), &alias)
     }
 
     pub fn set_speed(&mut self, mbps: u32) {
@@ -178,7 +209,7 @@ impl HostSide {
         mut addresses: impl Iterator<Item = Cidr>,
         netlink: &Netlink,
     ) -> netlink::Result<()> {
-        if self.view.link.master.is_some() {
+        if !self.view.masters.is_empty() {
             return Ok(());
         }
         addresses.try_for_each(|address| netlink.add_address(self.index(), address))

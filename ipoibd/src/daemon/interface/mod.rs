@@ -249,9 +249,8 @@ impl Interface {
         self.check(outcome);
     }
 
-    /// Whether the TAP is still here under its configured name, where a successor would look.
     pub fn has_its_tap(&self) -> bool {
-        self.host.departure.is_none() && self.name() == self.config.name
+        self.host.departure.is_none()
     }
 
     /// Its present name, which an administrator may have changed.

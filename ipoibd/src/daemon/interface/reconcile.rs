@@ -6,6 +6,7 @@ use std::time::Instant;
 use datapath::{ClientId, Command, Link, macs};
 use fabric::{Keys, PortState};
 use mcast_core::AttachState;
+use netlink::{HostView, LinkKind};
 use wire::LinkAddr;
 use wire::ipoib::{self, Partition};
 
@@ -17,15 +18,14 @@ use crate::daemon::{Environment, Port};
 use crate::diagnosis::{self, Diagnosis};
 
 /// The configured partition, or else the one at index 0. The table of a port that is not active
-/// is only a default, so it does not displace a `current` partition.
+/// is only a default, so the `current` partition stands meanwhile.
 pub fn wanted_partition(
     config: &InterfaceConfig,
     current: Option<Partition>,
     port: &Port,
 ) -> Option<Partition> {
     let at_index_0 = || {
-        let info =
-            port.info().filter(|info| current.is_none() || info.state == PortState::Active)?;
+        let info = port.info().filter(|info| info.state == PortState::Active)?;
         info.pkeys.first().copied().filter(|pkey| pkey.is_valid())
     };
     config.pkey.or_else(at_index_0).map(Partition::new).or(current)
@@ -106,10 +106,9 @@ impl Interface {
     ) {
         let netlink = &environment.netlink;
         let outcome = tenancy.sharing.look(now, &Default::default(), netlink);
-        self.check(
-            outcome
-                .and_then(|()| self.host.describe(&port.name, tenancy.partition.pkey(), netlink)),
-        );
+        self.check(outcome.and_then(|()| {
+            self.host.describe(&self.config.name, &port.name, tenancy.partition.pkey(), netlink)
+        }));
         self.tenancy = Some(tenancy);
         self.link_version += 1;
         (self.host_changed, self.wanted_groups_changed) = (true, true);
@@ -179,7 +178,7 @@ impl Interface {
             is_router: view.host().ipv6.is_some_and(|ipv6| ipv6.forwarding),
             is_bridged: view.is_bridged(),
             is_standby: view.is_standby(),
-            dhcp_identity: dhcp_identity(&self.config.dhcp_client_id, identity),
+            dhcp_identity: dhcp_identity(&self.config.dhcp_client_id, identity, view),
         };
         if self.forwarding.host.as_ref() != Some(&host) {
             self.send(Command::SetHost(host.clone()));
@@ -236,10 +235,17 @@ impl Interface {
     }
 }
 
-fn dhcp_identity(configured: &DhcpClientId, identity: Identity) -> datapath::Identity {
+fn dhcp_identity(
+    configured: &DhcpClientId,
+    identity: Identity,
+    view: &HostView,
+) -> datapath::Identity {
+    let is_bonded = view.masters.iter().any(|master| master.kind == LinkKind::Bond);
     let id = match (configured, identity) {
         (DhcpClientId::Client, _) => None,
         (DhcpClientId::Literal(bytes), _) => ClientId::new(bytes),
+        // A bond must be one client, whichever port it speaks through.
+        _ if is_bonded => Some(ClientId::of_mac(view.host_mac())),
         (_, Identity::BesideKernel(_, mac)) => Some(ClientId::of_mac(mac)),
         (DhcpClientId::Default, Identity::Port(guid)) => Some(ClientId::mellanox(guid)),
         (DhcpClientId::Guid, Identity::Port(guid)) => Some(ClientId::of_guid(guid)),

@@ -98,7 +98,7 @@ test_subnet_prefix_changes() {
     on 3 sysctl -qw net.ipv4.conf.ib0.arp_accept=1
     sm_option 0 'subnet_prefix 0xfec0000000000007'
     sm_restart 0
-    wait_for 60 status_is 2 gid ^fec0:0:0:7:
+    wait_for 60 status_is 2 gid ^fec0::7:
     wait_for 30 kernel_knows_new_gid "${QUIET_ADDRESSES[0]}"
     wait_reaches 1 10.0.0.2
     recovered
@@ -106,10 +106,10 @@ test_subnet_prefix_changes() {
 
 # --- Partitions ---
 
-# blue FLAGS I...: partition 0x8001 has these ports.
+# blue FLAGS I...: partition 0x8001 has these ports, and vib0, or the SA would hide its groups there.
 blue() {
     local i members=
-    for i in "${@:2}"; do members+="${members:+,}$(port_guid "$i")=full"; done
+    for i in 0 "${@:2}"; do members+="${members:+,}$(port_guid "$i")=full"; done
     partitions "Blue=0x0001,ipoib$1:$members;"
 }
 

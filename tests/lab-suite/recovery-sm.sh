@@ -80,6 +80,8 @@ test_failover_with_no_event_at_all() {
     stat_exceeds 2 '.ports[0].sa.timeouts' 0
 }
 
+is_in_no_group() { local groups; groups=$(memberships 2) && [[ ! $groups ]]; }
+
 test_silent_sa_after_reregister() {
     pair_under_pings
     local before
@@ -90,7 +92,7 @@ test_silent_sa_after_reregister() {
     wait_reregister 0
     # Ten seconds of them.
     wait_replies 1 100
-    sa_lacks 2 "$BROADCAST"
+    wait_for 30 is_in_no_group
     same "$(attachments 2)" "$before"
     drop_sa 1 tx 0
     drop_sa 2 tx 0

@@ -52,8 +52,9 @@ attachments() {
 }
 
 # memberships I: "MGID MLID Q_KEY MTU SL" for each group of which the port is a full member.
+# It asks from vib0, since saquery's own choice may be a port that the test has impaired.
 memberships() {
-    saquery -t 500 --smkey 1 MCMR --gid "$(port_gid "$1")" 2>/dev/null | awk -F '[.]+' '
+    saquery -C vib0 -t 500 --smkey 1 MCMR --gid "$(port_gid "$1")" 2>/dev/null | awk -F '[.]+' '
         { sub(/^[ \t]+/, ""); field[$1] = tolower($2) }
         $1 == "JoinState" && $2 ~ /[13579bdf]$/ {
             print field["MGID"], field["mlid"], field["qkey"], field["mtu"], field["SL"]

@@ -178,7 +178,7 @@ test_index_0_changes() {
     sm_sweep 0
     wait_for 60 is_in_partition 8001
     recovered
-    same "$(status 2 pkey)" 0x8001
+    same "$(status 2 pkey)" $((0x8001))
     nothing_reaches_the_kernel "$(kernel_received)"
 
     partitions

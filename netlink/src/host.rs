@@ -14,6 +14,8 @@ pub struct HostView {
     pub link: Link,
     /// Its master, that one's master, and so on.
     pub masters: Vec<Link>,
+    /// The macvlans and ipvlans that the host itself has on any of those.
+    pub children: Vec<u32>,
     /// The addresses of the interface and of all its masters.
     pub addresses: Vec<Address>,
 }
@@ -34,9 +36,10 @@ impl HostView {
         self.host().index
     }
 
-    /// The indices of the interface and its masters, for [`Netlink::groups`].
+    /// The indices of the interface, its masters and their children, for [`Netlink::groups`].
+    /// keepalived hides the reports of its macvlans, so only their lists show their groups.
     pub fn indices(&self) -> Vec<u32> {
-        self.chain().map(|link| link.index).collect()
+        self.chain().map(|link| link.index).chain(self.children.iter().copied()).collect()
     }
 
     /// The bridge's port, which is the interface or a bond above it.
@@ -64,7 +67,8 @@ impl Netlink {
     /// The interface and what is above it; `None` if it is gone.
     pub fn host_view(&self, index: u32) -> Result<Option<HostView>> {
         let Some(link) = self.link_by_index(index)? else { return Ok(None) };
-        let mut view = HostView { link, masters: Vec::new(), addresses: Vec::new() };
+        let mut view =
+            HostView { link, masters: Vec::new(), children: Vec::new(), addresses: Vec::new() };
         while view.masters.len() < MAX_MASTERS
             && let Some(master) = view.host().master
             && let Some(master) = self.link_by_index(master)?
@@ -73,9 +77,12 @@ impl Netlink {
         {
             view.masters.push(master);
         }
-        for index in view.indices() {
+        let chain = view.indices();
+        for &index in &chain {
             view.addresses.extend(self.addresses(index)?);
         }
+        let is_child = |link: &Link| link.parent.is_some_and(|parent| chain.contains(&parent));
+        view.children = self.links()?.into_iter().filter(is_child).map(|link| link.index).collect();
         Ok(Some(view))
     }
 }

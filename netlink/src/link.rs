@@ -64,6 +64,9 @@ pub struct Link {
     pub kind: LinkKind,
     /// The index of the interface that it is enslaved to.
     pub master: Option<u32>,
+    /// For a macvlan or an ipvlan, the index of the interface that it rides on, if that is in
+    /// this namespace.
+    pub parent: Option<u32>,
     /// A bond's slave that is not the one in use.
     pub standby: bool,
     /// A bridge's port that gets all multicast, whatever the bridge has snooped.
@@ -173,6 +176,9 @@ impl Link {
         let info = attributes.nested(libc::IFLA_LINKINFO);
         let master_kind = LinkKind::named(info.text(libc::IFLA_INFO_SLAVE_KIND));
         let as_slave = info.nested(libc::IFLA_INFO_SLAVE_DATA);
+        let kind = info.text(libc::IFLA_INFO_KIND);
+        let rides_here = matches!(kind.as_deref(), Some("macvlan" | "ipvlan"))
+            && attributes.bytes(libc::IFLA_LINK_NETNSID).is_none();
         Some(Self {
             index: header.index,
             name: attributes.text(libc::IFLA_IFNAME)?,
@@ -181,8 +187,9 @@ impl Link {
             up: header.has_flag(libc::IFF_UP),
             carrier: header.has_flag(libc::IFF_LOWER_UP),
             alias: attributes.text(libc::IFLA_IFALIAS),
-            kind: LinkKind::named(info.text(libc::IFLA_INFO_KIND)),
+            kind: LinkKind::named(kind),
             master: attributes.get(libc::IFLA_MASTER),
+            parent: attributes.get(libc::IFLA_LINK).filter(|_| rides_here),
             standby: master_kind == LinkKind::Bond
                 && as_slave.get(IFLA_BOND_SLAVE_STATE) == Some(BOND_STATE_BACKUP),
             multicast_router: master_kind == LinkKind::Bridge

@@ -94,7 +94,7 @@ END
     reload <<<"$steady"$'\n'"$(interface one vib3 0x8002 10.2.0.4)"
     wait_row one 'up vib3 1 0x8002 '
     same "$(ip -n host2 -o link show one | cut -d: -f1) $(row absent)" "$others "
-    contains "$(ip -n host2 link show one)" 'alias ipoibd on vib3 port 1, partition 0x8002$'
+    contains "$(ip -n host2 link show one)" 'alias ipoibd \(one\) on vib3 port 1, partition 0x8002$'
     wait_reaches 1 10.2.0.4
     wait_for 30 sa_lacks 2 ff12:401b:8001::ffff:ffff
 
@@ -167,7 +167,7 @@ test_an_interface_like_any_other() {
     # The port's rate, and not the broadcast group's 10 Gb/s.
     contains "$(port_attr 2 rate)" '^40 Gb'
     contains "$(on 2 ethtool ipoib0)" 'Speed: 40000Mb/s'
-    contains "$(ip -n host2 link show ipoib0)" 'alias ipoibd on vib2 port 1, partition 0xffff$'
+    contains "$(ip -n host2 link show ipoib0)" 'alias ipoibd \(ipoib0\) on vib2 port 1, partition 0xffff$'
     # Started as root, each thread keeps CAP_NET_ADMIN, CAP_NET_RAW and CAP_IPC_LOCK alone.
     same "$(awk '/^(Cap|NoNewPrivs)/ && $2 !~ /^0+$/ { print $1 $2 }' "/proc/${daemons[2]}/task/"*/status |
         sort -u)" "$(printf 'Cap%s:0000000000007000\n' Bnd Eff Prm)"$'\nNoNewPrivs:1'
@@ -181,6 +181,13 @@ test_an_interface_like_any_other() {
     wait_row fabric0 'up .* 02:00:00:00:00:42 '
     carries_traffic
     tcp_is_exact 1 2 10.0.0.2 1
+
+    # A new start finds the interface under its new name, and leaves it its new MAC.
+    ipoibd_stop 2 KILL
+    ipoibd_up 2
+    wait_row fabric0 'up .* 02:00:00:00:00:42 '
+    fails ip -n host2 link show ipoib0
+    carries_traffic
 
     ip -n host2 link set fabric0 netns host20
     says 'moved to another network namespace'

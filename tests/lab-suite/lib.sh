@@ -154,13 +154,16 @@ listen() {
 stop_listening() { change_groups delete "$1" "$(interface_of "$1")" "${@:2}"; }
 
 # change_groups add|delete I INTERFACE GROUP...
-# An IPv6 group needs a socket: with `autojoin`, Linux answers pings from the group's own address.
+# An IPv6 group that is to be pinged needs a socket: with `autojoin`, Linux would answer from the
+# group's own address. Solicited-node groups are never pinged.
 change_groups() {
     local group holder lines=''
     for group in "${@:4}"; do
         holder=$SCRATCH/holder-$2-$group
         if [[ $group != *:* ]]; then
             lines+="address $1 $group/32 dev $3 autojoin"$'\n'
+        elif [[ $group == ff02::1:ff* ]]; then
+            lines+="address $1 $group/128 dev $3 autojoin"$'\n'
         elif [[ $1 == add ]]; then
             ip netns exec "host$2" socat -u "UDP6-RECV:9,reuseaddr,ipv6-join-group=[$group]:$3" /dev/null &
             echo $! >"$holder"

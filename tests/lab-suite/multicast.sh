@@ -31,7 +31,8 @@ test_host_groups() {
     stop_listening 2 ff08::1:3
     wait_for 30 has_left 2 $IPV6::1:3
 
-    on 2 socat -u UDP4-RECV:5000,ip-add-source-membership=232.1.2.3:10.0.0.2:10.0.0.1 - >"$SCRATCH/heard" &
+    # IP_ADD_SOURCE_MEMBERSHIP: the group 232.1.2.3, on 10.0.0.2, from 10.0.0.1.
+    on 2 socat -u UDP4-RECV:5000,setsockopt-listen=0:39:xe80102030a0000020a000001 - >"$SCRATCH/heard" &
     wait_for 30 hears_source
 
     ip -n host2 address add fd00::22/64 dev ipoib0

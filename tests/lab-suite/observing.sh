@@ -1,6 +1,9 @@
 # shellcheck shell=bash disable=SC2119
 # `capture`, `neighbours` and the metrics tell what the kernel peer and the adapter know to be true.
 
+# shellcheck source=tests/lab-suite/tools.bash
+source "${BASH_SOURCE[0]%/*}/tools.bash"
+
 PEER_GID=fe80::14:5a1:b2c3:11
 OUR_GID=fe80::14:5a1:b2c3:21
 
@@ -89,6 +92,7 @@ test_metrics() {
     at_least 2 joins_total joined
     at_least 1 paths_total found
     at_least 3 sa_latency_seconds_count
+    promtool check metrics <"$SCRATCH/metrics"
 
     cable_pull 2
     wait_for 30 up_is 0

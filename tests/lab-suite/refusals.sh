@@ -77,7 +77,7 @@ test_a_second_daemon_and_malformed_packets() {
     send_raw 0806 000108000604000102000000000a0a0000010000000000000a000002 # Ethernet's ARP
     send_raw 0800 4500 # IPv4, cut off
     send_raw 86dd 60000000 # IPv6, cut off
-    send_raw 88b5 00112233 # neither IP nor ARP
+    send_raw 8035 00112233 # RARP, which the kernel sends and we do not carry
     wait_for 30 drops_reach $((before + 5))
     wait_reaches 1 10.0.0.2
 }

@@ -31,6 +31,8 @@ named! {
         RxBytes = "rx_bytes",
         /// Super-packets that were made of datagrams.
         RxSuperPackets = "rx_super_packets",
+        /// TCP acknowledgements left out, because the next in their batch said more.
+        RxAcksSuperseded = "rx_acks_superseded",
         /// Frames delivered with a placeholder for their sender's MAC.
         RxUnknownSender = "rx_unknown_sender",
         /// Peers forgotten to make room.

@@ -7,6 +7,7 @@
 
 mod counters;
 mod limits;
+mod linger;
 pub mod macs;
 mod messages;
 mod node;

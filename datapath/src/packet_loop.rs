@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use crate::limits::{FRAME_BYTES, RING_SIZES};
+use crate::linger::{Linger, Work};
 use crate::node::{Node, Reporter};
 use crate::thread::Mailbox;
 use crate::{Command, Counter, DropReason, Offloads, Report, Tap};
@@ -49,7 +50,7 @@ pub struct PacketLoop {
     notification: Notification,
     coalescer: Coalescer,
     mailbox: Mailbox,
-    busy_poll: Duration,
+    linger: Linger,
 }
 
 impl PacketLoop {
@@ -62,13 +63,12 @@ impl PacketLoop {
             tap_state: TapState::Open,
             notification: Notification::Unarmed,
             mailbox,
-            busy_poll,
+            linger: Linger::new(busy_poll),
         }
     }
 
     pub fn run(mut self) {
-        let mut last_work = Instant::now();
-        let mut just_woke = false;
+        let mut was_idle = false;
         loop {
             self.mailbox.beat();
             let now = Instant::now();
@@ -84,11 +84,12 @@ impl PacketLoop {
             if now >= self.node.next_upkeep() {
                 self.node.keep_up(self.queue_pair.as_deref_mut());
             }
-            let outcome = self.turn(std::mem::take(&mut just_woke)).and_then(|worked| {
-                if worked {
-                    last_work = now;
-                } else if now - last_work >= self.busy_poll {
-                    just_woke = self.rest(now)?;
+            let outcome = self.turn(now, was_idle).and_then(|is_idle| {
+                was_idle = is_idle;
+                if is_idle && self.linger.stays_awake(now) {
+                    std::thread::yield_now();
+                } else if is_idle {
+                    self.rest(now)?;
                 }
                 Ok(())
             });
@@ -98,20 +99,27 @@ impl PacketLoop {
         }
     }
 
-    /// Forwards one batch in each direction. Returns whether there was anything to do.
-    fn turn(&mut self, just_woke: bool) -> fabric::Result<bool> {
-        let Some(queue_pair) = &mut self.queue_pair else { return Ok(false) };
-        let completions = queue_pair.poll(|batch| self.node.deliver(batch, &mut self.coalescer))?;
+    /// Forwards one batch in each direction. Returns whether that has left nothing to do.
+    fn turn(&mut self, now: Instant, was_idle: bool) -> fabric::Result<bool> {
+        let Some(queue_pair) = &mut self.queue_pair else { return Ok(true) };
+        let completions = queue_pair.poll(|batch| {
+            self.node.deliver(batch, &mut self.coalescer);
+            self.linger.worked(now, Work::Received, batch.completions().len());
+        })?;
+        if completions > 0 && self.notification == Notification::Armed {
+            self.notification = Notification::Fired;
+        }
+        let is_drained = completions < RING_SIZES.poll_batch;
         if queue_pair.is_damaged() {
             // Flushed requests are drained first, so that each is counted.
-            if completions < RING_SIZES.poll_batch {
+            if is_drained {
                 self.node.counters()[Counter::QpRepairs] += u64::from(queue_pair.repair()?);
             }
-            return Ok(true);
+            return Ok(false);
         }
-        // The first frame after a sleep is usually alone; it does not wait for a second read.
-        let frames = self.transmit(if just_woke { 1 } else { READ_BATCH });
-        Ok(completions + frames > 0)
+        // The first frame after a pause is usually alone; it does not wait for a second read.
+        let frames = self.transmit(if was_idle && completions == 0 { 1 } else { READ_BATCH });
+        Ok(is_drained && frames == 0)
     }
 
     /// Reads up to `limit` frames straight into registered memory, and posts their datagrams.
@@ -141,25 +149,26 @@ impl PacketLoop {
             }
             frames += 1;
         }
+        if frames > 0 {
+            self.linger.worked(self.node.now, Work::Sent, queue_pair.staged());
+        }
         queue_pair.flush();
         frames
     }
 
-    /// Takes the next step towards sleep. Returns whether it slept.
-    fn rest(&mut self, now: Instant) -> fabric::Result<bool> {
+    /// Takes the next step towards sleep.
+    fn rest(&mut self, now: Instant) -> fabric::Result<()> {
         if let Some(queue_pair) = &mut self.queue_pair
             && self.notification != Notification::Armed
         {
             if self.notification == Notification::Fired {
                 queue_pair.acknowledge()?;
             }
-            queue_pair.arm()?;
             self.notification = Notification::Armed;
             // Arming covers only later completions, so there must be another turn first.
-            return Ok(false);
+            return queue_pair.arm();
         }
-        self.sleep(self.node.next_upkeep().saturating_duration_since(now))?;
-        Ok(true)
+        self.sleep(self.node.next_upkeep().saturating_duration_since(now))
     }
 
     fn sleep(&mut self, at_most: Duration) -> fabric::Result<()> {

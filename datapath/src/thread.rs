@@ -19,7 +19,7 @@ use crate::{Command, Report, Tap};
 pub struct Tuning {
     /// The only processor that it may run on.
     pub cpu: Option<usize>,
-    /// How long it keeps looking for work before it sleeps.
+    /// The longest that it stays awake for a packet that it expects.
     pub busy_poll: Duration,
 }
 

@@ -82,7 +82,7 @@ pub struct DemoArgs {
     #[arg(long, value_name = "P", value_parser = value::namespace_prefix)]
     pub prefix: Option<String>,
     /// The broadcast group's MTU
-    #[arg(long, value_name = "BYTES", default_value = "4096")]
+    #[arg(long, value_name = "BYTES", default_value = "2048")]
     #[arg(value_parser = PossibleValuesParser::new(["2048", "4096"])
         .try_map(|bytes| value::ib_mtu(&bytes)))]
     pub ib_mtu: Mtu,

@@ -86,7 +86,7 @@ fn the_tour_shows_every_step() {
     let output = succeed("ipoibd demo");
     for (text, times) in [
         ("hosts on the software fabric", 1),
-        ("IP MTU 4092", 1),
+        ("IP MTU 2044", 1),
         ("20 of 20 received", 6),
         ("Gbit/s", 2),
         ("ff12:401b:ffff::f4d:1", 1),

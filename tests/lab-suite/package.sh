@@ -52,7 +52,7 @@ installing_starts_nothing() {
     [[ $(property ipoibd UnitFileState) == disabled ]] || fail "the service is enabled"
     # The guest has no udev, so do what the rule says.
     local owner
-    owner=$(sed -n 's/.*OWNER="\(.*\)"/\1/p' /usr/lib/udev/rules.d/70-ipoibd.rules)
+    owner=$(sed -n 's/.*OWNER="\([^"]*\)".*/\1/p' /usr/lib/udev/rules.d/70-ipoibd.rules)
     chown "$owner" /dev/infiniband/umad*
 }
 

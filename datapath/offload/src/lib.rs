@@ -13,7 +13,7 @@ mod headers;
 mod segment;
 mod vnet;
 
-pub use coalesce::{Coalescer, MAX_RUN, Run};
+pub use coalesce::{Coalescer, MAX_RUN, Run, supersedes};
 pub use segment::Segmenter;
 pub use vnet::{VnetHeader, finish_checksum};
 

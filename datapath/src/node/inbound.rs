@@ -92,8 +92,12 @@ impl Node {
             });
             self.count(fate);
         }
-        for run in coalescer.runs() {
-            if let Err(reason) = self.deliver_run(batch, &run) {
+        let mut runs = coalescer.runs().peekable();
+        while let Some(run) = runs.next() {
+            let packet = |run: &Run<'_>| &batch.bytes(run.first())[PACKET_START..];
+            if runs.peek().is_some_and(|next| offload::supersedes(packet(next), packet(&run))) {
+                self.counters()[Counter::RxAcksSuperseded] += 1;
+            } else if let Err(reason) = self.deliver_run(batch, &run) {
                 self.counters()[reason] += run.packets() as u64;
             }
         }

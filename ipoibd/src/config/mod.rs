@@ -60,7 +60,7 @@ pub struct InterfaceConfig {
     pub shared: bool,
     pub cpu: Option<usize>,
     pub dhcp_client_id: DhcpClientId,
-    /// How long the packet thread keeps polling before it sleeps.
+    /// The longest that the packet thread stays awake for a packet that it expects.
     pub busy_poll: Duration,
 }
 
@@ -79,7 +79,7 @@ impl Default for InterfaceConfig {
             shared: false,
             cpu: None,
             dhcp_client_id: DhcpClientId::Default,
-            busy_poll: Duration::ZERO,
+            busy_poll: Duration::from_micros(100),
         }
     }
 }

@@ -72,8 +72,8 @@ struct InterfaceFlags {
     #[arg(long, value_name = "ID", default_value = "default")]
     #[arg(value_parser = value::dhcp_client_id)]
     dhcp_client_id: DhcpClientId,
-    /// Keep polling for this long after a packet, trading CPU for latency
-    #[arg(long, value_name = "MICROSECONDS", default_value = "0")]
+    /// Stay awake for up to this long when a reply is expected; 0 to sleep at once
+    #[arg(long, value_name = "MICROSECONDS", default_value = "100")]
     #[arg(value_parser = value::busy_poll)]
     busy_poll: Duration,
 }

@@ -41,8 +41,9 @@ use port::{Owner, Port};
 
 /// The pace of all that is polled: an absent adapter, an old kernel's groups, the threads' pulse.
 const TICK: Duration = Duration::from_millis(250);
-/// How long a stop waits for the SA to confirm its leaves.
+/// How long a stop waits for the SA to confirm its next leave, and all of them.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_STOP: Duration = Duration::from_secs(30);
 /// Inputs taken before settling, so that a burst is handled as one change.
 const INPUT_BATCH: usize = 256;
 /// Calls that may wait for the control plane. Each client has one at most.
@@ -74,7 +75,7 @@ struct Daemon {
     next_interface: InterfaceId,
     clients: Clients,
     next_tick: Instant,
-    stop_by: Option<Instant>,
+    stopping_since: Option<Instant>,
 }
 
 impl Daemon {
@@ -98,7 +99,7 @@ impl Daemon {
             next_interface: InterfaceId(0),
             clients: Clients::default(),
             next_tick: Instant::now(),
-            stop_by: None,
+            stopping_since: None,
         };
         for interface in daemon.config.interfaces.clone() {
             daemon.add_interface(interface)?;
@@ -116,18 +117,25 @@ impl Daemon {
                 on_tick(&self);
             }
             self.settle(now);
-            let has_left = || self.ports.values().all(|port| port.engine.is_idle());
-            if self.stop_by.is_some_and(|deadline| now >= deadline || has_left()) {
+            if self.may_stop(now) {
                 break;
             }
             let timeouts = self.ports.values().filter_map(|port| port.engine.poll_timeout());
             let wake = timeouts.fold(self.next_tick, Instant::min);
             tokio::select! {
                 Some(input) = self.inputs.recv() => self.handle_inputs(input),
-                Some(call) = calls.recv(), if self.stop_by.is_none() => self.answer(call),
+                Some(call) = calls.recv(), if self.stopping_since.is_none() => self.answer(call),
                 () = tokio::time::sleep_until(wake.into()) => {}
             }
         }
+    }
+
+    fn may_stop(&self, now: Instant) -> bool {
+        let Some(since) = self.stopping_since else { return false };
+        let is_done = |port: &Port| {
+            port.engine.is_idle() || now - port.last_reply.max(since) >= LEAVE_PATIENCE
+        };
+        now - since >= LONGEST_STOP || self.ports.values().all(is_done)
     }
 
     fn handle_inputs(&mut self, first: Input) {
@@ -152,10 +160,10 @@ impl Daemon {
                     }
                 }
             }
-            Input::Reload(config) if self.stop_by.is_none() => self.reload(now, *config),
+            Input::Reload(config) if self.stopping_since.is_none() => self.reload(now, *config),
             Input::Reload(_) => {}
             Input::Stop => {
-                self.stop_by.get_or_insert(now + LEAVE_PATIENCE);
+                self.stopping_since.get_or_insert(now);
                 for id in self.interfaces.keys().copied().collect::<Vec<_>>() {
                     let persist = self.interfaces[&id].config.persist;
                     self.remove_interface(now, id, persist);

@@ -63,6 +63,8 @@ pub struct Port {
     inquiries: HashMap<PKey, Inquiry>,
     pub captures: Vec<CaptureSink>,
     pub tallies: Tallies,
+    /// When the SA last answered for itself, rather than the kernel of a port that has none.
+    pub last_reply: Instant,
     log_limit: LogLimit,
 }
 
@@ -78,6 +80,7 @@ impl Port {
             inquiries: HashMap::new(),
             captures: Vec::new(),
             tallies: Tallies::default(),
+            last_reply: now,
             log_limit: LogLimit::default(),
         }
     }
@@ -198,7 +201,11 @@ impl Port {
             let (lid, sm_lid) = (adapter.info.lid, adapter.info.sm_lid);
             self.capture(Direction::In, receipt.from, lid, &receipt.message);
             if receipt.from != sm_lid || !self.take_inquiry_reply(&receipt) {
+                let answered = self.engine.stats().latency.count;
                 self.engine.handle_mad(now, receipt.from, &receipt.message);
+                if self.engine.stats().latency.count > answered {
+                    self.last_reply = now;
+                }
             }
         }
         Ok(())

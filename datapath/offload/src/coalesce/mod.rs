@@ -1,5 +1,6 @@
 //! Merges received packets into GSO packets, so that the host's stack runs once for many.
 
+mod acks;
 mod rules;
 
 use std::ops::Range;
@@ -8,6 +9,7 @@ use crate::VnetHeader;
 use crate::headers::{Layout, Transport, put16, tcp};
 use crate::segment::gso_type;
 use crate::vnet::ETHERNET_LEN;
+pub use acks::supersedes;
 use rules::{Candidate, Flow};
 
 /// The most packets in one run: the kernel's limit for UDP.

@@ -16,7 +16,7 @@ const DHCP_PORTS: [u16; 2] = [67, 68];
 /// A TCP or UDP packet with no IP options.
 pub struct Candidate<'a> {
     packet: &'a [u8],
-    layout: Layout,
+    pub layout: Layout,
     ip_length: usize,
 }
 
@@ -70,7 +70,7 @@ impl<'a> Candidate<'a> {
         sum.checksum() == 0
     }
 
-    fn segment(&self) -> &'a [u8] {
+    pub fn segment(&self) -> &'a [u8] {
         &self.packet[self.layout.transport_start..]
     }
 

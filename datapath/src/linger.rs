@@ -1,0 +1,131 @@
+//! Whether to stay awake after a packet.
+//!
+//! Waking a thread, and the idle core beneath it, can take longer than all else in a round trip.
+//! So the thread lingers, but only where that has lately paid: after a request, say, and not
+//! after its reply. It yields all the while, and stops lingering on a core that others want.
+
+use std::time::{Duration, Instant};
+
+/// A turn that comes this late has lost the core to a busy process, which a sleeper would have
+/// preempted.
+const CROWDED_OUT: Duration = Duration::from_millis(2);
+const CROWDED_FOR: Duration = Duration::from_secs(1);
+
+/// A turn of more datagrams than this is bulk traffic, which gains more from the batches that
+/// build up during a sleep.
+const LONE: usize = 4;
+const BULK_FOR: Duration = Duration::from_millis(2);
+
+/// What the last packet did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Work {
+    Sent,
+    Received,
+}
+
+#[derive(Debug)]
+pub struct Linger {
+    limit: Duration,
+    last: Work,
+    /// The first turn that found nothing to do since.
+    idle_since: Option<Instant>,
+    last_yield: Option<Instant>,
+    /// For each kind of work, whether the next came within the limit last time.
+    pays: [bool; 2],
+    abstains_until: Option<Instant>,
+}
+
+impl Linger {
+    pub fn new(limit: Duration) -> Self {
+        Self {
+            limit,
+            last: Work::Sent,
+            idle_since: None,
+            last_yield: None,
+            pays: [false; 2],
+            abstains_until: None,
+        }
+    }
+
+    #[inline]
+    pub fn worked(&mut self, now: Instant, work: Work, datagrams: usize) {
+        self.notice_crowding(now);
+        if datagrams > LONE {
+            self.abstains_until = self.abstains_until.max(Some(now + BULK_FOR));
+        }
+        if let Some(since) = self.idle_since.take() {
+            self.pays[self.last as usize] = now - since < self.limit;
+        }
+        self.last = work;
+    }
+
+    /// After a turn with nothing to do: whether to yield and look again, rather than sleep.
+    #[inline]
+    pub fn stays_awake(&mut self, now: Instant) -> bool {
+        self.notice_crowding(now);
+        // Whoever a delivery has woken may be waiting for this very core.
+        let hands_over = self.last == Work::Received && self.idle_since.is_none();
+        let idle = now - *self.idle_since.get_or_insert(now);
+        let stays = (hands_over || self.pays[self.last as usize])
+            && idle < self.limit
+            && self.abstains_until.is_none_or(|until| now >= until);
+        self.last_yield = stays.then_some(now);
+        stays
+    }
+
+    fn notice_crowding(&mut self, now: Instant) {
+        if self.last_yield.take().is_some_and(|yielded| now - yielded >= CROWDED_OUT) {
+            self.abstains_until = Some(now + CROWDED_FOR);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_micros(200);
+
+    /// Does `work` and waits for `pause`. Returns whether it lingered beyond one yield.
+    fn step(linger: &mut Linger, now: &mut Instant, work: Work, pause: Duration) -> bool {
+        linger.worked(*now, work, 1);
+        let stays = linger.stays_awake(*now) && linger.stays_awake(*now);
+        *now += pause;
+        stays
+    }
+
+    #[test]
+    fn it_learns_to_wait_for_a_reply_and_not_for_the_next_request() {
+        let (mut linger, mut now) = (Linger::new(LIMIT), Instant::now());
+        let mut ping = || {
+            let after_request = step(&mut linger, &mut now, Work::Sent, LIMIT / 2);
+            [after_request, step(&mut linger, &mut now, Work::Received, 5 * LIMIT)]
+        };
+        assert_eq!([ping(), ping(), ping()], [[false, false], [true, false], [true, false]]);
+    }
+
+    #[test]
+    fn it_does_not_linger_amid_bulk_traffic() {
+        let (mut linger, mut now) = (Linger::new(LIMIT), Instant::now());
+        linger.worked(now, Work::Sent, 32);
+        assert!((0..10).all(|_| !step(&mut linger, &mut now, Work::Received, LIMIT / 2)));
+    }
+
+    #[test]
+    fn it_never_outstays_the_limit() {
+        let (mut linger, mut now) = (Linger::new(LIMIT), Instant::now());
+        step(&mut linger, &mut now, Work::Sent, LIMIT / 2);
+        assert!(step(&mut linger, &mut now, Work::Sent, LIMIT));
+        assert!(!linger.stays_awake(now));
+    }
+
+    #[test]
+    fn it_sleeps_for_a_while_once_a_yield_has_lost_the_core() {
+        let (mut linger, mut now) = (Linger::new(LIMIT), Instant::now());
+        step(&mut linger, &mut now, Work::Sent, LIMIT / 2);
+        assert!(step(&mut linger, &mut now, Work::Sent, CROWDED_OUT));
+        let start = now;
+        while !step(&mut linger, &mut now, Work::Sent, LIMIT / 2) {}
+        assert_eq!(now - start, CROWDED_FOR + LIMIT / 2);
+    }
+}

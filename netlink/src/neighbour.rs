@@ -35,11 +35,7 @@ pub struct Neighbour {
 impl Netlink {
     /// The resolved unicast neighbours of an interface.
     pub fn neighbours(&self, index: u32) -> Result<Vec<Neighbour>> {
-        let request = Request::new(libc::RTM_GETNEIGH, NeighbourHeader::default())
-            .with(libc::NDA_IFINDEX, &index);
-        self.channel()
-            .dump(request, |message| Neighbour::parse(message, index))
-            .map_err(Error::during(format_args!("list the neighbours of interface {index}")))
+        self.list_neighbours(index, |message| Neighbour::parse(message, index))
     }
 
     /// Makes the host resolve again the neighbours whose MAC is `stale`, except permanent ones.
@@ -51,14 +47,38 @@ impl Netlink {
     ) -> Result<usize> {
         let mut neighbours = self.neighbours(index)?;
         neighbours.retain(|neighbour| !neighbour.permanent && stale(neighbour.mac));
-        for &Neighbour { ip, .. } in &neighbours {
-            let header = NeighbourHeader { family: family_of(ip), index, ..Default::default() };
-            let request = Request::new(libc::RTM_DELNEIGH, header).with_ip(libc::NDA_DST, ip);
-            empty_on(&[libc::ENOENT], self.channel().execute(request)).map_err(Error::during(
-                format_args!("delete neighbour {ip} of interface {index}"),
-            ))?;
-        }
+        neighbours.iter().try_for_each(|neighbour| self.delete_neighbour(index, neighbour.ip))?;
         Ok(neighbours.len())
+    }
+
+    /// Ends the resolutions that are under way, so that the next packet asks at once and not at
+    /// the next retry. The packets that waited for them are lost.
+    pub fn abandon_resolutions(&self, index: u32) -> Result<()> {
+        let unresolved = self.list_neighbours(index, |message| {
+            let (header, attributes) = message.split::<NeighbourHeader>()?;
+            let is_wanted = header.index == index && header.state == libc::NUD_INCOMPLETE;
+            attributes.ip(libc::NDA_DST).filter(|_| is_wanted)
+        })?;
+        unresolved.into_iter().try_for_each(|ip| self.delete_neighbour(index, ip))
+    }
+
+    fn list_neighbours<T>(
+        &self,
+        index: u32,
+        parse: impl Fn(Message<'_>) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let request = Request::new(libc::RTM_GETNEIGH, NeighbourHeader::default())
+            .with(libc::NDA_IFINDEX, &index);
+        self.channel()
+            .dump(request, parse)
+            .map_err(Error::during(format_args!("list the neighbours of interface {index}")))
+    }
+
+    fn delete_neighbour(&self, index: u32, ip: IpAddr) -> Result<()> {
+        let header = NeighbourHeader { family: family_of(ip), index, ..Default::default() };
+        let request = Request::new(libc::RTM_DELNEIGH, header).with_ip(libc::NDA_DST, ip);
+        empty_on(&[libc::ENOENT], self.channel().execute(request))
+            .map_err(Error::during(format_args!("delete neighbour {ip} of interface {index}")))
     }
 }
 

@@ -142,3 +142,18 @@ fn only_chosen_dynamic_neighbours_are_deleted() {
         assert!(ip_json("neigh show fd00::1 dev near")[0]["lladdr"].is_null());
     });
 }
+
+#[test]
+fn only_unfinished_resolutions_are_abandoned() {
+    isolated(|netlink| {
+        let near = cable();
+        ip("neigh add 10.0.0.1 lladdr 02:00:00:00:00:01 dev near nud reachable
+            neigh add 10.0.0.2 dev near nud incomplete
+            neigh add 10.0.0.3 dev far nud incomplete");
+        netlink.abandon_resolutions(near).unwrap();
+        let is_incomplete = |entry| ip_json(entry)[0]["state"][0] == "INCOMPLETE";
+        assert!(!is_incomplete("neigh show 10.0.0.2 dev near"));
+        assert!(is_incomplete("neigh show 10.0.0.3 dev far"));
+        assert_eq!(netlink.neighbours(near).unwrap().len(), 1);
+    });
+}

@@ -68,7 +68,12 @@ impl HostSide {
         };
         self.needs_link_local = false;
         let configured = if std::mem::take(&mut self.needs_ipv6) { configured } else { &[] };
-        if let Some(displaced) = identity.displaced(self.identity.replace(identity)) {
+        let earlier = self.identity.replace(identity).or(match identity {
+            // An earlier run may have lived beside the kernel.
+            Identity::Port(guid) if self.adopted => Some(Identity::BesideKernel(guid, link.mac)),
+            _ => None,
+        });
+        if let Some(displaced) = identity.displaced(earlier) {
             netlink.delete_address(link.index, displaced)?;
         }
         if settings.addr_gen_mode != Some(AddrGenMode::None) {

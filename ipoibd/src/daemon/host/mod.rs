@@ -148,8 +148,13 @@ impl HostSide {
                 != (view.link.up, view.link.ipv6.is_some(), view.link.master);
         // Switching IPv6 off and on again may fall between two looks.
         self.needs_link_local |= has_link_local(&self.view) && !has_link_local(&view);
+        let has_new_carrier = view.host().carrier && !self.view.host().carrier;
         self.mtu.observe(view.link.mtu);
         (self.view, self.departure) = (view, None);
+        if has_new_carrier {
+            // What the host asked while there was no carrier was lost, and it would wait a second.
+            netlink.abandon_resolutions(self.view.host_index())?;
+        }
         // A snooping bridge cannot see the listeners on the fabric.
         match self.view.bridge_port() {
             Some(port) if !port.multicast_router => netlink.set_multicast_router(port.index),

@@ -245,9 +245,11 @@ fn on_a_shared_port_groups_are_detached_and_never_left() {
     let [mut a] = hosts_with(&Subnet::default(), |host| host.settings().shared = true);
     let listener = Listener::join(&a, ip("239.8.8.8"));
     a.await_up();
+    wait_for("the attachment", || a.is_attached(mgid(ip("239.8.8.8"))));
     let held = a.adapter.memberships();
     drop(listener);
     wait_for("the detachment", || !a.is_attached(mgid(ip("239.8.8.8"))));
     a.stop();
-    assert_eq!(a.adapter.memberships(), held);
+    // The host's own reports may have added groups that it sends to.
+    assert!(held.iter().all(|(&mgid, &state)| a.membership(mgid).contains(state)));
 }

@@ -3,6 +3,9 @@
 //! Waking a thread, and the idle core beneath it, can take longer than all else in a round trip.
 //! So the thread lingers, but only where that has lately paid: after a request, say, and not
 //! after its reply. It yields all the while, and stops lingering on a core that others want.
+//!
+//! A flood in one direction is the opposite case: nobody waits for a reply, and a wake-up for
+//! each packet costs the sender dearly. There the thread naps, and finds a batch.
 
 use std::time::{Duration, Instant};
 
@@ -15,6 +18,10 @@ const CROWDED_FOR: Duration = Duration::from_secs(1);
 /// build up during a sleep.
 const LONE: usize = 4;
 const BULK_FOR: Duration = Duration::from_millis(2);
+
+/// This many datagrams in one direction, all within this time, are a flood.
+const FLOOD: usize = 64;
+const FLOOD_WITHIN: Duration = Duration::from_micros(1500);
 
 /// What the last packet did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +40,9 @@ pub struct Linger {
     /// For each kind of work, whether the next came within the limit last time.
     pays: [bool; 2],
     abstains_until: Option<Instant>,
+    /// The datagrams since the direction changed or a flood was last confirmed, and that time.
+    streak: (usize, Option<Instant>),
+    flood_until: Option<Instant>,
 }
 
 impl Linger {
@@ -44,6 +54,8 @@ impl Linger {
             last_yield: None,
             pays: [false; 2],
             abstains_until: None,
+            streak: (0, None),
+            flood_until: None,
         }
     }
 
@@ -56,7 +68,27 @@ impl Linger {
         if let Some(since) = self.idle_since.take() {
             self.pays[self.last as usize] = now - since < self.limit;
         }
+        self.notice_flood(now, work, datagrams);
         self.last = work;
+    }
+
+    fn notice_flood(&mut self, now: Instant, work: Work, datagrams: usize) {
+        if work != self.last {
+            (self.streak, self.flood_until) = ((0, None), None);
+        }
+        let since = *self.streak.1.get_or_insert(now);
+        // TCP's super-packets come in runs too, but their sender does wait for replies.
+        self.streak.0 += datagrams.min(LONE * 2);
+        if self.streak.0 >= FLOOD {
+            self.flood_until = (now - since < FLOOD_WITHIN).then(|| now + FLOOD_WITHIN);
+            self.streak = (0, None);
+        }
+    }
+
+    /// After a turn with nothing to do: whether to let a batch build up, deaf to wake-ups.
+    #[inline]
+    pub fn naps(&self, now: Instant) -> bool {
+        !self.limit.is_zero() && self.flood_until.is_some_and(|until| now < until)
     }
 
     /// After a turn with nothing to do: whether to yield and look again, rather than sleep.
@@ -109,6 +141,21 @@ mod tests {
         let (mut linger, mut now) = (Linger::new(LIMIT), Instant::now());
         linger.worked(now, Work::Sent, 32);
         assert!((0..10).all(|_| !step(&mut linger, &mut now, Work::Received, LIMIT / 2)));
+    }
+
+    #[test]
+    fn it_naps_only_while_a_flood_lasts_in_one_direction() {
+        let naps_after = |pause: u64, alternates: bool| {
+            let (mut linger, mut now) = (Linger::new(LIMIT), Instant::now());
+            for turn in 0..2 * FLOOD {
+                let work = if alternates && turn % 2 == 0 { Work::Received } else { Work::Sent };
+                step(&mut linger, &mut now, work, Duration::from_micros(pause));
+            }
+            [linger.naps(now), linger.naps(now + FLOOD_WITHIN)]
+        };
+        assert_eq!(naps_after(10, false), [true, false]);
+        assert_eq!(naps_after(10, true), [false, false]);
+        assert_eq!(naps_after(100, false), [false, false]);
     }
 
     #[test]

@@ -20,6 +20,8 @@ use crate::{Command, Counter, DropReason, Offloads, Report, Tap};
 const POST_BATCH: usize = 32;
 /// Frames read in one turn, so that the other direction is never starved.
 const READ_BATCH: usize = 64;
+/// The kernel's timer slack makes this about 50 microseconds.
+const NAP: Duration = Duration::from_micros(1);
 /// A send queue that stays full for longer than this is taken for dead, not for congested.
 const LONGEST_STALL: Duration = Duration::from_secs(30);
 
@@ -86,7 +88,10 @@ impl PacketLoop {
             }
             let outcome = self.turn(now, was_idle).and_then(|is_idle| {
                 was_idle = is_idle;
-                if is_idle && self.linger.stays_awake(now) {
+                if is_idle && self.linger.naps(now) {
+                    was_idle = false;
+                    std::thread::sleep(NAP);
+                } else if is_idle && self.linger.stays_awake(now) {
                     std::thread::yield_now();
                 } else if is_idle {
                     self.rest(now)?;

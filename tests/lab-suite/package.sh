@@ -19,6 +19,7 @@ unit_is() { [[ $(property "$1" ActiveState) == "$2" ]]; }
 has_link() { [[ -e /sys/class/net/$1 ]]; }
 reaches_us() { on 1 ping -q -c1 -W1 "$1" >/dev/null; }
 quiet_dpkg() { booted dpkg --force-depends "$@" &>/tmp/dpkg.log || fail "dpkg $*: $(</tmp/dpkg.log)"; }
+udev_rule() { sed -n "s/.* $1=\"\([^\"]*\)\".*/\1/p" /usr/lib/udev/rules.d/70-ipoibd.rules; }
 show_log() { booted journalctl --no-pager -n 60 -u 'ipoibd*' >&2; }
 
 boot_systemd() {
@@ -51,9 +52,8 @@ installing_starts_nothing() {
     unit_is ipoibd inactive || fail "the service is running"
     [[ $(property ipoibd UnitFileState) == disabled ]] || fail "the service is enabled"
     # The guest has no udev, so do what the rule says.
-    local owner
-    owner=$(sed -n 's/.*OWNER="\([^"]*\)".*/\1/p' /usr/lib/udev/rules.d/70-ipoibd.rules)
-    chown "$owner" /dev/infiniband/umad*
+    chown "$(udev_rule OWNER):$(udev_rule GROUP)" /dev/infiniband/umad*
+    chmod "$(udev_rule MODE)" /dev/infiniband/umad*
 }
 
 ready_comes_before_the_link_and_online_after() {

@@ -25,7 +25,8 @@ bond_answers() {
     wait_group_answers 1 ff05::77
 }
 
-test_active_backup_bond_over_two_adapters() {
+# Host 2 gets a bond over vib2, which is active, and vib3.
+bond_up() {
     modprobe bonding max_bonds=0
     printf '[[interface]]\nname = "ipoib%s"\ndevice = "vib%s"\n' 2 2 3 3 >"$SCRATCH/two.toml"
     ipoibd_launch 2 --config "$SCRATCH/two.toml"
@@ -43,6 +44,10 @@ END
     change_groups add 2 bond0 239.1.2.3 ff05::77
     wait_up 2
     ip -n host2 link set bond0 type bond active_slave ipoib2
+}
+
+test_active_backup_bond_over_two_adapters() {
+    bond_up
     bond_answers
     # The spare has joined beforehand, so that a failover waits for no SA.
     wait_for 30 is_attached 3 ff12:401b:ffff::f01:203

@@ -129,6 +129,9 @@ impl Partition {
     }
 }
 
+/// The group of every IPv6 node on the link (RFC 4291, 2.7.1).
+pub const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+
 /// The group that neighbour solicitations for `address` are sent to (RFC 4291, 2.7.1).
 pub const fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
     Ipv6Addr::from_bits(0xff02 << 112 | 0x1_ff00_0000 | address.to_bits() & 0xff_ffff)

@@ -8,6 +8,7 @@ use fabric::QueuePair;
 use translate::membership::Interest;
 use translate::{ethernet, ndp};
 use wire::Mac;
+use wire::ipoib::ALL_NODES;
 
 use super::{Fate, Node};
 use crate::tables::Listeners;
@@ -28,8 +29,6 @@ const DAD_SETTLE: Duration = Duration::from_millis(50);
 const DAD_PATIENCE: Duration = Duration::from_millis(800);
 
 const EXTRA_QUERIES: u8 = 3;
-
-const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
 struct DadProbe {
     since: Instant,

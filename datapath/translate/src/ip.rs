@@ -231,4 +231,4 @@ impl Envelope<Ipv6Addr> {
     }
 }
 
-pub(crate) const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+pub(crate) use wire::ipoib::ALL_NODES;

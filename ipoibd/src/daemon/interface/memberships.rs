@@ -2,7 +2,7 @@
 //! guests and senders stand behind that MGID.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
 use datapath::{Command, PacketThread};
@@ -14,10 +14,8 @@ use wire::{AddressVector, Mgid};
 use super::InterfaceId;
 use crate::daemon::port::{Owner, Port};
 
-pub const ALL_NODES: [IpAddr; 2] = [
-    IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1)),
-    IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1)),
-];
+pub const ALL_NODES: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1)), IpAddr::V6(wire::ipoib::ALL_NODES)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {

@@ -150,10 +150,7 @@ impl PortInfo {
 
     /// The index and entry for `pkey`'s partition: a full one if there is one, else a limited one.
     pub fn find_pkey(&self, pkey: PKey) -> Option<(u16, PKey)> {
-        (0..=u16::MAX)
-            .zip(self.pkeys.iter().copied())
-            .filter(|(_, entry)| entry.same_partition(pkey))
-            .min_by_key(|(_, entry)| !entry.is_full())
+        pkey.find_in(&self.pkeys)
     }
 
     /// Where to send SA requests, once the port is active.

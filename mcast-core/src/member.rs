@@ -88,7 +88,7 @@ impl Member {
             return Some(JoinError::Invalid);
         }
         let Some(port) = port else { return Some(JoinError::PortDown) };
-        let absent = self.request.pkey().filter(|pkey| port.find_pkey(*pkey).is_none());
+        let absent = self.request.pkey().filter(|pkey| pkey.find_in(&port.pkeys).is_none());
         absent.map(JoinError::NotInPartition)
     }
 

@@ -15,15 +15,6 @@ pub struct Port {
     pub pkeys: Vec<PKey>,
 }
 
-impl Port {
-    /// The index and entry that serve a partition: a full one if there is one.
-    pub(crate) fn find_pkey(&self, pkey: PKey) -> Option<(usize, PKey)> {
-        let entries = self.pkeys.iter().copied().enumerate();
-        let mut matching = entries.filter(|(_, entry)| entry.same_partition(pkey));
-        matching.clone().find(|(_, entry)| entry.is_full()).or_else(|| matching.next())
-    }
-}
-
 /// An event after which no membership of the port can be relied on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortEvent {

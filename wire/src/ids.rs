@@ -66,6 +66,15 @@ impl PKey {
     pub const fn same_partition(self, other: Self) -> bool {
         self.is_valid() && self.full().0 == other.full().0
     }
+
+    /// The index and entry of a P_Key table that serve this partition: a full one if there is
+    /// one, else a limited one.
+    pub fn find_in(self, table: &[Self]) -> Option<(u16, Self)> {
+        (0..=u16::MAX)
+            .zip(table.iter().copied())
+            .filter(|(_, entry)| entry.same_partition(self))
+            .min_by_key(|(_, entry)| !entry.is_full())
+    }
 }
 
 /// A queue key. A UD queue pair accepts only packets that carry its own.

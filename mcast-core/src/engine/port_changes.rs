@@ -3,6 +3,8 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+use wire::PKey;
+
 use super::Engine;
 use crate::group::Group;
 use crate::pacing::jitter;
@@ -62,7 +64,7 @@ impl Engine {
 
     fn pkeys_changed(&mut self, old: &Port) {
         let Some(new) = &self.port else { return };
-        let moved = |pkey| old.find_pkey(pkey) != new.find_pkey(pkey);
+        let moved = |pkey: PKey| pkey.find_in(&old.pkeys) != pkey.find_in(&new.pkeys);
         let touched = self.keys_where(|key, group| group.pkey(key).is_some_and(moved));
         for key in touched {
             self.scheduler.cancel(Job::Group(key));

@@ -1,11 +1,12 @@
 //! The socket's file: made safely, and removed with its owner.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -13,6 +14,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::diagnosis::Diagnosis;
 
 const BACKLOG: i32 = 128;
+const LONGEST_TURN: Duration = Duration::from_secs(2);
 
 /// The listening control socket. Dropping it removes its file.
 #[derive(Debug)]
@@ -36,6 +38,7 @@ impl Listener {
         if let Some(directory) = path.parent() {
             DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
         }
+        let _turn = await_turn(path);
         remove_stale(path, &address)?;
         let socket = stream_socket()?;
         socket.bind(&address)?;
@@ -62,6 +65,19 @@ impl Drop for Listener {
             fs::remove_file(&self.path).ok();
         }
     }
+}
+
+/// A socket that does not listen yet looks stale, so daemons that start together take turns.
+/// Anyone can lock a directory, and so the wait is limited.
+fn await_turn(path: &Path) -> Option<File> {
+    let directory = File::open(Path::new(".").join(path).parent()?).ok()?;
+    let start = Instant::now();
+    while matches!(directory.try_lock(), Err(TryLockError::WouldBlock))
+        && start.elapsed() < LONGEST_TURN
+    {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Some(directory)
 }
 
 fn identity(path: &Path) -> io::Result<(u64, u64)> {
@@ -104,5 +120,29 @@ fn explain(error: anyhow::Error) -> anyhow::Error {
             Diagnosis::new(error.to_string(), cure).into()
         }
         _ => error,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn of_daemons_that_start_together_one_gets_the_socket() {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, barrier) = (directory.path().join("control"), Barrier::new(4));
+        for _ in 0..200 {
+            let bind = || {
+                barrier.wait();
+                Listener::bind(&path, None).ok()
+            };
+            let outcomes = thread::scope(|scope| {
+                [(); 4].map(|()| scope.spawn(bind)).map(|rival| rival.join().unwrap())
+            });
+            assert_eq!(outcomes.iter().flatten().count(), 1);
+        }
     }
 }

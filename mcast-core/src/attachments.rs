@@ -20,7 +20,8 @@ pub enum AttachState {
     Attaching(Lid),
     /// The QP receives the group.
     Attached(Lid),
-    /// The caller's reason. It is tried again when another attachment of the QP is freed.
+    /// The caller's reason. It is tried again when another attachment of the QP is freed, and by
+    /// [`Engine::retry_attachments`](crate::Engine::retry_attachments).
     Failed(String),
 }
 
@@ -32,6 +33,14 @@ struct Attachment {
     state: AttachState,
     /// [`Qp::freed`] when the attachment was last asked for.
     freed_before: u64,
+    /// The failure that stands while a retry is under way.
+    retried: Option<AttachState>,
+}
+
+impl Attachment {
+    fn shown_state(&self) -> &AttachState {
+        self.retried.as_ref().unwrap_or(&self.state)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -72,6 +81,7 @@ impl Attachments {
         if attachment.state != AttachState::Attaching(mlid) {
             return;
         }
+        let has_found_room = attachment.retried.take().is_some() && result.is_ok();
         attachment.state = match result {
             Ok(()) => AttachState::Attached(mlid),
             // Room was made after this attempt, so the failure is out of date.
@@ -82,6 +92,19 @@ impl Attachments {
             }
         };
         self.update(id, mgid, outputs, |_| {});
+        if has_found_room {
+            self.retry(id, outputs);
+        }
+    }
+
+    /// Tries one failed attachment again, the link's own group first.
+    pub fn retry(&mut self, id: QpId, outputs: &mut Outputs) {
+        let Some(qp) = self.0.get_mut(&id) else { return };
+        let position = qp.failed.iter().position(is_broadcast).unwrap_or(0);
+        let Some(mgid) = qp.failed.remove(position) else { return };
+        self.update(id, mgid, outputs, |attachment| {
+            attachment.retried = Some(std::mem::take(&mut attachment.state));
+        });
     }
 
     /// Attaches everything again to a QP that has nothing attached.
@@ -93,20 +116,23 @@ impl Attachments {
         qp.failed.clear();
         let mut mgids: Vec<_> = qp.groups.keys().copied().collect();
         // If the adapter has too little room, the link's own group must get it.
-        mgids.sort_by_key(|mgid| !crate::group::Key::Named(*mgid).is_broadcast());
+        mgids.sort_by_key(|mgid| !is_broadcast(mgid));
         for mgid in mgids {
-            self.update(id, mgid, outputs, |attachment| attachment.state = AttachState::Waiting);
+            self.update(id, mgid, outputs, |attachment| {
+                (attachment.state, attachment.retried) = (AttachState::Waiting, None);
+            });
         }
     }
 
     pub fn state(&self, id: QpId, mgid: Mgid) -> Option<&AttachState> {
-        Some(&self.0.get(&id)?.groups.get(&mgid)?.state)
+        Some(self.0.get(&id)?.groups.get(&mgid)?.shown_state())
     }
 
     pub fn list(&self, mgid: Mgid) -> Vec<AttachmentInfo> {
         let info = |(id, qp): (&QpId, &Qp)| {
-            let Attachment { count, state, .. } = qp.groups.get(&mgid)?;
-            Some(AttachmentInfo { qp: *id, count: *count, state: state.clone() })
+            let attachment = qp.groups.get(&mgid)?;
+            let state = attachment.shown_state().clone();
+            Some(AttachmentInfo { qp: *id, count: attachment.count, state })
         };
         self.0.iter().filter_map(info).collect()
     }
@@ -127,6 +153,10 @@ impl Attachments {
             self.0.remove(&id);
         }
     }
+}
+
+fn is_broadcast(mgid: &Mgid) -> bool {
+    crate::group::Key::Named(*mgid).is_broadcast()
 }
 
 impl Qp {

@@ -71,6 +71,12 @@ impl Engine {
         self.attachments.reset(qp, &mut self.outputs);
     }
 
+    /// Tries the QP's failed attachments again, until one fails. Call it every few seconds: other
+    /// QPs share the adapter's room, and the engine cannot see them free it.
+    pub fn retry_attachments(&mut self, qp: QpId) {
+        self.attachments.retry(qp, &mut self.outputs);
+    }
+
     /// Says whether someone whom the engine cannot count, such as the kernel's IPoIB, uses this
     /// partition on the port. While so, a release only detaches, and what it would have left is
     /// forgotten: only [`Engine::adopt`] leaves it later.

@@ -34,5 +34,5 @@ pub(crate) const WAITING_DAD_PROBES: usize = 1024;
 /// How many different addresses a second we look for, among guests and again among peers.
 pub(crate) const SEARCHES_PER_SECOND: usize = 256;
 
-/// Three rounds for every guest and for thousands of the host's own addresses.
+/// A question and an announcement for every guest, and thousands of the host's own addresses.
 pub(crate) const ANNOUNCEMENTS: usize = 4 * GUEST_ADDRESSES;

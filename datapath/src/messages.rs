@@ -30,6 +30,8 @@ pub enum Command {
     Path(LinkAddr, PathOutcome),
     /// Has every path asked for again at its next use. It stays in use meanwhile.
     RefreshPaths,
+    /// Asks these guests, known from a bond's other slave, and announces those that answer.
+    ExpectGuests(Vec<(IpAddr, Mac)>),
     /// The adapter has raised an error on the QP.
     CheckQueuePair,
     /// Shows every datagram to an observer, for as long as it returns true.

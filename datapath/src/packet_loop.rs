@@ -236,6 +236,7 @@ impl PacketLoop {
             Command::ForgetGroup(mgid) => node.forget_group(mgid),
             Command::Path(peer, outcome) => node.route_peer(peer, outcome, queue_pair),
             Command::RefreshPaths => node.refresh_paths(),
+            Command::ExpectGuests(guests) => node.expect_guests(guests),
             Command::CheckQueuePair => queue_pair.into_iter().for_each(QueuePair::note_error),
             Command::Observe(observer) => node.observe(observer),
             Command::Neighbours(reply) => reply(node.neighbours()),

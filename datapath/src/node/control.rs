@@ -4,6 +4,7 @@ use fabric::QueuePair;
 use wire::{AddressVector, Lid, LinkAddr, Mgid, Qpn};
 
 use super::Node;
+use super::announce::Series;
 use crate::tables::Awaited;
 use crate::{Counter, Host, Link, Neighbour, Observer, PathOutcome, Report, Stats, macs};
 
@@ -18,6 +19,7 @@ impl Node {
     }
 
     fn enter(&mut self, link: Link) {
+        let has_new_gid = self.last_link.is_some_and(|last| last.address.gid != link.address.gid);
         if let Some(last) = self.last_link.replace(link) {
             if last.partition != link.partition {
                 self.end_link();
@@ -32,14 +34,18 @@ impl Node {
         }
         let before = self.link.replace(link);
         self.service_mac = macs::service(link.address);
+        if before.is_none() {
+            // A guest's address may have moved to another host while we could not hear.
+            self.guests.doubt_all();
+        }
         if before.is_none_or(|before| (before.address, before.lid) != (link.address, link.lid)) {
-            self.draw_traffic();
+            self.draw_traffic(if has_new_gid { Series::AnnounceNewGid } else { Series::Announce });
         }
     }
 
     /// For when traffic should start to come through us, and nobody may know that yet.
-    fn draw_traffic(&mut self) {
-        self.announce_everything();
+    fn draw_traffic(&mut self, series: Series) {
+        self.announce_everything(series);
         self.seek_listeners();
     }
 
@@ -69,9 +75,10 @@ impl Node {
         let takes_over = self.host.is_standby && !host.is_standby;
         self.host = host;
         // Peers may still hold the link address that the address had on ib0, or on another host.
-        self.announce(added);
+        self.begin(Series::Announce, added);
         if takes_over {
-            self.draw_traffic();
+            self.guests.doubt_all();
+            self.draw_traffic(Series::Announce);
         } else if newly_bridged {
             self.seek_listeners();
         }

@@ -8,6 +8,7 @@ use translate::ethernet;
 use translate::membership::{self, Interest, Timing};
 use wire::Mac;
 
+use super::announce::Series;
 use super::{Fate, Node};
 use crate::tables::{Evidence, Listeners};
 use crate::{DropReason, Report};
@@ -60,8 +61,13 @@ impl Node {
             self.search_for_guest(ip);
         } else if is_news {
             // It may have moved here, or outlived a QP, with peers none the wiser.
-            self.announce([ip]);
+            self.begin(Series::Announce, [ip]);
         }
+    }
+
+    pub fn expect_guests(&mut self, guests: Vec<(IpAddr, Mac)>) {
+        guests.iter().for_each(|&(ip, mac)| self.guests.expect(self.now, ip, mac));
+        self.begin(Series::Ask, guests.into_iter().map(|(ip, _)| ip));
     }
 
     /// Takes note of outbound IGMP or MLD.

@@ -3,6 +3,7 @@
 //! Frames that the node itself sends to the fabric start out as Ethernet frames too, and so take
 //! the same way as the host's.
 
+mod announce;
 mod control;
 mod guests;
 mod inbound;
@@ -24,6 +25,7 @@ use wire::{LinkAddr, Mac};
 
 use crate::tables::{Guests, Listeners, Throttle, Waiting};
 use crate::{Counters, DropReason, Host, Link, Report, Tap, macs};
+use announce::Announcements;
 use ledger::Ledger;
 use router::Router;
 use upkeep::Agenda;
@@ -56,6 +58,7 @@ pub struct Node {
     sought_peers: Throttle<Mac>,
     sought_guests: Throttle<IpAddr>,
     agenda: Agenda,
+    announcements: Announcements,
     ledger: Ledger,
     /// The packet that a translation makes.
     rewritten: Vec<u8>,
@@ -81,6 +84,7 @@ impl Node {
             sought_peers: Throttle::default(),
             sought_guests: Throttle::default(),
             agenda: Agenda::new(now),
+            announcements: Announcements::default(),
             ledger: Ledger::default(),
             rewritten: Vec::new(),
         }

@@ -1,29 +1,22 @@
 //! What the node does when time passes, rather than when a packet comes.
 
-use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::Ipv6Addr;
 use std::time::{Duration, Instant};
 
 use fabric::QueuePair;
 use translate::membership::Interest;
-use translate::{ethernet, ndp};
 use wire::Mac;
 use wire::ipoib::ALL_NODES;
 
 use super::{Fate, Node};
 use crate::tables::Listeners;
-use crate::{Counter, DropReason, Link, Report, limits};
+use crate::{DropReason, Link, Report, limits};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// The pace of errands, which lets a burst of them share one report.
 const ERRAND_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Announcements are repeated: a switch learns of our join only after the SA has confirmed it.
-const ANNOUNCE_AFTER: [Duration; 3] =
-    [Duration::ZERO, Duration::from_millis(300), Duration::from_millis(1500)];
-const ANNOUNCEMENTS_PER_ERRAND: usize = 32;
-
-/// For the same reason, a DAD probe waits a little longer than its join.
+/// A switch learns of our join only after the SA has confirmed it, so a DAD probe waits longer.
 const DAD_SETTLE: Duration = Duration::from_millis(50);
 /// The prober gives the address a second; a probe that is any later finds nothing in time.
 const DAD_PATIENCE: Duration = Duration::from_millis(800);
@@ -42,7 +35,6 @@ pub struct Agenda {
     /// How many of the next sweeps query the guests.
     extra_queries: u8,
     next_errands: Option<Instant>,
-    announcements: BTreeSet<(Instant, IpAddr)>,
     dad_probes: Vec<DadProbe>,
     stale_macs: Vec<Mac>,
     host_groups_changed: bool,
@@ -55,14 +47,13 @@ impl Agenda {
             next_guest_check: now + Listeners::QUERY_INTERVAL,
             extra_queries: 0,
             next_errands: None,
-            announcements: BTreeSet::new(),
             dad_probes: Vec::new(),
             stale_macs: Vec::new(),
             host_groups_changed: false,
         }
     }
 
-    fn plan_errands(&mut self, now: Instant) {
+    pub fn plan_errands(&mut self, now: Instant) {
         self.next_errands.get_or_insert(now + ERRAND_INTERVAL);
     }
 }
@@ -119,7 +110,7 @@ impl Node {
         }
         self.release_dad_probes();
         self.send_announcements();
-        if !self.agenda.announcements.is_empty() || !self.agenda.dad_probes.is_empty() {
+        if !self.announcements.is_empty() || !self.agenda.dad_probes.is_empty() {
             self.agenda.plan_errands(self.now);
         }
     }
@@ -172,52 +163,5 @@ impl Node {
     fn hears(&self, link: &Link, group: Ipv6Addr) -> bool {
         let since = self.router.groups.attached_since(link.partition.group(group.into()));
         since.is_some_and(|since| self.now - since >= DAD_SETTLE)
-    }
-
-    /// Tells peers that every address behind the TAP is at our link address.
-    pub(super) fn announce_everything(&mut self) {
-        self.agenda.announcements.clear();
-        let addresses: Vec<_> =
-            self.host_addresses.iter().copied().chain(self.guests.claimed()).collect();
-        self.announce(addresses);
-    }
-
-    pub(super) fn announce(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
-        let room = limits::ANNOUNCEMENTS.saturating_sub(self.agenda.announcements.len());
-        let rounds = |ip| ANNOUNCE_AFTER.map(|delay| (self.now + delay, ip));
-        self.agenda.announcements.extend(addresses.into_iter().flat_map(rounds).take(room));
-        self.agenda.plan_errands(self.now);
-    }
-
-    fn send_announcements(&mut self) {
-        if self.link.is_none() || self.host.is_standby {
-            self.agenda.announcements.clear();
-        }
-        for _ in 0..ANNOUNCEMENTS_PER_ERRAND {
-            let Some(&(due, ip)) = self.agenda.announcements.first() else { return };
-            if due > self.now {
-                return;
-            }
-            self.agenda.announcements.pop_first();
-            if let Some(frame) = self.announcement(ip) {
-                self.counters()[Counter::Announcements] += 1;
-                self.send_own_frame(frame);
-            }
-        }
-    }
-
-    /// `None` if the address has left us meanwhile.
-    fn announcement(&self, ip: IpAddr) -> Option<Vec<u8>> {
-        let is_router = if self.host_addresses.contains(&ip) {
-            self.host.is_router
-        } else {
-            self.guests.get(ip).filter(|guest| guest.claimed)?.is_router
-        };
-        Some(match ip {
-            IpAddr::V4(ip) => self.own_arp(ip, ip),
-            IpAddr::V6(ip) => self.own_frame(ethernet::IPV6, |out| {
-                ndp::advertisement(ip, self.service_mac, is_router, out).into()
-            }),
-        })
     }
 }

@@ -25,11 +25,20 @@ pub enum Evidence {
     Claim { is_router: Option<bool> },
 }
 
+/// Whether a guest has said that an address is its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    None,
+    /// It has, but the address may have moved since.
+    Doubted,
+    /// Only such an address may be announced.
+    Held,
+}
+
 #[derive(Debug)]
 pub struct Guest {
     pub mac: Mac,
-    /// Only a claimed address may be announced.
-    pub claimed: bool,
+    pub claim: Claim,
     pub is_router: bool,
     seen: Instant,
 }
@@ -61,21 +70,38 @@ impl Guests {
         let room = self.room_for(evidence);
         match self.by_ip.get_mut(&ip) {
             Some(guest) if guest.mac == mac => {
-                let newly_claimed = claimed && !guest.claimed;
-                guest.claimed |= claimed;
+                let newly_claimed = claimed && guest.claim != Claim::Held;
+                if claimed {
+                    guest.claim = Claim::Held;
+                }
                 guest.is_router = is_router.unwrap_or(guest.is_router);
                 guest.seen = now;
                 newly_claimed
             }
             // A guest that forwards another's packets must not take its address.
-            Some(guest) if guest.claimed && !claimed => false,
+            Some(guest) if guest.claim != Claim::None && !claimed => false,
             None if !room => false,
             _ => {
                 let is_router = is_router.unwrap_or(false);
-                self.by_ip.insert(ip, Guest { mac, claimed, is_router, seen: now });
+                let claim = if claimed { Claim::Held } else { Claim::None };
+                self.by_ip.insert(ip, Guest { mac, claim, is_router, seen: now });
                 true
             }
         }
+    }
+
+    /// Binds an address that was last seen elsewhere, and has yet to be claimed here.
+    pub fn expect(&mut self, now: Instant, ip: IpAddr, mac: Mac) {
+        let is_held = self.get(ip).is_some_and(|guest| guest.claim == Claim::Held);
+        if !is_held && self.len() < limits::GUEST_ADDRESSES {
+            self.by_ip
+                .insert(ip, Guest { mac, claim: Claim::Doubted, is_router: false, seen: now });
+        }
+    }
+
+    pub fn doubt_all(&mut self) {
+        let held = self.by_ip.values_mut().filter(|guest| guest.claim == Claim::Held);
+        held.for_each(|guest| guest.claim = Claim::Doubted);
     }
 
     /// Half the table is kept for claims, so that a guest that routes cannot crowd out the rest.
@@ -108,8 +134,8 @@ impl Guests {
         recent.find_map(|&(probed, mac, _)| (probed == ip).then_some(mac))
     }
 
-    pub fn claimed(&self) -> impl Iterator<Item = IpAddr> {
-        self.by_ip.iter().filter(|(_, guest)| guest.claimed).map(|(&ip, _)| ip)
+    pub fn with(&self, claim: Claim) -> impl Iterator<Item = IpAddr> {
+        self.by_ip.iter().filter(move |(_, guest)| guest.claim == claim).map(|(&ip, _)| ip)
     }
 
     pub fn list(&self) -> impl Iterator<Item = Neighbour> {

@@ -9,7 +9,7 @@ mod throttle;
 mod waiting;
 
 pub use groups::Groups;
-pub use guests::{Evidence, Guests};
+pub use guests::{Claim, Evidence, Guests};
 pub use listeners::Listeners;
 pub use peers::{Peers, Source};
 pub use route::Route;

@@ -73,6 +73,37 @@ fn a_thousand_guest_addresses_are_reachable_also_after_a_new_qp() {
 }
 
 #[test]
+fn a_returning_link_announces_only_the_guests_that_are_still_there() {
+    let [host, heir, peer] = hosts(&Subnet::default());
+    let (moved, stayed) = ([ip("10.77.1.1"), ip("fd77::1:1")], [ip("10.77.1.2"), ip("fd77::1:2")]);
+    let (leaver, stayer) = (macvlan_guest(&host, &moved), macvlan_guest(&host, &stayed));
+    let reach = |guest, [ipv4, ipv6]: [IpAddr; 2]| {
+        await_reachable((&peer, peer.ipv4), (guest, ipv4));
+        await_reachable((&peer, peer.ipv6), (guest, ipv6));
+    };
+    reach(&leaver, moved);
+    reach(&stayer, stayed);
+    let owners = |addresses: [IpAddr; 2]| {
+        addresses.map(|ip| {
+            let entry = peer.ip(&format!("neighbour show {ip}"));
+            entry.split_whitespace().skip_while(|&word| word != "lladdr").nth(1).map(str::to_owned)
+        })
+    };
+
+    host.adapter.unplug();
+    host.await_down("gone");
+    leaver.ip("link delete eth0");
+    let newcomer = macvlan_guest(&heir, &moved);
+    await_reachable((&newcomer, moved[0]), (&peer, peer.ipv4));
+    await_reachable((&newcomer, moved[1]), (&peer, peer.ipv6));
+    let (at_heir, at_old_qp) = (owners(moved), owners(stayed));
+
+    host.adapter.plug();
+    wait_for("the announcements", || owners(stayed).iter().zip(&at_old_qp).all(|(a, b)| a != b));
+    assert_eq!(owners(moved), at_heir);
+}
+
+#[test]
 fn a_guest_on_a_bridge_has_tcp_and_multicast_beside_the_host() {
     let ([host, peer], guest) = (hosts(&Subnet::default()), Namespace::new());
     let addresses = [ip("10.77.1.1"), ip("fd77::1:1")];

@@ -11,6 +11,8 @@ use crate::{Cidr, Error, Netlink, Result};
 const IFA_PROTO: u16 = 11;
 const IFAPROT_KERNEL_RA: u8 = 2;
 const IFAPROT_KERNEL_LL: u8 = 3;
+/// Marks the addresses that we add. The kernel keeps any value; this is InfiniBand's ARP type.
+const IFAPROT_OURS: u8 = 32;
 
 /// `struct ifaddrmsg`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -38,6 +40,8 @@ pub struct Address {
     pub permanent: bool,
     /// The kernel made it: by SLAAC, or (as Linux 5.18 and later tell) as the link-local address.
     pub autoconfigured: bool,
+    /// [`Netlink::add_address`] gave it, in this run or another, as Linux 5.18 and later tell.
+    pub ours: bool,
 }
 
 impl Netlink {
@@ -66,8 +70,9 @@ impl Netlink {
         if let Some(old) = present.iter().find(in_the_way).filter(|_| cidr.address.is_ipv6()) {
             self.delete_address(index, old.cidr)?;
         }
-        let mut request =
-            change(libc::RTM_NEWADDR, index, cidr).flags(libc::NLM_F_CREATE | libc::NLM_F_REPLACE);
+        let mut request = change(libc::RTM_NEWADDR, index, cidr)
+            .with(IFA_PROTO, &IFAPROT_OURS)
+            .flags(libc::NLM_F_CREATE | libc::NLM_F_REPLACE);
         if let Some(broadcast) = cidr.broadcast() {
             request = request.with(libc::IFA_BROADCAST, &broadcast.octets());
         }
@@ -132,6 +137,7 @@ impl Address {
             dad_failed: has(libc::IFA_F_DADFAILED),
             permanent,
             autoconfigured: address.is_ipv6() && (slaac || by_kernel),
+            ours: attributes.get(IFA_PROTO) == Some(IFAPROT_OURS),
         })
     }
 }

@@ -48,6 +48,11 @@ impl HostView {
         steps.find(|(_, master)| master.kind == LinkKind::Bridge).map(|(port, _)| port)
     }
 
+    /// The bond above the interface.
+    pub fn bond(&self) -> Option<&Link> {
+        self.masters.iter().find(|master| master.kind == LinkKind::Bond)
+    }
+
     /// Whether other hosts may sit behind the interface.
     pub fn is_bridged(&self) -> bool {
         self.bridge_port().is_some()

@@ -156,13 +156,6 @@ impl Netlink {
             .dump(query(0), KernelIpoib::parse)
             .map_err(Error::during("list the kernel's IPoIB interfaces"))
     }
-
-    /// Whether the host routes IPv6 on this interface. The kernel's change of this is reported as
-    /// one of [`Changes::links`](crate::Changes::links).
-    pub fn ipv6_forwarding(&self, index: u32) -> Result<bool> {
-        let settings = self.link_by_index(index)?.and_then(|link| link.ipv6);
-        Ok(settings.is_some_and(|settings| settings.forwarding))
-    }
 }
 
 fn query(index: u32) -> Request {

@@ -106,9 +106,9 @@ fn ipv6_settings_round_trip() {
             assert_eq!(settings().token, token);
         }
 
-        assert!(!netlink.ipv6_forwarding(near).unwrap());
+        assert!(!settings().forwarding);
         ipv6_sysctl("near/forwarding", "1");
-        assert!(netlink.ipv6_forwarding(near).unwrap());
+        assert!(settings().forwarding);
     });
 }
 
@@ -125,7 +125,6 @@ fn works_without_ipv6() {
             netlink.delete_address(index, cidr("fd00::1/64")).unwrap();
             let view = netlink.host_view(index).unwrap().unwrap();
             assert_eq!((view.link.ipv6, view.addresses.len()), (None, 1));
-            assert!(!netlink.ipv6_forwarding(index).unwrap());
             assert!(netlink.groups(&[index]).unwrap().contains(&[224, 0, 0, 1].into()));
         }
     });

@@ -48,21 +48,25 @@ impl Tour<'_> {
             ("IPv6, full MTU", format!("-M do -s {full} {ipv6}")),
             ("IPv4, fragmented", format!("-s 20000 {ipv4}")),
         ] {
-            result(label, self.finish_ping(self.start_ping(20, &arguments)?)?)?;
+            result(label, self.finish_ping(self.start_ping(20, &arguments)?, 20)?)?;
         }
         Ok(())
     }
 
     fn start_ping(&self, count: usize, arguments: &str) -> Result<Tool> {
-        let line = format!("ping -n -i 0.01 -W 2 -c {count} {arguments}");
+        // Without a deadline, ping gives its last reply only one interval.
+        let line = format!("ping -n -i 0.01 -w 15 -c {count} {arguments}");
         Tool::spawn(self.cluster, self.from, &line)
     }
 
-    fn finish_ping(&self, ping: Tool) -> Result<String> {
+    /// With a deadline ping replaces what it has lost, so its own summary would hide that.
+    fn finish_ping(&self, ping: Tool, count: usize) -> Result<String> {
         let output = ping.finish(self.interrupt)?;
-        let (sent, received, mean) = ping_summary(&output).context("cannot read ping's summary")?;
-        ensure!(sent == received, "only {received} of {sent} pings were answered");
-        Ok(format!("{received} of {sent} received, 0% packet loss, {mean} ms on average"))
+        let is_answered = |number: &usize| output.contains(&format!("icmp_seq={number} ttl"));
+        let received = (1..=count).filter(is_answered).count();
+        ensure!(received == count, "only {received} of {count} pings were answered");
+        let mean = mean_round_trip(&output).context("cannot read ping's summary")?;
+        Ok(format!("{received} of {count} received, 0% packet loss, {mean} ms on average"))
     }
 
     fn throughput(&self) -> Result<()> {
@@ -129,7 +133,7 @@ impl Tour<'_> {
         let (count, took) = (held.concat().len(), start.elapsed().as_millis());
         result("started", "after 100 pings, knowing no member of any group".into())?;
         result("rejoined", format!("all {count} memberships, in {took} ms"))?;
-        result("ping", self.finish_ping(ping)?)
+        result("ping", self.finish_ping(ping, 200)?)
     }
 }
 
@@ -137,11 +141,8 @@ fn result(label: &str, text: String) -> Result<()> {
     Ok(lines(format_args!("{label:17} {text}"))?)
 }
 
-/// How many were sent and received, and the mean round trip.
-fn ping_summary(output: &str) -> Option<(&str, &str, &str)> {
-    let word_before = |text| output.split_once(text)?.0.split_whitespace().next_back();
-    let mean = output.rsplit_once(" = ")?.1.split('/').nth(1)?;
-    Some((word_before(" packets transmitted")?, word_before(" received")?, mean))
+fn mean_round_trip(ping_output: &str) -> Option<&str> {
+    ping_output.rsplit_once(" = ")?.1.split('/').nth(1)
 }
 
 fn udp_socket(host: &Host, group: IpAddr) -> Result<Socket> {

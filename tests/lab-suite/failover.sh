@@ -43,7 +43,8 @@ address add fd00::2/64 dev bond0
 END
     change_groups add 2 bond0 239.1.2.3 ff05::77
     wait_up 2
-    ip -n host2 link set bond0 type bond active_slave ipoib2
+    # The bond sees a carrier only at its next poll.
+    wait_for 30 ip -n host2 link set bond0 type bond active_slave ipoib2
 }
 
 test_active_backup_bond_over_two_adapters() {
@@ -64,6 +65,30 @@ test_active_backup_bond_over_two_adapters() {
         wait_up 2
     done
     tcp_is_exact 1 2 10.0.0.2 1
+}
+
+test_a_guest_moves_with_its_bond() {
+    local address
+    modprobe macvlan
+    bond_up
+    host_add 21
+    ip -n host2 link add link bond0 name eth0 netns host21 type macvlan mode bridge
+    ip -n host21 -batch - <<END
+link set eth0 up
+address add 10.0.0.21/24 dev eth0
+address add fd00::21/64 dev eth0 nodad
+END
+    change_groups add 21 eth0 239.3.2.1
+    for address in 10.0.0.21 fd00::21; do wait_reaches 1 $address; done
+    wait_for 30 is_attached 3 ff12:401b:ffff::f03:201
+
+    # The guest sends nothing of its own accord.
+    on 21 sysctl -qw net.ipv{4,6}.neigh.eth0.delay_first_probe_time=3600
+    cable_pull 2
+    for address in 10.0.0.21 fd00::21; do
+        wait_for 30 peer_points_at $address 3
+        wait_reaches 1 $address
+    done
 }
 
 host_points_at() { [[ $(ip -n "host$1" neigh show "$2") == *" $3 "* ]]; }

@@ -3,12 +3,10 @@
 use std::ops::RangeInclusive;
 use std::time::Instant;
 
-use datapath::Command;
-use wire::{Gid, LinkAddr};
-
+use super::captures::RunningCapture;
 use super::clients::{Membership, MembershipKey};
 use super::{Daemon, Interface, Port};
-use crate::capture::{self, CaptureSink, Direction, Endpoint};
+use crate::capture::CaptureSink;
 use crate::control::{Call, ClientId, Code, GroupName, GroupRecord, MembershipId, Refusal};
 
 impl Daemon {
@@ -48,7 +46,7 @@ impl Daemon {
                 drop(reply.send(self.look_up(interface.as_deref(), group)))
             }
             Call::Capture { interface, sink, reply } => {
-                drop(reply.send(self.capture(interface.as_deref(), &sink)))
+                drop(reply.send(self.capture(interface.as_deref(), sink)))
             }
         }
     }
@@ -89,40 +87,12 @@ impl Daemon {
         record.map(GroupRecord::from)
     }
 
-    fn capture(&mut self, name: Option<&str>, sink: &CaptureSink) -> Result<(), Refusal> {
-        let interfaces = match name {
-            Some(_) => vec![chosen(&self.interfaces, name)?],
-            None => self.interfaces.values().collect(),
-        };
-        for (&guid, port) in &mut self.ports {
-            if interfaces.iter().any(|interface| interface.port == Some(guid)) {
-                port.captures.push(sink.clone());
-            }
-        }
-        for interface in interfaces {
-            interface.send(Command::Observe(observer(interface.name().into(), sink.clone())));
-        }
+    fn capture(&mut self, name: Option<&str>, sink: CaptureSink) -> Result<(), Refusal> {
+        let only = name.map(|_| chosen(&self.interfaces, name)).transpose()?;
+        let only = only.map(|interface| interface.config.name.clone());
+        self.begin_capture(RunningCapture { only, sink });
         Ok(())
     }
-}
-
-fn observer(interface: String, sink: CaptureSink) -> datapath::Observer {
-    let endpoint = |LinkAddr { qpn, gid }| Endpoint {
-        qpn: Some(qpn),
-        gid: Some(gid).filter(|&gid| gid != Gid::default()),
-    };
-    Box::new(move |datagram| {
-        if let Some(datagram) = datagram {
-            sink.datagram(&capture::Datagram {
-                interface: &interface,
-                direction: if datagram.outbound { Direction::Out } else { Direction::In },
-                source: endpoint(datagram.source),
-                destination: endpoint(datagram.destination),
-                parts: &datagram.parts,
-            });
-        }
-        !sink.is_closed()
-    })
 }
 
 /// The interface with this name, or the only one.

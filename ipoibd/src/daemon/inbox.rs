@@ -1,13 +1,14 @@
 //! Everything that wakes the control plane, as one queue.
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
-use wire::Guid;
+use wire::{Guid, Mac};
 
 use super::InterfaceId;
 use crate::config::Config;
@@ -18,6 +19,8 @@ pub enum Input {
     /// The kernel has news of links, addresses or groups.
     HostChanged,
     Packets(InterfaceId, datapath::Report),
+    /// The guests that another slave of the interface's bond has seen.
+    InheritedGuests(InterfaceId, Vec<(IpAddr, Mac)>),
     Reload(Box<Config>),
     Stop,
 }

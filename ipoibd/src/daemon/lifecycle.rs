@@ -19,7 +19,32 @@ enum NoPort {
 }
 
 impl Daemon {
-    pub(super) fn add_interface(&mut self, config: InterfaceConfig) -> anyhow::Result<InterfaceId> {
+    /// Any failure ends the start, unless the daemon runs unattended and has others to serve.
+    pub(super) fn add_first_interfaces(&mut self) -> anyhow::Result<()> {
+        let mut failures = Vec::new();
+        for config in self.config.interfaces.clone() {
+            let (name, is_unattended) = (config.name.clone(), config.wait_for_device);
+            match self.add_interface(config) {
+                Ok(_) => {}
+                Err(why) if is_unattended => failures.push((name, why)),
+                Err(why) => return Err(why),
+            }
+        }
+        for (name, why) in failures {
+            if self.interfaces.is_empty() {
+                return Err(why);
+            }
+            self.record_failure(name, &why);
+        }
+        Ok(())
+    }
+
+    fn record_failure(&mut self, name: String, why: &anyhow::Error) {
+        error!("{why:#}");
+        self.failed.insert(name, format!("{why:#}; reload the daemon when it is mended"));
+    }
+
+    fn add_interface(&mut self, config: InterfaceConfig) -> anyhow::Result<InterfaceId> {
         let now = Instant::now();
         let context = format!("cannot start {}", config.name);
         let present = self.environment.fabric.ports().context(context.clone())?;
@@ -33,6 +58,7 @@ impl Daemon {
         let interface =
             Interface::start(now, id, config, port, &self.environment).context(context)?;
         self.interfaces.insert(id, interface);
+        self.capture_new_interface(id);
         Ok(id)
     }
 
@@ -96,12 +122,16 @@ impl Daemon {
                         .err()
                         .map(|error| error.to_string());
                 }
-                // Only a name can pass to another adapter; "the first port" must not wander.
-                (Some(_), None) if matches!(config.device, Some(DeviceChoice::Name(_))) => {
-                    self.bind(now, id, &present, &config)
+                (Some(port), None) => {
+                    // A device that was caught half removed could not be opened, and is now gone.
+                    port.open_error = None;
+                    // Only a name can pass to another adapter; "the first port" must not wander.
+                    if matches!(config.device, Some(DeviceChoice::Name(_))) {
+                        self.bind(now, id, &present, &config)
+                    }
                 }
                 (None, _) => self.bind(now, id, &present, &config),
-                (Some(_), _) => {}
+                (Some(_), Some(_)) => {}
             }
         }
     }
@@ -152,27 +182,45 @@ impl Daemon {
                 }
                 // A changed interface keeps its TAP, which its successor adopts.
                 Some(index) if interface.has_its_tap() => {
+                    let earlier = (interface.config.clone(), interface.name().to_owned());
+                    handed_over.insert(interface.config.name.clone(), earlier);
                     interface.hand_over(to_start[index].clone(), &self.environment);
-                    handed_over.insert(interface.config.name.clone(), interface.name().to_owned());
                     self.remove_interface(now, id, true);
                 }
                 _ => self.remove_interface(now, id, false),
             }
         }
         for config in to_start {
-            let name = config.name.clone();
-            match self.add_interface(config) {
-                Ok(id) => self.interfaces[&id].outlive_a_crash(),
-                Err(why) => {
-                    error!("{why:#}");
-                    if let Some(present_name) = handed_over.get(&name) {
-                        host::discard(present_name);
-                    }
-                    self.failed.insert(name, format!("{why:#}; reload again when it is mended"));
-                }
-            }
+            let earlier = handed_over.remove(&config.name);
+            self.start_after_reload(config, earlier);
         }
         info!("reloaded the configuration");
+    }
+
+    /// `earlier` has the settings and the present name of the interface that this one replaces.
+    fn start_after_reload(
+        &mut self,
+        config: InterfaceConfig,
+        earlier: Option<(InterfaceConfig, String)>,
+    ) {
+        let why = match self.add_interface(config.clone()) {
+            Ok(id) => return self.interfaces[&id].outlive_a_crash(),
+            Err(why) => why,
+        };
+        if let Some((earlier, present_name)) = earlier {
+            // The TAP has the new addresses and MTU already, and `reconfigure` takes them back.
+            let InterfaceConfig { addresses, mtu, .. } = config;
+            let restarted =
+                self.add_interface(InterfaceConfig { addresses, mtu, ..earlier.clone() });
+            if let Some(interface) = restarted.ok().and_then(|id| self.interfaces.get_mut(&id)) {
+                interface.reconfigure(earlier, &self.environment);
+                return error!("{why:#}; it goes on with its earlier settings");
+            }
+            if !config.persist {
+                host::discard(&present_name);
+            }
+        }
+        self.record_failure(config.name, &why);
     }
 }
 

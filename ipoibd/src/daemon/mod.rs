@@ -3,7 +3,9 @@
 //! Each input only records what is now true or wanted. [`Daemon::settle`] then works towards
 //! that from whatever holds, so a first start, a reregister and a replug are the same code.
 
+mod bonds;
 mod calls;
+mod captures;
 mod clients;
 mod embedded;
 mod host;
@@ -34,6 +36,7 @@ pub use process::main;
 
 use crate::config::Config;
 use crate::control::Call;
+use captures::RunningCapture;
 use clients::Clients;
 use inbox::{Inbox, Input, Watch};
 use interface::{Interface, InterfaceId};
@@ -70,16 +73,17 @@ struct Daemon {
     _monitor_watch: Watch,
     ports: BTreeMap<Guid, Port>,
     interfaces: BTreeMap<InterfaceId, Interface>,
-    /// Interfaces that a reload could not start, with the reason.
+    /// Interfaces that could not start, with the reason.
     failed: BTreeMap<String, String>,
     next_interface: InterfaceId,
     clients: Clients,
+    captures: Vec<RunningCapture>,
     next_tick: Instant,
     stopping_since: Option<Instant>,
 }
 
 impl Daemon {
-    /// Creates every interface, or none. The thread's network namespace is theirs.
+    /// Creates the interfaces, in the thread's network namespace.
     fn start(
         fabric: Arc<dyn Fabric>,
         lock_directory: Option<PathBuf>,
@@ -98,12 +102,11 @@ impl Daemon {
             failed: BTreeMap::new(),
             next_interface: InterfaceId(0),
             clients: Clients::default(),
+            captures: Vec::new(),
             next_tick: Instant::now(),
             stopping_since: None,
         };
-        for interface in daemon.config.interfaces.clone() {
-            daemon.add_interface(interface)?;
-        }
+        daemon.add_first_interfaces()?;
         Ok(daemon)
     }
 
@@ -160,6 +163,11 @@ impl Daemon {
                     }
                 }
             }
+            Input::InheritedGuests(id, guests) => {
+                if let Some(interface) = self.interfaces.get(&id) {
+                    interface.send(datapath::Command::ExpectGuests(guests));
+                }
+            }
             Input::Reload(config) if self.stopping_since.is_none() => self.reload(now, *config),
             Input::Reload(_) => {}
             Input::Stop => {
@@ -186,22 +194,31 @@ impl Daemon {
             warn!("{error}");
             Changes { links: true, addresses: true, groups: true, ..Changes::default() }
         });
+        let mut taking_over = Vec::new();
         for interface in self.interfaces.values_mut() {
+            let was_standby = interface.is_standby();
             interface.handle_host_changes(now, &changes, &self.environment);
+            taking_over.extend((was_standby && !interface.is_standby()).then_some(interface.id));
+        }
+        if !taking_over.is_empty() {
+            // The packet threads must hear of their new roles first.
+            self.settle(now);
+            taking_over.into_iter().for_each(|id| self.inherit_guests(id));
         }
     }
 
     fn tick(&mut self, now: Instant) {
         self.next_tick = now + TICK;
         self.look_for_adapters(now);
-        self.ports.values_mut().for_each(|port| port.captures.retain(|sink| !sink.is_closed()));
+        self.assign_captures_to_ports();
+        self.share_guest_groups();
         let due = self.ports.values().filter(|port| port.wants_a_look(now)).map(Port::guid);
         for guid in due.collect::<Vec<_>>() {
             self.read_port(now, guid);
         }
         let polls_groups = !self.monitor.has_group_events();
         for interface in self.interfaces.values_mut() {
-            interface.tick(polls_groups, interface.port.and_then(|guid| self.ports.get(&guid)));
+            interface.tick(polls_groups, interface.port.and_then(|guid| self.ports.get_mut(&guid)));
             if interface.is_stuck() {
                 error!(
                     "{}: the packet thread is stuck; exiting, to be restarted",

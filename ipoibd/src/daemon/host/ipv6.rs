@@ -40,9 +40,12 @@ impl Identity {
     }
 }
 
+pub fn is_link_local(cidr: Cidr) -> bool {
+    matches!(cidr.address, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
 pub fn has_link_local(view: &HostView) -> bool {
-    let is_link_local = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    view.addresses.iter().any(|address| is_link_local(address.cidr.address))
+    view.addresses.iter().any(|address| is_link_local(address.cidr))
 }
 
 impl HostSide {

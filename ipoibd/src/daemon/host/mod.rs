@@ -8,13 +8,13 @@ use std::sync::Arc;
 use anyhow::Context;
 use datapath::{Tap, macs};
 use fabric::PortName;
-use netlink::{AddrGenMode, Changes, Cidr, HostView, Link, LinkKind, Netlink};
+use netlink::{AddrGenMode, Address, Changes, Cidr, HostView, Link, LinkKind, Netlink};
 use wire::{Guid, Mac, PKey};
 
 use crate::config::InterfaceConfig;
 use crate::diagnosis::Diagnosis;
 pub use ipv6::Identity;
-use ipv6::has_link_local;
+use ipv6::{has_link_local, is_link_local};
 use mtu::MtuPolicy;
 
 /// Starts the alias of every TAP of ours, which marks it as one that may be adopted.
@@ -116,9 +116,30 @@ impl HostSide {
             needs_link_local: true,
             speed: 0,
         };
-        host.add_addresses(config.addresses.iter().copied(), netlink)?;
+        host.withdraw_earlier_addresses(&config.addresses, netlink)?;
+        // Without IPv6, as on a link of a small MTU, those addresses wait for `apply_ipv6`.
+        let is_possible = |cidr: &Cidr| cidr.address.is_ipv4() || host.view.link.ipv6.is_some();
+        let addresses = config.addresses.iter().copied();
+        host.add_addresses(addresses.filter(|cidr| !adopted || is_possible(cidr)), netlink)?;
         host.refresh(&Changes::default(), netlink)?;
         Ok(host)
+    }
+
+    /// Takes off what an earlier run's settings gave and these do not. Settings without any
+    /// address leave them all to someone else.
+    fn withdraw_earlier_addresses(
+        &self,
+        wanted: &[Cidr],
+        netlink: &Netlink,
+    ) -> netlink::Result<()> {
+        let is_outdated = |address: &&Address| {
+            address.ours && !is_link_local(address.cidr) && !wanted.contains(&address.cidr)
+        };
+        for address in self.view.addresses.iter().filter(is_outdated).filter(|_| !wanted.is_empty())
+        {
+            netlink.delete_address(address.index, address.cidr)?;
+        }
+        Ok(())
     }
 
     pub fn index(&self) -> u32 {
@@ -172,7 +193,7 @@ impl HostSide {
     /// Gives the interface its port's MAC, unless an administrator or a bond has chosen another.
     pub fn take_mac(&mut self, mac: Mac, netlink: &Netlink) -> netlink::Result<()> {
         let link = &self.view.link;
-        if link.mac != mac && macs::is_own_kind(link.mac) && self.view.masters.is_empty() {
+        if link.mac != mac && macs::is_own_kind(link.mac) && self.view.bond().is_none() {
             netlink.set_mac(link.index, mac)?;
             self.view.link.mac = mac;
         }

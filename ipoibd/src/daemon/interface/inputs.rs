@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Instant;
 
 use datapath::{Command, PathOutcome, Report};
-use mcast_core::{Event, JoinError, Loss, PortEvent};
+use mcast_core::{AttachState, Event, JoinError, Loss, PortEvent};
 use netlink::Changes;
 use wire::{Lid, Mgid};
 
@@ -166,8 +166,10 @@ impl Interface {
             return None;
         }
         let outcome = outcome.map_err(|error| error.to_string());
+        let state = port.engine.attachment(self.id.into(), mgid);
+        let had_failed = matches!(state, Some(AttachState::Failed(_)));
         port.engine.handle_attach_result(self.id.into(), mgid, mlid, outcome.clone());
-        let reason = outcome.err()?;
+        let reason = outcome.err().filter(|_| !had_failed)?;
         self.warn(format_args!("cannot attach to {mgid}: {reason}"));
         Some(reason)
     }

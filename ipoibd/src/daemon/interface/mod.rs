@@ -31,6 +31,8 @@ use sharing::Sharing;
 
 /// How long the packet thread's pulse may stand still.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
+/// Nothing tells us when another program frees room in the adapter.
+const RETRY_ATTACH_AFTER: Duration = Duration::from_secs(2);
 
 /// Also names the interface's QP to the join engine. No number is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,6 +96,8 @@ pub struct Interface {
     carrier: bool,
     host_groups: BTreeSet<IpAddr>,
     guest_groups: BTreeSet<IpAddr>,
+    /// Those of the guests that the other slaves of a bond have seen.
+    siblings_groups: BTreeSet<IpAddr>,
     host_groups_are_stale: bool,
     wanted_groups_changed: bool,
     host_changed: bool,
@@ -105,6 +109,7 @@ pub struct Interface {
     log_limit: LogLimit,
     pulse: u64,
     silence: Duration,
+    since_attach_retry: Duration,
 }
 
 impl Interface {
@@ -147,6 +152,7 @@ impl Interface {
             carrier: false,
             host_groups: BTreeSet::new(),
             guest_groups: BTreeSet::new(),
+            siblings_groups: BTreeSet::new(),
             host_groups_are_stale: true,
             wanted_groups_changed: true,
             host_changed: true,
@@ -155,6 +161,7 @@ impl Interface {
             log_limit: LogLimit::default(),
             pulse: 0,
             silence: Duration::ZERO,
+            since_attach_retry: Duration::ZERO,
         };
         if interface.host.adopted {
             info!("{}: adopted the interface of an earlier run", interface.name());
@@ -267,11 +274,35 @@ impl Interface {
         self.tenancy.as_ref()?.memberships.attributes()
     }
 
+    /// The index of the bond that it is a slave of.
+    pub fn bond(&self) -> Option<u32> {
+        self.host.view.bond().map(|bond| bond.index)
+    }
+
+    pub fn is_standby(&self) -> bool {
+        self.host.view.is_standby()
+    }
+
+    pub fn guest_groups(&self) -> &BTreeSet<IpAddr> {
+        &self.guest_groups
+    }
+
+    pub fn set_siblings_groups(&mut self, groups: BTreeSet<IpAddr>) {
+        self.wanted_groups_changed |= groups != self.siblings_groups;
+        self.siblings_groups = groups;
+    }
+
     pub fn send(&self, command: Command) {
         self.thread.send(command);
     }
 
-    pub fn tick(&mut self, polls_groups: bool, port: Option<&Port>) {
+    pub fn tick(&mut self, polls_groups: bool, mut port: Option<&mut Port>) {
+        self.since_attach_retry += TICK;
+        if let Some(port) = port.as_mut().filter(|_| self.since_attach_retry >= RETRY_ATTACH_AFTER)
+        {
+            self.since_attach_retry = Duration::ZERO;
+            port.engine.retry_attachments(self.id.into());
+        }
         self.host_groups_are_stale |= polls_groups;
         if let Some(fault) = &mut self.fault {
             fault.retry = true;
@@ -280,7 +311,7 @@ impl Interface {
         let pulse = self.thread.pulse();
         let stood_still = std::mem::replace(&mut self.pulse, pulse) == pulse;
         self.silence = if stood_still { self.silence + TICK } else { Duration::ZERO };
-        self.log_lasting_reason(port);
+        self.log_lasting_reason(port.as_deref());
     }
 
     pub fn is_stuck(&self) -> bool {

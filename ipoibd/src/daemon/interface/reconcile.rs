@@ -6,7 +6,7 @@ use std::time::Instant;
 use datapath::{ClientId, Command, Link, macs};
 use fabric::{Keys, PortState};
 use mcast_core::AttachState;
-use netlink::{HostView, LinkKind};
+use netlink::HostView;
 use wire::LinkAddr;
 use wire::ipoib::{self, Partition};
 
@@ -141,9 +141,10 @@ impl Interface {
         tenancy.memberships.hold_broadcast(now, port);
         if tenancy.broadcast.is_some() && std::mem::take(&mut self.wanted_groups_changed) {
             // Nobody reports the groups of all nodes, which guests need even if the host does not.
-            let all_nodes =
-                super::memberships::ALL_NODES.iter().filter(|_| !self.guest_groups.is_empty());
-            let groups = self.host_groups.iter().chain(&self.guest_groups).chain(all_nodes);
+            let guests = self.guest_groups.union(&self.siblings_groups);
+            let has_guests = guests.clone().next().is_some();
+            let all_nodes = super::memberships::ALL_NODES.iter().filter(|_| has_guests);
+            let groups = self.host_groups.iter().chain(guests).chain(all_nodes);
             tenancy.memberships.listen_to(now, groups.copied(), port, &self.thread);
             if std::mem::take(&mut self.must_clean_up) {
                 port.engine.adopt(now, tenancy.partition.pkey());
@@ -240,12 +241,11 @@ fn dhcp_identity(
     identity: Identity,
     view: &HostView,
 ) -> datapath::Identity {
-    let is_bonded = view.masters.iter().any(|master| master.kind == LinkKind::Bond);
     let id = match (configured, identity) {
         (DhcpClientId::Client, _) => None,
         (DhcpClientId::Literal(bytes), _) => ClientId::new(bytes),
         // A bond must be one client, whichever port it speaks through.
-        _ if is_bonded => Some(ClientId::of_mac(view.host_mac())),
+        _ if view.bond().is_some() => Some(ClientId::of_mac(view.host_mac())),
         (_, Identity::BesideKernel(_, mac)) => Some(ClientId::of_mac(mac)),
         (DhcpClientId::Default, Identity::Port(guid)) => Some(ClientId::mellanox(guid)),
         (DhcpClientId::Guid, Identity::Port(guid)) => Some(ClientId::of_guid(guid)),

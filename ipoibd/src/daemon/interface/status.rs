@@ -51,10 +51,11 @@ impl Interface {
         let refused = |status| {
             diagnosis::broadcast_refused(status, info, pkey, port.inquired(pkey)).to_string()
         };
-        match (
-            self.tenancy.as_ref().and_then(|tenancy| tenancy.broadcast_error),
-            self.broadcast_attachment(port),
-        ) {
+        // The engine has this when no event has: it tells a lost handle nothing of a silent SA.
+        let group = self.partition().and_then(|partition| port.engine.group(partition.broadcast()));
+        let silence = group.and_then(|group| group.error).filter(|&e| e == JoinError::NoAnswer);
+        let error = silence.or(self.tenancy.as_ref().and_then(|tenancy| tenancy.broadcast_error));
+        match (error, self.broadcast_attachment(port)) {
             (Some(JoinError::NoAnswer), _) => diagnosis::sa_silent(info).to_string(),
             (Some(JoinError::NoSuchGroup), _) => refused(Status::INSUFFICIENT_COMPONENTS),
             (Some(JoinError::Refused(status)), _) => refused(status),

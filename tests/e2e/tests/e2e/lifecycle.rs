@@ -108,6 +108,83 @@ fn an_interface_that_a_reload_cannot_start_says_why_and_harms_no_other() {
 }
 
 #[test]
+fn a_change_that_cannot_start_leaves_the_interface_as_it_was() {
+    let [mut a, b] = hosts(&Subnet::default());
+    let (connection, before) =
+        (Connection::open(&a, &b, b.ipv4), (a.index(), a.addresses("ipoib0")));
+    a.settings().addresses.push("10.77.1.1/16".parse().unwrap());
+    a.settings().mtu = Some(1500);
+    a.settings().cpu = Some(100_000);
+    a.reload();
+    wait_for("the complaint", || a.log().contains("earlier settings"));
+    a.await_up();
+    assert_eq!((a.index(), a.addresses("ipoib0")), before);
+    assert_eq!(a.tap()["mtu"], 2044);
+    connection.exchange(100_000);
+}
+
+#[test]
+fn a_restart_withdraws_the_addresses_of_earlier_settings_and_no_others() {
+    let [mut a] = hosts_with(&Subnet::default(), |host| host.settings().persist = true);
+    a.ip("address add 10.99.0.1/24 dev ipoib0");
+    let mut expected = a.addresses("ipoib0");
+    a.stop();
+    a.settings().addresses[0] = "10.77.0.9/16".parse().unwrap();
+    a.start();
+    a.await_up();
+    expected.retain(|&address| address != a.ipv4);
+    expected.push(ip("10.77.0.9"));
+    expected.sort();
+    assert_eq!(a.addresses("ipoib0"), expected, "this needs Linux 5.18 or later");
+}
+
+#[test]
+fn a_tap_without_ipv6_is_adopted() {
+    let [mut a, b] = hosts_with(&Subnet::default(), |host| host.settings().persist = true);
+    a.stop();
+    a.sysctl("ipv6/conf/ipoib0/disable_ipv6", "1");
+    a.start();
+    await_reachable((&b, b.ipv4), (&a, a.ipv4));
+}
+
+#[test]
+fn a_bridges_port_gets_its_mac_when_the_adapter_appears() {
+    let [mut a] = hosts_with(&Subnet::default(), |host| host.settings().wait_for_device = true);
+    let mac = a.status().mac;
+    a.stop();
+    a.adapter.unplug();
+    a.start();
+    a.ip("link add br0 type bridge");
+    a.ip("link set ipoib0 master br0");
+    a.adapter.plug();
+    wait_for("the port's MAC", || a.status().mac == mac);
+}
+
+#[test]
+fn an_unattended_start_goes_on_without_an_interface_whose_name_is_taken() {
+    let [mut a, b] = hosts(&subnet_with(two_partitions()));
+    a.stop();
+    a.ip("link add storage0 type bridge");
+    a.config.interfaces.push(storage_interface("10.88.0.1/24"));
+    assert!(format!("{:#}", a.try_start().unwrap_err()).contains("in use"));
+    assert!(a.link("ipoib0").is_null());
+
+    a.config.interfaces.iter_mut().for_each(|interface| interface.wait_for_device = true);
+    a.start();
+    await_traffic(&a, &b);
+    let storage = a.daemon().status().unwrap().interfaces.pop().unwrap();
+    assert!(storage.reason.unwrap().contains("in use"));
+    a.ip("link delete storage0");
+    a.reload();
+    a.await_up();
+
+    a.stop();
+    a.ip("link add storage0 type bridge");
+    a.config.interfaces.remove(0);
+    assert!(format!("{:#}", a.try_start().unwrap_err()).contains("in use"));
+}
+
+#[test]
 fn down_leaves_the_groups_and_up_rejoins_under_any_name() {
     let [a, b] = hosts(&Subnet::default());
     let (addresses, qpn) = (a.addresses("ipoib0"), a.status().qpn);

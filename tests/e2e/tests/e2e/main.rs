@@ -5,6 +5,7 @@
 //!
 //! Tests wait for outcomes and do not time them: `bench/` measures how long recovery takes.
 
+mod capture;
 mod chaos;
 mod clients;
 mod forwarding;

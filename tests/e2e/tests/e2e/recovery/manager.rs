@@ -47,6 +47,17 @@ fn ten_silent_seconds_after_a_reregister_lose_no_unicast() {
 }
 
 #[test]
+fn an_sa_that_is_silent_after_a_replug_is_the_reason() {
+    let [a] = hosts(&Subnet::default());
+    a.adapter.pull_cable();
+    a.subnet.set_sa_mode(SaMode::Silent);
+    a.adapter.plug_cable();
+    a.await_down("does not answer");
+    a.subnet.set_sa_mode(SaMode::Answer);
+    a.await_up();
+}
+
+#[test]
 fn a_busy_sa_and_lost_mads_lose_no_unicast() {
     let scene = Scene::new();
     scene.assert_seamless(|_| {

@@ -40,6 +40,8 @@ pub fn alone<F: FnOnce()>(body: F) {
     let test = path[1..path.len() - 1].join("::");
     let mut command = Command::new(env::current_exe().unwrap());
     command.args([&test, "--exact", "--nocapture", "--color=never"]).env(ALONE, "1");
+    // How many dead threads' stacks glibc keeps depends on scheduling, and would look like a leak.
+    command.env("GLIBC_TUNABLES", "glibc.pthread.stack_cache_size=0");
     let output = command.output().unwrap();
     let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     println!("{report}");

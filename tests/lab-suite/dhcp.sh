@@ -47,7 +47,7 @@ test_three_clients_get_renew_and_release() {
         -lf "$SCRATCH/dhclient.leases" -pf "$SCRATCH/dhclient.pid")
     local dhcpcd=(dhcpcd -4 -f "$TOOLS/etc/dhcpcd.conf" -c "$SCRATCH/hook2")
     ipoib_up 0 $SERVER/24
-    ip netns exec host0 tcpdump -Z root -lntv -i ib0 udp dst port 67 >"$SCRATCH/requests" \
+    ip netns exec host0 tcpdump -Z root --immediate-mode -lntv -i ib0 udp dst port 67 >"$SCRATCH/requests" \
         2>"$SCRATCH/tcpdump.log" &
     for i in 1 2 3; do
         client_host $i
@@ -83,7 +83,7 @@ test_three_clients_get_renew_and_release() {
     same "$(sed -En "$forms" "$SCRATCH/requests" | sort -u | grep -Fxv "$rebinding")" \
         "0.0.0.0 255.255.255.255 htype 32, hlen 0 Flags [Broadcast]
 $(printf "10.0.0.%d $SERVER htype 32, hlen 0 Flags [none]\n" 1 2 3)"
-    same "$(grep -c 'BOOTP/DHCP' "$SCRATCH/requests")" "$(grep -c 'htype 32, hlen 0' "$SCRATCH/requests")"
+    same "$(grep 'BOOTP/DHCP' "$SCRATCH/requests" | grep -v 'htype 32, hlen 0')" ""
 }
 
 test_client_identifiers() {

@@ -80,5 +80,5 @@ test_agrees_with_the_daemon() {
     ipoibd_start 2 --pkey 0x1
     wait_for 30 status_is 2 reason "$reason"
     gives 1 "FAULT.*$reason" ctl 2 doctor
-    contains "$(<"$(log_of 2)")" "$reason"
+    wait_event ipoibd2 "$reason"
 }

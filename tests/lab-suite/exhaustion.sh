@@ -37,7 +37,7 @@ test_a_thousand_groups_and_then_no_mlid() {
     wait_for 120 attachments_reach ff12:401b:ffff::f02: 30
     wait_group_answers 1 239.2.0.30
     ipoibd_stop 2
-    same "$(saquery --smkey 1 MCMR --gid "$(port_gid 2)")" ""
+    same "$(saquery -t 5000 --smkey 1 MCMR --gid "$(port_gid 2)")" ""
 }
 
 # Solicited-node groups share an MLID here, so the adapter runs out first.

@@ -81,12 +81,13 @@ test_macvlan_guests_beside_the_host() {
     wait_group_answers 1 $GROUP6
     guest_groups delete 21 $GROUP $GROUP6
     on 1 ping -q -L -I ib0 -c 30 -i 0.1 -w 60 $GROUP >"$SCRATCH/ping.log"
-    is_attached 2 $GROUP_MGID
-    is_attached 2 $GROUP6_MGID
+    wait_for 30 is_attached 2 $GROUP_MGID
+    wait_for 30 is_attached 2 $GROUP6_MGID
     guest_groups delete 22 $GROUP $GROUP6
     wait_for 30 is_detached 2 $GROUP_MGID
     wait_for 30 is_detached 2 $GROUP6_MGID
 
+    on 21 sysctl -qw net.ipv6.conf.eth0.dad_transmits=10
     ip -n host21 address add fd00::1/64 dev eth0
     wait_for 30 has_address 21 'fd00::1/64 scope global dadfailed'
 

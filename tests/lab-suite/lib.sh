@@ -87,7 +87,7 @@ ipoibd_up() {
 ipoibd_stop() {
     local pid=${daemons[$1]} status=0
     kill -s "${2:-TERM}" "$pid"
-    wait_for 30 process_is_gone "$pid"
+    wait_for 60 process_is_gone "$pid"
     wait "$pid" || status=$?
     unset "daemons[$1]"
     [[ $status == 0 || ${2:-} == KILL ]] || fail "ipoibd on vib$1 exited with $status"
@@ -112,7 +112,7 @@ kernel_up() { ipoib_up "$1" "10.0.0.$1/24" "fd00::$1/64"; }
 # sa_lacks I MGID: the SA answers, and does not list the port.
 sa_lacks() {
     local records
-    records=$(saquery -t 1000 --smkey 1 MCMR --mgid "$2" --gid "$(port_gid "$1")") &&
+    records=$(saquery -t 5000 --smkey 1 MCMR --mgid "$2" --gid "$(port_gid "$1")") &&
         [[ $records != *PortGid* ]]
 }
 

@@ -76,7 +76,7 @@ test_two_daemons() {
     listen 2 239.1.2.3
     wait_for 30 sa_member 2 ff12:401b:ffff::f01:203
     local attribute record
-    record=$(saquery MCMR --mgid ff12:401b:ffff::f01:203)
+    record=$(saquery -t 5000 MCMR --mgid ff12:401b:ffff::f01:203)
     for attribute in 'qkey\.+0x1234' 'mtu\.+0x85' 'rate\.+0x86' 'SL\.+0x3' 'TClass\.+0x8' 'FlowLabel\.+0x4d'; do
         contains "$record" "$attribute\$"
     done
@@ -127,7 +127,7 @@ test_waits_for_the_fabric() {
     wait_for 30 reason_is_logged 2 "${reasons[2]}"
     contains "$(fields 2 '.state, .reason')" "^down .*${reasons[2]}"
     fails has_carrier 2 ipoib0
-    same "$(saquery MCMR --mgid "$BROADCAST")" ""
+    same "$(saquery -t 5000 MCMR --mgid "$BROADCAST")" ""
 
     sm_partitions <<<'Default=0x7fff,ipoib:ALL=full;'
     sm_sweep

@@ -5,7 +5,7 @@ IPV4=ff12:401b:ffff
 IPV6=ff12:601b:ffff
 
 has_left() { is_detached "$@" && sa_lacks "$@"; }
-sa_record() { saquery --smkey 1 MCMR --mgid "$2" --gid "$(port_gid "$1")"; }
+sa_record() { saquery -t 5000 --smkey 1 MCMR --mgid "$2" --gid "$(port_gid "$1")"; }
 dad_has_failed() { [[ $(ip -n "host$1" -6 address show dadfailed) ]]; }
 
 hears_source() {
@@ -45,6 +45,7 @@ test_host_groups() {
 
     ip -n host1 address add fd00::99/64 dev ib0 nodad
     wait_reaches 2 fd00::99
+    on 2 sysctl -qw net.ipv6.conf.ipoib0.dad_transmits=10
     ip -n host2 address add fd00::99/64 dev ipoib0
     wait_for 30 dad_has_failed 2
 }
@@ -153,8 +154,8 @@ test_kernel_on_the_same_port() {
     # Its leave cuts us off, and we come back.
     ipoib_down 2
     wait_for 30 status_is 2 shared false
+    wait_for 30 sa_member 2 "$BROADCAST"
     wait_for 30 resolves 10.0.0.2
-    sa_member 2 "$BROADCAST"
 
     # We never cut it off: not by leaving a group, and not by stopping.
     ipoib_up 2

@@ -85,11 +85,14 @@ fn forwarding_does_not_allocate() {
     let mut rig = Rig::new();
     let peer = rig.connect();
     exchange(&mut rig, peer);
-    let [first, start] = [allocations(&rig), allocations(&rig)];
-    for _ in 0..ROUNDS {
-        exchange(&mut rig, peer);
-    }
-    let for_questions = (ROUNDS + 1) * (start - first);
-    assert_eq!(allocations(&rig) - start, for_questions);
+    let mut allocations_during = |work: &mut dyn FnMut(&mut Rig)| {
+        let before = allocations(&rig);
+        work(&mut rig);
+        allocations(&rig) - before
+    };
+    let one_question = (0..5).map(|_| allocations_during(&mut |_| {})).min().unwrap();
+    let rounds = (0..ROUNDS).map(|_| allocations_during(&mut |rig| exchange(rig, peer)));
+    // A new link queries its guests three times, a second apart, whatever is being forwarded.
+    assert!(rounds.filter(|&count| count != 2 * one_question).count() <= 3);
     assert!(rig.stats().counters[Counter::RxSuperPackets] >= ROUNDS);
 }

@@ -118,7 +118,8 @@ test_a_reload_leaves_nothing_behind() {
     same "$(ip -n host2 -6 -o address show dev ipoib0 | awk '{ print $4 }')" fe80::214:5a1:b2c3:31/64
 
     reload <<<"$(interface ipoib0 mlx9 0xffff 10.1.0.2)"
-    wait_row ipoib0 down
+    wait_event ipoibd2 'no RDMA device named mlx9.*earlier settings'
+    wait_row ipoib0 'up vib3 '
     ipoibd_stop 2
     fails exists ipoib0
 }

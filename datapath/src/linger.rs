@@ -14,14 +14,12 @@ use std::time::{Duration, Instant};
 const CROWDED_OUT: Duration = Duration::from_millis(2);
 const CROWDED_FOR: Duration = Duration::from_secs(1);
 
-/// A turn of more datagrams than this is bulk traffic, which gains more from the batches that
-/// build up during a sleep.
-const LONE: usize = 4;
-const BULK_FOR: Duration = Duration::from_millis(2);
-
 /// This many datagrams in one direction, all within this time, are a flood.
 const FLOOD: usize = 64;
 const FLOOD_WITHIN: Duration = Duration::from_micros(1500);
+/// The most that one turn counts for. TCP's super-packets come in runs too, but their sender does
+/// wait for replies.
+const FLOOD_PER_TURN: usize = 8;
 
 /// What the last packet did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,9 +60,6 @@ impl Linger {
     #[inline]
     pub fn worked(&mut self, now: Instant, work: Work, datagrams: usize) {
         self.notice_crowding(now);
-        if datagrams > LONE {
-            self.abstains_until = self.abstains_until.max(Some(now + BULK_FOR));
-        }
         if let Some(since) = self.idle_since.take() {
             self.pays[self.last as usize] = now - since < self.limit;
         }
@@ -77,8 +72,7 @@ impl Linger {
             (self.streak, self.flood_until) = ((0, None), None);
         }
         let since = *self.streak.1.get_or_insert(now);
-        // TCP's super-packets come in runs too, but their sender does wait for replies.
-        self.streak.0 += datagrams.min(LONE * 2);
+        self.streak.0 += datagrams.min(FLOOD_PER_TURN);
         if self.streak.0 >= FLOOD {
             self.flood_until = (now - since < FLOOD_WITHIN).then(|| now + FLOOD_WITHIN);
             self.streak = (0, None);
@@ -134,13 +128,6 @@ mod tests {
             [after_request, step(&mut linger, &mut now, Work::Received, 5 * LIMIT)]
         };
         assert_eq!([ping(), ping(), ping()], [[false, false], [true, false], [true, false]]);
-    }
-
-    #[test]
-    fn it_does_not_linger_amid_bulk_traffic() {
-        let (mut linger, mut now) = (Linger::new(LIMIT), Instant::now());
-        linger.worked(now, Work::Sent, 32);
-        assert!((0..10).all(|_| !step(&mut linger, &mut now, Work::Received, LIMIT / 2)));
     }
 
     #[test]

@@ -16,8 +16,10 @@ use crate::node::{Node, Reporter};
 use crate::thread::Mailbox;
 use crate::{Command, Counter, DropReason, Offloads, Report, Tap};
 
-/// Datagrams are posted once this many are staged, or the TAP is empty.
-const POST_BATCH: usize = 32;
+/// Datagrams are posted once so many, or so many bytes, are staged, or the TAP is empty. Long
+/// chains let the peer coalesce more and acknowledge less, and two of them fit in the send ring.
+const POST_DATAGRAMS: usize = 160;
+const POST_BYTES: usize = 320 * 1024;
 /// Frames read in one turn, so that the other direction is never starved.
 const READ_BATCH: usize = 64;
 /// The kernel's timer slack makes this about 50 microseconds.
@@ -130,8 +132,11 @@ impl PacketLoop {
     /// Reads up to `limit` frames straight into registered memory, and posts their datagrams.
     fn transmit(&mut self, limit: usize) -> usize {
         let Some(queue_pair) = &mut self.queue_pair else { return 0 };
-        let mut frames = 0;
-        while self.tap_state != TapState::Gone && frames < limit && queue_pair.staged() < POST_BATCH
+        let (mut frames, mut bytes) = (0, 0);
+        while self.tap_state != TapState::Gone
+            && frames < limit
+            && queue_pair.staged() < POST_DATAGRAMS
+            && bytes < POST_BYTES
         {
             let Some(mut space) = queue_pair.send_space() else {
                 match self.tap_state {
@@ -147,7 +152,10 @@ impl PacketLoop {
             self.tap_state = TapState::Open;
             if !self.node.transmit_waiting(&mut space) {
                 match self.tap.read(&mut space.bytes()[..FRAME_BYTES]) {
-                    Ok(len) => self.node.transmit(&mut space, len),
+                    Ok(len) => {
+                        self.node.transmit(&mut space, len);
+                        bytes += len;
+                    }
                     Err(Errno::BADFD) => self.tap_state = TapState::Gone,
                     Err(_) => break,
                 }

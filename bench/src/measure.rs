@@ -73,8 +73,12 @@ impl Test {
     ];
 
     pub fn measure(self, link: &Link, options: &Options) -> Result<Samples> {
-        let seconds =
-            options.seconds.unwrap_or(if matches!(self, Self::Tcp | Self::Idle) { 2 } else { 1 });
+        // The TCP tests are compared with each other, so slow start must weigh the same in each.
+        let is_long = matches!(
+            self,
+            Self::Tcp | Self::TcpBack | Self::Tcp8 | Self::TcpBoth | Self::TcpIpv6 | Self::Idle
+        );
+        let seconds = options.seconds.unwrap_or(if is_long { 2 } else { 1 });
         let trial = Trial { link, seconds, congestion: options.congestion.as_deref() };
         let rate = |name, bits: f64| vec![sample(name, "Gbit/s", bits / 1e9)];
         let full_size = link.mtu - UDP_IPV4_HEADERS;

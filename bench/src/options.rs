@@ -62,7 +62,7 @@ pub struct Options {
     /// How many times to run each case
     #[arg(short, long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     pub rounds: u32,
-    /// The length of each run [default: 2 for tcp and idle, else 1]
+    /// The length of each run [default: 2 for the TCP tests and idle, else 1]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..=3600))]
     pub seconds: Option<u32>,
     /// TCP's congestion control [default: the system's]

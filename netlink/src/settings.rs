@@ -9,11 +9,13 @@ use crate::link::{
     IFLA_BRPORT_MULTICAST_ROUTER, IFLA_INET6_ADDR_GEN_MODE, IFLA_INET6_TOKEN, LinkHeader,
     MDB_RTR_TYPE_PERM,
 };
-use crate::message::{IPV6, Request};
+use crate::message::{IPV4, IPV6, Request};
 use crate::{AddrGenMode, Error, Netlink, Result};
 
 /// `IFALIASZ`, less the terminator.
 const MAX_ALIAS_LEN: usize = 255;
+const IFLA_INET_CONF: u16 = 1;
+const DEVCONF_PROMOTE_SECONDARIES: u16 = 20;
 
 /// The kernel may announce a setting even when its value stays the same. A caller that reacts to
 /// a [`Monitor`](crate::Monitor) should compare with the [`Link`](crate::Link) first.
@@ -52,6 +54,16 @@ impl Netlink {
     pub fn set_addr_gen_mode(&self, index: u32, mode: AddrGenMode) -> Result<()> {
         let request = change_ipv6(index, IFLA_INET6_ADDR_GEN_MODE, &[mode as u8]);
         self.set(index, "the IPv6 address generation mode", request)
+    }
+
+    /// Makes the deletion of a subnet's first IPv4 address spare the others.
+    pub fn promote_secondaries(&self, index: u32) -> Result<()> {
+        let request = change(index).nested(libc::IFLA_AF_SPEC, |families| {
+            families.nested(IPV4.into(), |ipv4| {
+                ipv4.nested(IFLA_INET_CONF, |conf| conf.with(DEVCONF_PROMOTE_SECONDARIES, &1_u32))
+            })
+        });
+        self.set(index, "promote_secondaries", request)
     }
 
     /// Makes SLAAC use the low 64 bits of `token`, or with `None` the generation mode again.

@@ -1,5 +1,6 @@
 //! The host's side of an interface: the TAP, and what the kernel knows of it.
 
+mod adoption;
 mod ipv6;
 mod mtu;
 
@@ -8,56 +9,15 @@ use std::sync::Arc;
 use anyhow::Context;
 use datapath::{Tap, macs};
 use fabric::PortName;
-use netlink::{AddrGenMode, Address, Changes, Cidr, HostView, Link, LinkKind, Netlink};
+use netlink::{AddrGenMode, Address, Changes, Cidr, HostView, Netlink};
 use wire::{Guid, Mac, PKey};
 
 use crate::config::InterfaceConfig;
-use crate::diagnosis::Diagnosis;
+pub use adoption::discard;
+use adoption::{alias_start, open_tap_patiently};
 pub use ipv6::Identity;
 use ipv6::{has_link_local, is_link_local};
 use mtu::MtuPolicy;
-
-/// Starts the alias of every TAP of ours, which marks it as one that may be adopted.
-const ALIAS_MARK: &str = "ipoibd";
-
-/// The configured name in an alias finds a TAP that has been renamed since.
-fn alias_start(name: &str) -> String {
-    format!("{ALIAS_MARK} ({name})")
-}
-
-/// Opens the TAP of an earlier run, or else a new one. Says whether it is an earlier run's.
-fn open_tap(
-    config: &InterfaceConfig,
-    port: Option<Guid>,
-    netlink: &Netlink,
-) -> anyhow::Result<(Tap, bool)> {
-    let has_alias = |link: &Link, start: &str| {
-        link.kind == LinkKind::Tun
-            && link.alias.as_ref().is_some_and(|alias| alias.starts_with(start))
-    };
-    if let Some(link) = netlink.link_by_name(&config.name)? {
-        let has_our_mac = port.is_some_and(|guid| link.mac == macs::own(guid, config.pkey));
-        if !(has_alias(&link, ALIAS_MARK) || has_our_mac) {
-            let cause =
-                format!("the name {} is in use by an interface that is not ours", link.name);
-            return Err(Diagnosis::new(cause, "choose another with --name").into());
-        }
-        return Ok((Tap::open(&config.name, config.offload)?, true));
-    }
-    let mut renamed =
-        netlink.links()?.into_iter().filter(|link| has_alias(link, &alias_start(&config.name)));
-    // One that cannot be opened belongs to a daemon that still runs.
-    match renamed.find_map(|link| Tap::open(&link.name, config.offload).ok()) {
-        Some(tap) => Ok((tap, true)),
-        None => Ok((Tap::open(&config.name, config.offload)?, false)),
-    }
-}
-
-/// Removes a persistent TAP that nobody has open.
-pub fn discard(name: &str) {
-    // If it cannot be opened, it is in someone else's hands.
-    let _ = Tap::open(name, false).map(|tap| tap.set_persistent(false));
-}
 
 /// How an interface left this namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +47,7 @@ impl HostSide {
         port: Option<Guid>,
         netlink: &Netlink,
     ) -> anyhow::Result<Self> {
-        let (tap, adopted) = open_tap(config, port, netlink)?;
+        let (tap, adopted) = open_tap_patiently(config, port, netlink)?;
         let tap = Arc::new(tap);
         let index =
             netlink.link_by_name(&tap.name()?)?.context("the new interface has gone")?.index;
@@ -98,6 +58,7 @@ impl HostSide {
             netlink.set_alias(index, &alias_start(&config.name))?;
             netlink.set_mtu(index, MtuPolicy::initial(config.mtu))?;
         }
+        netlink.promote_secondaries(index)?;
         netlink.set_gso_max_segs(index, datapath::MAX_SEGMENTS as u32)?;
         let view = netlink.host_view(index)?.context("the new interface has gone")?;
         if view.link.ipv6.is_some() {

@@ -21,7 +21,8 @@ fn a_stop_leaves_nothing_and_the_next_start_has_the_same_mac() {
     await_traffic(&a, &b);
     let mac = a.status().mac;
     a.stop();
-    assert!(a.link("ipoib0").is_null() && !a.config.socket.exists());
+    wait_for("the removal", || a.link("ipoib0").is_null());
+    assert!(!a.config.socket.exists());
     assert!(a.adapter.memberships().is_empty());
     assert_eq!((a.adapter.live_qps(), a.adapter.live_addresses()), (0, 0));
     a.start();
@@ -125,8 +126,12 @@ fn a_change_that_cannot_start_leaves_the_interface_as_it_was() {
 
 #[test]
 fn a_restart_withdraws_the_addresses_of_earlier_settings_and_no_others() {
-    let [mut a] = hosts_with(&Subnet::default(), |host| host.settings().persist = true);
-    a.ip("address add 10.99.0.1/24 dev ipoib0");
+    let [mut a] = hosts_with(&Subnet::default(), |host| {
+        host.sysctl("ipv4/conf/all/promote_secondaries", "0");
+        host.sysctl("ipv4/conf/default/promote_secondaries", "0");
+        host.settings().persist = true;
+    });
+    a.ip("address add 10.77.0.100/16 dev ipoib0");
     let mut expected = a.addresses("ipoib0");
     a.stop();
     a.settings().addresses[0] = "10.77.0.9/16".parse().unwrap();
@@ -167,7 +172,7 @@ fn an_unattended_start_goes_on_without_an_interface_whose_name_is_taken() {
     a.ip("link add storage0 type bridge");
     a.config.interfaces.push(storage_interface("10.88.0.1/24"));
     assert!(format!("{:#}", a.try_start().unwrap_err()).contains("in use"));
-    assert!(a.link("ipoib0").is_null());
+    wait_for("the removal", || a.link("ipoib0").is_null());
 
     a.config.interfaces.iter_mut().for_each(|interface| interface.wait_for_device = true);
     a.start();
@@ -248,7 +253,8 @@ fn an_absent_device_is_an_error_unless_it_is_to_be_awaited() {
     a.adapter.unplug();
     a.settings().device = Some(DeviceChoice::Name("soft0".into()));
     assert!(format!("{:#}", a.try_start().unwrap_err()).contains("soft0"));
-    assert!(a.link("ipoib0").is_null() && !a.config.socket.exists());
+    wait_for("the removal", || a.link("ipoib0").is_null());
+    assert!(!a.config.socket.exists());
 
     a.settings().wait_for_device = true;
     a.start();

@@ -18,8 +18,8 @@ use crate::{Command, Counter, DropReason, Offloads, Report, Tap};
 
 /// Datagrams are posted once so many, or so many bytes, are staged, or the TAP is empty. Long
 /// chains let the peer coalesce more and acknowledge less, and two of them fit in the send ring.
-const POST_DATAGRAMS: usize = 160;
-const POST_BYTES: usize = 320 * 1024;
+const POST_DATAGRAMS: usize = 192;
+const POST_BYTES: usize = 384 * 1024;
 /// Frames read in one turn, so that the other direction is never starved.
 const READ_BATCH: usize = 64;
 /// The kernel's timer slack makes this about 50 microseconds.

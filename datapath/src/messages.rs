@@ -160,6 +160,8 @@ pub enum Neighbour {
         mac: Mac,
         /// The address.
         ip: IpAddr,
+        /// Whether it has said that the address is its own, and not just sent from it.
+        is_claimed: bool,
     },
 }
 

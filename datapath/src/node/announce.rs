@@ -20,7 +20,8 @@ pub enum Series {
     Announce,
     /// What gave us a new GID has cost every peer its groups too, so this lasts longer.
     AnnounceNewGid,
-    /// Asks a guest whether it still has the address. A bridge may take a second to open its port.
+    /// Asks a guest whether it still has the address. A bridge may take a second to open its port,
+    /// and with STP half a minute.
     Ask,
 }
 
@@ -30,7 +31,7 @@ impl Series {
         let milliseconds: &[u64] = match self {
             Self::Announce => &[0, 300, 1200],
             Self::AnnounceNewGid => &[0, 300, 1200, 3500, 10_000],
-            Self::Ask => &[0, 50, 100, 200, 300, 400, 500, 1500],
+            Self::Ask => &[0, 50, 100, 200, 300, 400, 500, 1500, 3000, 6000, 12_000, 12_000],
         };
         milliseconds.get(usize::from(round)).copied().map(Duration::from_millis)
     }
@@ -92,6 +93,10 @@ impl Node {
         let Some(guest) = self.guests.get(ip).filter(|guest| guest.claim == Claim::Doubted) else {
             return false;
         };
+        // Whoever is probing for the address would take our question for a rival's (RFC 5227).
+        if self.guests.prober_of(self.now, ip).is_some() {
+            return true;
+        }
         let mut frame = self.search_for(ip);
         // A broadcast for each guest would be flooded to all of them.
         frame[VnetHeader::LEN..][..guest.mac.0.len()].copy_from_slice(&guest.mac.0);

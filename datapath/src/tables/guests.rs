@@ -139,7 +139,11 @@ impl Guests {
     }
 
     pub fn list(&self) -> impl Iterator<Item = Neighbour> {
-        self.by_ip.iter().map(|(&ip, guest)| Neighbour::Guest { mac: guest.mac, ip })
+        self.by_ip.iter().map(|(&ip, guest)| Neighbour::Guest {
+            mac: guest.mac,
+            ip,
+            is_claimed: guest.claim != Claim::None,
+        })
     }
 }
 

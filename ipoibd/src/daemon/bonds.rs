@@ -30,7 +30,7 @@ impl Daemon {
             let inbox = self.environment.inbox.clone();
             sibling.send(Command::Neighbours(Box::new(move |neighbours| {
                 let guests = neighbours.into_iter().filter_map(|neighbour| match neighbour {
-                    Neighbour::Guest { ip, mac } => Some((ip, mac)),
+                    Neighbour::Guest { ip, mac, is_claimed } => is_claimed.then_some((ip, mac)),
                     Neighbour::Peer { .. } => None,
                 });
                 inbox.send(Input::InheritedGuests(heir, guests.collect()));

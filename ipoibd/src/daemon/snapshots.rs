@@ -151,7 +151,7 @@ fn merge_neighbours(
                 };
                 (Neighbour { mac, qpn: Some(qpn), gid: Some(gid), lid, state, ..row }, ip)
             }
-            datapath::Neighbour::Guest { mac, ip } => (
+            datapath::Neighbour::Guest { mac, ip, .. } => (
                 Neighbour { kind: NeighbourKind::Guest, mac, state: NeighbourState::Local, ..row },
                 Some(ip),
             ),

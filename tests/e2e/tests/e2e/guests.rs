@@ -131,15 +131,18 @@ fn silent_guests_are_reachable_after_a_restart() {
     let [mut host, peer] = hosts_with(&Subnet::default(), |host| host.settings().persist = true);
     let addresses = [ip("10.77.1.1"), ip("fd77::1:1")];
     let guest = macvlan_guest(&host, &addresses);
-    // A silent guest never shows its global IPv6 address, so that one returns only when the peer
-    // finds it unreachable and asks again. By default that takes up to a minute.
+    // A silent guest never shows its addresses, so they return only when the peer finds them
+    // unreachable and asks again. By default that takes up to a minute.
     let timers = [
         ("base_reachable_time_ms", "500"),
         ("delay_first_probe_time", "1"),
         ("ucast_solicit", "1"),
     ];
-    for (name, value) in timers {
-        peer.sysctl(&format!("ipv6/neigh/ipoib0/{name}"), value);
+    for family in ["ipv4", "ipv6"] {
+        guest.sysctl(&format!("{family}/neigh/eth0/delay_first_probe_time"), "3600");
+        for (name, value) in timers {
+            peer.sysctl(&format!("{family}/neigh/ipoib0/{name}"), value);
+        }
     }
     let reach = || {
         await_reachable((&peer, peer.ipv4), (&guest, addresses[0]));

@@ -184,6 +184,7 @@ fn an_unattended_start_goes_on_without_an_interface_whose_name_is_taken() {
     a.await_up();
 
     a.stop();
+    wait_for("the removal", || a.link("storage0").is_null());
     a.ip("link add storage0 type bridge");
     a.config.interfaces.remove(0);
     assert!(format!("{:#}", a.try_start().unwrap_err()).contains("in use"));

@@ -93,11 +93,13 @@ impl HostSide {
         wanted: &[Cidr],
         netlink: &Netlink,
     ) -> netlink::Result<()> {
+        if wanted.is_empty() {
+            return Ok(());
+        }
         let is_outdated = |address: &&Address| {
             address.ours && !is_link_local(address.cidr) && !wanted.contains(&address.cidr)
         };
-        for address in self.view.addresses.iter().filter(is_outdated).filter(|_| !wanted.is_empty())
-        {
+        for address in self.view.addresses.iter().filter(is_outdated) {
             netlink.delete_address(address.index, address.cidr)?;
         }
         Ok(())

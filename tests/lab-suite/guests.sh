@@ -81,8 +81,8 @@ test_macvlan_guests_beside_the_host() {
     wait_group_answers 1 $GROUP6
     guest_groups delete 21 $GROUP $GROUP6
     on 1 ping -q -L -I ib0 -c 30 -i 0.1 -w 60 $GROUP >"$SCRATCH/ping.log"
-    wait_for 30 is_attached 2 $GROUP_MGID
-    wait_for 30 is_attached 2 $GROUP6_MGID
+    is_attached 2 $GROUP_MGID
+    is_attached 2 $GROUP6_MGID
     guest_groups delete 22 $GROUP $GROUP6
     wait_for 30 is_detached 2 $GROUP_MGID
     wait_for 30 is_detached 2 $GROUP6_MGID

@@ -99,7 +99,6 @@ fn groups_that_share_an_mlid_are_apart() {
 fn a_duplicate_address_is_found_and_a_unique_one_passes() {
     let [_holder, b] = hosts(&Subnet::default());
     b.sysctl("ipv6/conf/ipoib0/accept_dad", "1");
-    b.sysctl("ipv6/conf/ipoib0/dad_transmits", "3");
     b.ip("address add fd77::1/64 dev ipoib0");
     b.ip("address add fd77::42/64 dev ipoib0");
     wait_for("the duplicate", || b.ip("address show dadfailed").contains("fd77::1/"));

@@ -26,7 +26,7 @@ impl Gid {
 
     /// The lower half.
     pub const fn guid(self) -> Guid {
-        Guid(u128::from_be_bytes(self.0) as u64)
+        Guid((u128::from_be_bytes(self.0) & 0xffff_ffff_ffff_ffff) as u64)
     }
 
     /// The group that this names, if it is a multicast GID.

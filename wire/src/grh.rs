@@ -44,7 +44,7 @@ impl Grh {
                 dgid: Gid(raw.dgid),
                 flow_label: word & 0xf_ffff,
                 hop_limit: raw.hop_limit,
-                tclass: (word >> 20) as u8,
+                tclass: (word >> 20 & 0xff) as u8,
             },
             payload_len: raw.payload_len.get(),
         })

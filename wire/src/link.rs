@@ -19,6 +19,12 @@ impl Mtu {
         (1..=5).map(Self).find(|mtu| mtu.bytes() == Some(bytes))
     }
 
+    /// This MTU as far as verbs can use it. Omni-Path has codes above the largest of InfiniBand,
+    /// and a link that carries such packets carries those of 4096 bytes too.
+    pub fn clamped(self) -> Self {
+        self.min(Self::B4096)
+    }
+
     /// The largest payload of one packet.
     pub const fn bytes(self) -> Option<usize> {
         match self.0 {
@@ -43,10 +49,10 @@ pub struct Rate(pub u8);
 
 impl Rate {
     const FIRST_CODE: u8 = 2;
-    const MBPS: [u32; 23] = [
+    const MBPS: [u32; 24] = [
         2_500, 10_000, 30_000, 5_000, 20_000, 40_000, 60_000, 80_000, 120_000, 14_000, 56_000,
         112_000, 168_000, 25_000, 100_000, 200_000, 300_000, 28_000, 50_000, 400_000, 600_000,
-        800_000, 1_200_000,
+        800_000, 1_200_000, 1_600_000,
     ];
 
     /// The rate of exactly `mbps` megabits a second.

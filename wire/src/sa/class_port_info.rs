@@ -38,7 +38,7 @@ impl ClassPortInfo {
         Ok(Self {
             capabilities: raw.capabilities.get(),
             capabilities2: word >> 5,
-            response_time: word as u8 & 0x1f,
+            response_time: (word & 0x1f) as u8,
         })
     }
 

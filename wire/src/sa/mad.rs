@@ -69,6 +69,20 @@ impl Method {
     }
 }
 
+impl fmt::Display for Method {
+    /// The name that the specification gives it (IBA 13.4.5 and 15.2.2).
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match Self(self.0 & !Self::RESPONSE) {
+            Self::GET => "Get",
+            Self::SET => "Set",
+            Self::GET_TABLE => "GetTable",
+            Self::DELETE => "Delete",
+            _ => return write!(f, "{:#04x}", self.0),
+        };
+        write!(f, "{name}{}", if self.is_response() { "Resp" } else { "" })
+    }
+}
+
 /// The kind of record that a MAD carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Attribute(pub u16);
@@ -76,10 +90,27 @@ pub struct Attribute(pub u16);
 impl Attribute {
     /// See [`super::ClassPortInfo`].
     pub const CLASS_PORT_INFO: Self = Self(0x01);
+    /// See [`super::NodeRecord`].
+    pub const NODE_RECORD: Self = Self(0x11);
+    /// See [`super::PortInfoRecord`].
+    pub const PORT_INFO_RECORD: Self = Self(0x12);
     /// See [`super::PathRecord`].
     pub const PATH_RECORD: Self = Self(0x35);
     /// See [`super::McMemberRecord`].
     pub const MC_MEMBER_RECORD: Self = Self(0x38);
+}
+
+impl fmt::Display for Attribute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match *self {
+            Self::CLASS_PORT_INFO => "ClassPortInfo",
+            Self::NODE_RECORD => "NodeRecord",
+            Self::PORT_INFO_RECORD => "PortInfoRecord",
+            Self::PATH_RECORD => "PathRecord",
+            Self::MC_MEMBER_RECORD => "MCMemberRecord",
+            _ => return write!(f, "{:#06x}", self.0),
+        })
+    }
 }
 
 /// A reply's outcome. The low byte is common to all classes, and the high byte is the SA's.
@@ -136,6 +167,9 @@ pub struct Header {
 }
 
 impl Header {
+    /// The most bytes of a record that one MAD holds.
+    pub const MAX_RECORD_LEN: usize = MAD_LEN - HEADER_LEN;
+
     /// A MAD of this header and one record.
     pub fn with_record<const N: usize>(&self, record: &[u8; N]) -> Mad {
         const { assert!(HEADER_LEN + N <= MAD_LEN) };
@@ -165,7 +199,7 @@ impl Header {
             status: self.status.0.into(),
             tid: self.tid.into(),
             attribute: self.attribute.0.into(),
-            stride: (record_len.div_ceil(STRIDE_UNIT) as u16).into(),
+            stride: u16::try_from(record_len.div_ceil(STRIDE_UNIT)).unwrap_or(u16::MAX).into(),
             mask: self.mask.into(),
             ..Layout::new_zeroed()
         }

@@ -181,7 +181,7 @@ impl McMemberRecord {
             lifetime: Selected::unpack(raw.lifetime, |code| code),
             sl: (word >> 28) as u8,
             flow_label: word >> 8 & 0xf_ffff,
-            hop_limit: word as u8,
+            hop_limit: (word & 0xff) as u8,
             scope: raw.scope_state >> 4,
             join_state: JoinState(raw.scope_state & 0x0f),
             proxy_join: raw.proxy_join & 0x80 != 0,

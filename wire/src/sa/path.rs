@@ -88,7 +88,7 @@ impl PathRecord {
             dlid: Lid(raw.dlid.get()),
             slid: Lid(raw.slid.get()),
             flow_label: word >> 8 & 0xf_ffff,
-            hop_limit: word as u8,
+            hop_limit: (word & 0xff) as u8,
             tclass: raw.tclass,
             reversible: raw.reversible_count & 0x80 != 0,
             path_count: raw.reversible_count & 0x7f,
@@ -128,7 +128,7 @@ impl PathRecord {
             dlid: self.dlid,
             sl: self.sl,
             rate: self.rate.value,
-            source_path_bits: self.slid.0 as u8 & path_bits,
+            source_path_bits: (self.slid.0 & 0xff) as u8 & path_bits,
             global: (grh_required || self.hop_limit > 0).then_some(GlobalRoute {
                 dgid: self.dgid,
                 flow_label: self.flow_label,

@@ -23,8 +23,8 @@ struct Replies<T> {
 }
 
 impl Channel {
-    pub fn open() -> io::Result<Self> {
-        let socket = Socket::open()?;
+    pub fn open(protocol: libc::c_int) -> io::Result<Self> {
+        let socket = Socket::open(protocol)?;
         // Both are refinements: explanations in errors, and dumps that the kernel filters.
         for option in [libc::NETLINK_EXT_ACK, libc::NETLINK_GET_STRICT_CHK] {
             match socket.set_option(libc::SOL_NETLINK, option, 1) {

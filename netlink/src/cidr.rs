@@ -78,7 +78,7 @@ impl FromStr for Cidr {
 
 fn netmask_len(text: &str) -> Option<u8> {
     let mask = text.parse::<Ipv4Addr>().ok()?.to_bits();
-    (mask.leading_ones() == mask.count_ones()).then_some(mask.count_ones() as u8)
+    u8::try_from(mask.count_ones()).ok().filter(|&len| mask.leading_ones() == u32::from(len))
 }
 
 impl fmt::Display for Cidr {

@@ -2,10 +2,8 @@
 
 use wire::Mac;
 
-use crate::{Address, Link, LinkKind, Netlink, Result};
-
-/// The kernel's `MAX_NEST_DEV`. It ends a walk that races with a rearrangement.
-const MAX_MASTERS: usize = 8;
+use crate::topology::Topology;
+use crate::{Address, Link, LinkKind, Netlink, Result, Stack};
 
 /// An interface, and the bonds and bridges that speak through it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,25 +67,15 @@ impl HostView {
 }
 
 impl Netlink {
-    /// The interface and what is above it; `None` if it is gone.
+    /// The interface and what is above it; `None` if it is gone. Each call lists every interface,
+    /// which [`Observer::stack`](crate::Observer::stack) avoids.
     pub fn host_view(&self, index: u32) -> Result<Option<HostView>> {
-        let Some(link) = self.link_by_index(index)? else { return Ok(None) };
-        let mut view =
-            HostView { link, masters: Vec::new(), children: Vec::new(), addresses: Vec::new() };
-        while view.masters.len() < MAX_MASTERS
-            && let Some(master) = view.host().master
-            && let Some(master) = self.link_by_index(master)?
-            // A VRF is a master too, but its slaves keep their own MACs and addresses.
-            && matches!(master.kind, LinkKind::Bond | LinkKind::Bridge)
-        {
-            view.masters.push(master);
-        }
-        let chain = view.indices();
-        for &index in &chain {
-            view.addresses.extend(self.addresses(index)?);
-        }
-        let is_child = |link: &Link| link.parent.is_some_and(|parent| chain.contains(&parent));
-        view.children = self.links()?.into_iter().filter(is_child).map(|link| link.index).collect();
-        Ok(Some(view))
+        let stack = Stack::read(self, &Topology::dump(self)?, index, |_| None)?;
+        Ok(stack.map(|stack| HostView {
+            addresses: stack.trunk().flat_map(|device| device.addresses.clone()).collect(),
+            children: stack.branches.iter().map(|device| device.link.index).collect(),
+            masters: stack.masters.into_iter().map(|device| device.link).collect(),
+            link: stack.base.link,
+        }))
     }
 }

@@ -13,6 +13,8 @@ pub(crate) const IFLA_INET6_TOKEN: u16 = 7;
 pub(crate) const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
 pub(crate) const IFLA_BRPORT_MULTICAST_ROUTER: u16 = 25;
 pub(crate) const MDB_RTR_TYPE_PERM: u8 = 2;
+const IFLA_TUN_NUM_QUEUES: u16 = 8;
+const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
 const IFLA_INET6_CONF: u16 = 2;
 const DEVCONF_FORWARDING: usize = 0;
 const DEVCONF_DISABLE_IPV6: usize = 26;
@@ -39,7 +41,12 @@ impl LinkHeader {
     }
 
     pub fn has_flag(self, flag: libc::c_int) -> bool {
-        self.flags & flag as u32 != 0
+        self.flags & flag.cast_unsigned() != 0
+    }
+
+    /// Whether the message describes the whole interface, and not one protocol's view of it.
+    pub fn is_whole(self) -> bool {
+        i32::from(self.family) == libc::AF_UNSPEC
     }
 }
 
@@ -67,7 +74,7 @@ pub struct Link {
     /// For a macvlan or an ipvlan, the index of the interface that it rides on, if that is in
     /// this namespace.
     pub parent: Option<u32>,
-    /// A bond's slave that is not the one in use.
+    /// A port of a bond (or, in a [`Stack`](crate::Stack), of a team) that is not the one in use.
     pub standby: bool,
     /// A bridge's port that gets all multicast, whatever the bridge has snooped.
     pub multicast_router: bool,
@@ -126,7 +133,7 @@ pub struct KernelIpoib {
 impl Netlink {
     /// The interface with this index, if there is one.
     pub fn link_by_index(&self, index: u32) -> Result<Option<Link>> {
-        if index == 0 || i32::try_from(index).is_err() {
+        if !is_index(index) {
             return Ok(None);
         }
         empty_on(&[libc::ENODEV], self.channel().get(query(index), Link::parse))
@@ -145,6 +152,19 @@ impl Netlink {
             .map_err(Error::during(format_args!("read interface {name:?}")))
     }
 
+    /// How many descriptors have a TAP of several queues open. Any other interface gives 0.
+    pub fn open_tap_queues(&self, index: u32) -> Result<u32> {
+        let count = |message: Message<'_>| {
+            let info = message.split::<LinkHeader>()?.1.nested(libc::IFLA_LINKINFO);
+            (LinkKind::named(info.text(libc::IFLA_INFO_KIND)) == LinkKind::Tun).then_some(())?;
+            let data = info.nested(libc::IFLA_INFO_DATA);
+            let queues = [IFLA_TUN_NUM_QUEUES, IFLA_TUN_NUM_DISABLED_QUEUES];
+            queues.into_iter().map(|kind| data.get::<u32>(kind)).sum()
+        };
+        let count = empty_on(&[libc::ENODEV], self.channel().get(query(index), count));
+        Ok(count.map_err(Error::during(format_args!("read interface {index}")))?.unwrap_or(0))
+    }
+
     /// Every interface.
     pub fn links(&self) -> Result<Vec<Link>> {
         self.channel().dump(query(0), Link::parse).map_err(Error::during("list the interfaces"))
@@ -158,13 +178,18 @@ impl Netlink {
     }
 }
 
-fn query(index: u32) -> Request {
+/// The kernel takes other numbers to mean "any interface", or refuses them.
+pub(crate) fn is_index(index: u32) -> bool {
+    index.cast_signed() > 0
+}
+
+pub(crate) fn query(index: u32) -> Request {
     Request::new(libc::RTM_GETLINK, LinkHeader::of(index))
         .with(libc::IFLA_EXT_MASK, &RTEXT_FILTER_SKIP_STATS)
 }
 
 impl Link {
-    fn parse(message: Message<'_>) -> Option<Self> {
+    pub(crate) fn parse(message: Message<'_>) -> Option<Self> {
         let (header, attributes) = message.split::<LinkHeader>()?;
         let info = attributes.nested(libc::IFLA_LINKINFO);
         let master_kind = LinkKind::named(info.text(libc::IFLA_INFO_SLAVE_KIND));
@@ -221,7 +246,7 @@ impl Ipv6Settings {
 }
 
 impl KernelIpoib {
-    fn parse(message: Message<'_>) -> Option<Self> {
+    pub(crate) fn parse(message: Message<'_>) -> Option<Self> {
         let (header, attributes) = message.split::<LinkHeader>()?;
         // A bond of IPoIB interfaces copies their type and address, but uses no port itself.
         let kind = attributes.nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND);

@@ -17,7 +17,21 @@ struct Header {
 
 const HEADER_LEN: usize = size_of::<Header>();
 const ATTRIBUTE_HEADER_LEN: usize = 4;
-const NESTED: u16 = libc::NLA_F_NESTED as u16;
+const NESTED: u16 = short(libc::NLA_F_NESTED);
+const TYPE_MASK: u16 = 0x3fff;
+
+/// libc gives every constant as an `int`, whatever the width of its field.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is checked")]
+pub(crate) const fn short(constant: libc::c_int) -> u16 {
+    assert!(constant >= 0 && constant <= 0xffff);
+    constant as u16
+}
+
+/// As [`short`], for an address family.
+pub(crate) const fn family(constant: libc::c_int) -> u8 {
+    let [0, family] = short(constant).to_be_bytes() else { panic!("families fit a byte") };
+    family
+}
 
 fn aligned(len: usize) -> usize {
     len.next_multiple_of(4)
@@ -32,11 +46,11 @@ pub(crate) struct Request {
 
 impl Request {
     pub fn new(kind: u16, fixed: impl IntoBytes + Immutable) -> Self {
-        Self { kind, flags: libc::NLM_F_REQUEST as u16, body: fixed.as_bytes().to_vec() }
+        Self { kind, flags: short(libc::NLM_F_REQUEST), body: fixed.as_bytes().to_vec() }
     }
 
     pub fn flags(mut self, flags: libc::c_int) -> Self {
-        self.flags |= flags as u16;
+        self.flags |= short(flags);
         self
     }
 
@@ -63,14 +77,14 @@ impl Request {
         let start = self.body.len();
         self.body.extend([0, kind].as_bytes());
         self = fill(self);
-        let len = (self.body.len() - start) as u16;
+        let len = u16::try_from(self.body.len() - start).expect("our attributes are short");
         self.body[start..start + 2].copy_from_slice(len.as_bytes());
         self.body.resize(aligned(self.body.len()), 0);
         self
     }
 
     pub fn to_bytes(&self, sequence: u32) -> Vec<u8> {
-        let len = (HEADER_LEN + self.body.len()) as u32;
+        let len = u32::try_from(HEADER_LEN + self.body.len()).expect("our requests are short");
         let header = Header { len, kind: self.kind, flags: self.flags, sequence, port: 0 };
         [header.as_bytes(), &self.body].concat()
     }
@@ -97,7 +111,7 @@ impl<'a> Message<'a> {
     }
 
     pub fn has_flag(self, flag: libc::c_int) -> bool {
-        self.flags & flag as u16 != 0
+        self.flags & short(flag) != 0
     }
 
     /// The fixed part that starts the body, and the attributes after it.
@@ -108,8 +122,12 @@ impl<'a> Message<'a> {
 
     /// The errno (0 for success) of an `NLMSG_ERROR` or `NLMSG_DONE`, and its extra attributes.
     pub fn status(self) -> Option<(i32, Attributes<'a>)> {
+        // The team driver ends its lists without a code.
+        if self.kind == short(libc::NLMSG_DONE) && self.body.is_empty() {
+            return Some((0, Attributes::default()));
+        }
         let (code, Attributes(mut rest)) = self.split::<i32>()?;
-        if self.kind == libc::NLMSG_ERROR as u16 {
+        if self.kind == short(libc::NLMSG_ERROR) {
             // Our request comes back first: whole, or capped to its header.
             let (echo, _) = Header::read_from_prefix(rest).ok()?;
             let capped = self.has_flag(libc::NLM_F_CAPPED);
@@ -132,15 +150,22 @@ fn take_record<'a>(bytes: &mut &'a [u8], header_len: usize, len: usize) -> Optio
 pub(crate) struct Attributes<'a>(&'a [u8]);
 
 impl<'a> Attributes<'a> {
-    pub fn bytes(self, wanted: u16) -> Option<&'a [u8]> {
+    /// Each attribute's type and value, up to the first that is malformed.
+    fn all(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let mut rest = self.0;
-        loop {
+        std::iter::from_fn(move || {
             let ([len, kind], _) = <[u16; 2]>::read_from_prefix(rest).ok()?;
-            let value = take_record(&mut rest, ATTRIBUTE_HEADER_LEN, len.into())?;
-            if kind & libc::NLA_TYPE_MASK as u16 == wanted {
-                return Some(value);
-            }
-        }
+            Some((kind & TYPE_MASK, take_record(&mut rest, ATTRIBUTE_HEADER_LEN, len.into())?))
+        })
+    }
+
+    pub fn bytes(self, wanted: u16) -> Option<&'a [u8]> {
+        self.all().find_map(|(kind, value)| (kind == wanted).then_some(value))
+    }
+
+    /// The attributes inside each one, as in a list.
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        self.all().map(|(_, value)| Self(value))
     }
 
     pub fn get<T: FromBytes>(self, kind: u16) -> Option<T> {
@@ -163,8 +188,9 @@ impl<'a> Attributes<'a> {
     }
 }
 
-pub(crate) const IPV4: u8 = libc::AF_INET as u8;
-pub(crate) const IPV6: u8 = libc::AF_INET6 as u8;
+pub(crate) const IPV4: u8 = family(libc::AF_INET);
+pub(crate) const IPV6: u8 = family(libc::AF_INET6);
+pub(crate) const BRIDGE: u8 = family(libc::AF_BRIDGE);
 
 pub(crate) fn family_of(address: IpAddr) -> u8 {
     if address.is_ipv4() { IPV4 } else { IPV6 }

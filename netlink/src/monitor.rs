@@ -11,8 +11,8 @@ use crate::{Error, Result};
 
 const RTNLGRP_IPV4_MCADDR: u32 = 37;
 const RTNLGRP_IPV6_MCADDR: u32 = 38;
-const RTM_NEWMULTICAST: u16 = 56;
-const RTM_DELMULTICAST: u16 = 57;
+pub(crate) const RTM_NEWMULTICAST: u16 = 56;
+pub(crate) const RTM_DELMULTICAST: u16 = 57;
 /// Room for several thousand events. The kernel allocates it only as they queue.
 const RECEIVE_BUFFER: libc::c_int = 4 << 20;
 
@@ -49,18 +49,21 @@ impl Monitor {
     }
 
     fn subscribe() -> io::Result<Self> {
-        let socket = Socket::open()?;
+        let socket = Socket::open(libc::NETLINK_ROUTE)?;
         // Only CAP_NET_ADMIN over the whole host may exceed `rmem_max`.
         let reserve = |option| socket.set_option(libc::SOL_SOCKET, option, RECEIVE_BUFFER);
         reserve(libc::SO_RCVBUFFORCE).or_else(|_| reserve(libc::SO_RCVBUF))?;
 
         let join = |group: u32| {
-            socket.set_option(libc::SOL_NETLINK, libc::NETLINK_ADD_MEMBERSHIP, group as libc::c_int)
+            socket.set_option(libc::SOL_NETLINK, libc::NETLINK_ADD_MEMBERSHIP, group.cast_signed())
         };
         join(libc::RTNLGRP_LINK)?;
         join(libc::RTNLGRP_IPV4_IFADDR)?;
         join(libc::RTNLGRP_IPV6_IFADDR)?;
-        // The only announcement that forwarding was switched.
+        // The only announcement that IPv6 is back, where the kernel makes no address.
+        join(libc::RTNLGRP_IPV6_IFINFO)?;
+        // The only announcements that forwarding or reverse-path filtering was switched.
+        join(libc::RTNLGRP_IPV4_NETCONF)?;
         join(libc::RTNLGRP_IPV6_NETCONF)?;
         // These numbers came with their events, and a kernel refuses those that it does not have.
         let has_group_events = match join(RTNLGRP_IPV4_MCADDR).and(join(RTNLGRP_IPV6_MCADDR)) {
@@ -80,15 +83,30 @@ impl Monitor {
 
     /// Reads until nothing is left, as an edge-triggered poll requires.
     pub fn drain(&mut self) -> Result<Changes> {
+        self.read(usize::MAX, |_| {}).map(|(changes, _)| changes)
+    }
+
+    /// Shows `each` the events of up to `limit` datagrams. Also returns whether it stopped there.
+    pub(crate) fn read(
+        &mut self,
+        limit: usize,
+        mut each: impl FnMut(Message<'_>),
+    ) -> Result<(Changes, bool)> {
         let mut changes = Changes::default();
-        loop {
+        for _ in 0..limit {
             match self.socket.receive() {
-                Ok(datagram) => Message::all(datagram).for_each(|event| changes.note(event)),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(changes),
+                Ok(datagram) => Message::all(datagram).for_each(|event| {
+                    changes.note(event);
+                    each(event);
+                }),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    return Ok((changes, false));
+                }
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => changes.note_loss(),
                 Err(error) => return Err(Error::during("read netlink events")(error)),
             }
         }
+        Ok((changes, true))
     }
 }
 
@@ -118,7 +136,7 @@ impl Changes {
         self.links = true;
         let Some((header, attributes)) = event.split::<LinkHeader>() else { return };
         // A bridge reports its ports in its own family: "deleted" there means only "released".
-        if header.family != libc::AF_UNSPEC as u8 {
+        if !header.is_whole() {
             return;
         }
         if event.kind == libc::RTM_DELLINK {

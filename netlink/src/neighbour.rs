@@ -6,7 +6,7 @@ use wire::Mac;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::error::empty_on;
-use crate::message::{Message, Request, family_of};
+use crate::message::{BRIDGE, Message, Request, family_of};
 use crate::{Error, Netlink, Result};
 
 /// `struct ndmsg`.
@@ -60,6 +60,23 @@ impl Netlink {
             attributes.ip(libc::NDA_DST).filter(|_| is_wanted)
         })?;
         unresolved.into_iter().try_for_each(|ip| self.delete_neighbour(index, ip))
+    }
+
+    /// The unicast MACs that an interface receives for besides its own. Each macvlan on it that
+    /// is up has one here, in whichever namespace it is.
+    pub fn secondary_macs(&self, index: u32) -> Result<Vec<Mac>> {
+        let parse = |message: Message<'_>| {
+            let (header, attributes) = message.split::<NeighbourHeader>()?;
+            let mac = Mac(attributes.get(libc::NDA_LLADDR)?);
+            let is_own = header.index == index && header.flags & libc::NTF_SELF != 0;
+            (is_own && !mac.is_multicast()).then_some(mac)
+        };
+        let header = NeighbourHeader { family: BRIDGE, index, ..NeighbourHeader::default() };
+        empty_on(
+            &[libc::ENODEV],
+            self.channel().dump(Request::new(libc::RTM_GETNEIGH, header), parse),
+        )
+        .map_err(Error::during(format_args!("list the secondary MACs of interface {index}")))
     }
 
     fn list_neighbours<T>(

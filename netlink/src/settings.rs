@@ -5,20 +5,24 @@ use std::net::Ipv6Addr;
 
 use wire::Mac;
 
+use crate::error::empty_on;
 use crate::link::{
     IFLA_BRPORT_MULTICAST_ROUTER, IFLA_INET6_ADDR_GEN_MODE, IFLA_INET6_TOKEN, LinkHeader,
     MDB_RTR_TYPE_PERM,
 };
-use crate::message::{IPV4, IPV6, Request};
-use crate::{AddrGenMode, Error, Netlink, Result};
+use crate::message::{BRIDGE, IPV4, IPV6, Request};
+use crate::{AddrGenMode, Error, Link, Netlink, Result};
 
 /// `IFALIASZ`, less the terminator.
 const MAX_ALIAS_LEN: usize = 255;
-const IFLA_INET_CONF: u16 = 1;
+pub(crate) const IFLA_INET_CONF: u16 = 1;
+pub(crate) const DEVCONF_RP_FILTER: u16 = 8;
+pub(crate) const DEVCONF_ARP_IGNORE: u16 = 19;
+pub(crate) const ARP_IGNORE_ALL: u32 = 8;
 const DEVCONF_PROMOTE_SECONDARIES: u16 = 20;
 
 /// The kernel may announce a setting even when its value stays the same. A caller that reacts to
-/// a [`Monitor`](crate::Monitor) should compare with the [`Link`](crate::Link) first.
+/// a [`Monitor`](crate::Monitor) should compare with the [`Link`] first.
 impl Netlink {
     /// Sets the interface administratively up or down.
     pub fn set_up(&self, index: u32, up: bool) -> Result<()> {
@@ -50,7 +54,7 @@ impl Netlink {
         self.set(index, format_args!("gso_max_segs {segments}"), request)
     }
 
-    /// Chooses how the next link-local address is made. Needs [`Link::ipv6`](crate::Link::ipv6).
+    /// Chooses how the next link-local address is made. Needs [`Link::ipv6`].
     pub fn set_addr_gen_mode(&self, index: u32, mode: AddrGenMode) -> Result<()> {
         let request = change_ipv6(index, IFLA_INET6_ADDR_GEN_MODE, &[mode as u8]);
         self.set(index, "the IPv6 address generation mode", request)
@@ -58,12 +62,28 @@ impl Netlink {
 
     /// Makes the deletion of a subnet's first IPv4 address spare the others.
     pub fn promote_secondaries(&self, index: u32) -> Result<()> {
-        let request = change(index).nested(libc::IFLA_AF_SPEC, |families| {
-            families.nested(IPV4.into(), |ipv4| {
-                ipv4.nested(IFLA_INET_CONF, |conf| conf.with(DEVCONF_PROMOTE_SECONDARIES, &1_u32))
-            })
-        });
+        let request = change_ipv4(index, &[(DEVCONF_PROMOTE_SECONDARIES, 1)]);
         self.set(index, "promote_secondaries", request)
+    }
+
+    /// Makes the host's own stack deaf on an interface that has no address, or undoes that. The
+    /// macvlans on it are not affected.
+    ///
+    /// The host then answers no ARP, has no IPv6, and filters by reverse path, which without an
+    /// address admits only broadcasts and multicasts from 0.0.0.0. Netlink cannot switch IPv6
+    /// off, so this must be called in the interface's namespace.
+    pub fn set_isolated(&self, link: &Link, on: bool) -> Result<()> {
+        let (ignore, filter) = if on { (ARP_IGNORE_ALL, 1) } else { (0, 0) };
+        let settings = [(DEVCONF_ARP_IGNORE, ignore), (DEVCONF_RP_FILTER, filter)];
+        self.set(link.index, "arp_ignore and rp_filter", change_ipv4(link.index, &settings))?;
+        if link.ipv6.is_none() == on {
+            return Ok(());
+        }
+        let path = format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", link.name);
+        let written = std::fs::write(&path, if on { "1" } else { "0" });
+        // The file is absent where there is no IPv6 to switch on.
+        empty_on(if on { &[] } else { &[libc::ENOENT] }, written.map_err(Into::into))
+            .map_err(Error::during(format_args!("write {path}")))
     }
 
     /// Makes SLAAC use the low 64 bits of `token`, or with `None` the generation mode again.
@@ -82,7 +102,7 @@ impl Netlink {
         if self.link_by_index(port)?.is_some_and(|link| link.multicast_router) {
             return Ok(());
         }
-        let header = LinkHeader { family: libc::AF_BRIDGE as u8, ..LinkHeader::of(port) };
+        let header = LinkHeader { family: BRIDGE, ..LinkHeader::of(port) };
         let request = Request::new(libc::RTM_SETLINK, header).nested(libc::IFLA_PROTINFO, |port| {
             port.with(IFLA_BRPORT_MULTICAST_ROUTER, &MDB_RTR_TYPE_PERM)
         });
@@ -98,6 +118,14 @@ impl Netlink {
 
 fn change(index: u32) -> Request {
     Request::new(libc::RTM_SETLINK, LinkHeader::of(index))
+}
+
+fn change_ipv4(index: u32, settings: &[(u16, u32)]) -> Request {
+    let fill =
+        |conf| settings.iter().fold(conf, |conf: Request, (key, value)| conf.with(*key, value));
+    change(index).nested(libc::IFLA_AF_SPEC, |families| {
+        families.nested(IPV4.into(), |ipv4| ipv4.nested(IFLA_INET_CONF, fill))
+    })
 }
 
 fn change_ipv6(index: u32, setting: u16, value: &[u8]) -> Request {

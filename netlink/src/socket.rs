@@ -1,4 +1,4 @@
-//! The routing netlink socket: all of this crate's `unsafe`.
+//! A netlink socket: all of this crate's `unsafe`.
 
 #![allow(unsafe_code)]
 
@@ -8,9 +8,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use libc::c_int;
 use socket2::{Domain, Protocol, SockAddr, SockAddrStorage, Type};
 
+use crate::message::short;
+
 /// The kernel fills no more than this with each part of a dump, unless one message needs more.
 const USUAL_DATAGRAM: usize = 32 * 1024;
-const ADDRESS_LEN: libc::socklen_t = size_of::<libc::sockaddr_nl>() as libc::socklen_t;
+
+#[expect(clippy::cast_possible_truncation, reason = "it is used on types of a few bytes")]
+const fn len_of<T>() -> libc::socklen_t {
+    size_of::<T>() as libc::socklen_t
+}
 
 #[derive(Debug)]
 pub(crate) struct Socket {
@@ -20,11 +26,11 @@ pub(crate) struct Socket {
 
 impl Socket {
     /// Opens a non-blocking socket in the calling thread's network namespace.
-    pub fn open() -> io::Result<Self> {
+    pub fn open(protocol: c_int) -> io::Result<Self> {
         let socket = socket2::Socket::new(
             Domain::from(libc::AF_NETLINK),
             Type::RAW.nonblocking(),
-            Some(Protocol::from(libc::NETLINK_ROUTE)),
+            Some(Protocol::from(protocol)),
         )?;
         // Without a port of its own, a socket hears no notifications.
         socket.bind(&any_port())?;
@@ -32,7 +38,7 @@ impl Socket {
     }
 
     pub fn set_option(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-        let len = size_of_val(&value) as libc::socklen_t;
+        let len = len_of::<c_int>();
         // SAFETY: the pointer and the length describe `value`, which outlives the call.
         let status = unsafe {
             libc::setsockopt(self.socket.as_raw_fd(), level, name, (&raw const value).cast(), len)
@@ -72,8 +78,8 @@ fn any_port() -> SockAddr {
     // SAFETY: `sockaddr_nl` is a socket address type, and all zeros is a value of it. With its
     // family set, the storage holds a netlink address of the length given.
     unsafe {
-        storage.view_as::<libc::sockaddr_nl>().nl_family = libc::AF_NETLINK as libc::sa_family_t;
-        SockAddr::new(storage, ADDRESS_LEN)
+        storage.view_as::<libc::sockaddr_nl>().nl_family = short(libc::AF_NETLINK);
+        SockAddr::new(storage, len_of::<libc::sockaddr_nl>())
     }
 }
 

@@ -9,4 +9,6 @@ mod groups;
 mod lab;
 mod links;
 mod masters;
+mod observer;
+mod routes;
 mod support;

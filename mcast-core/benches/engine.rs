@@ -1,4 +1,4 @@
-//! What one join and one reregister cost, by the number of groups that the port holds.
+//! What one join and one reregister cost, by the number of groups and handles that the port holds.
 //! The times include the model SA's.
 
 // The tests use more of the model than this does.
@@ -78,6 +78,33 @@ fn reregister_and_rejoin_all(bencher: Bencher, groups: u32) {
         host.engine.handle_event(host.now, PortEvent::Reregister);
         host.now += Duration::from_secs(1);
         host.engine.handle_timeout(host.now);
+        host.drain();
+    });
+}
+
+/// The group's other handles should make no difference.
+#[divan::bench(args = [1, 250, 250_000])]
+fn join_and_release_beside_other_handles(bencher: Bencher, handles: u32) {
+    let mut host = Host::holding(0);
+    for _ in 0..handles {
+        host.listen(0);
+    }
+    bencher.bench_local(|| {
+        let handle = host.listen(0);
+        host.engine.release(host.now, handle);
+        host.drain();
+    });
+}
+
+#[divan::bench(sample_count = 3)]
+fn release_1024_groups_of_250_clients(bencher: Bencher) {
+    let joined = || {
+        let mut host = Host::holding(0);
+        let groups = (0..250).flat_map(|_| 0..1024);
+        (groups.map(|index| host.listen(index)).collect::<Vec<_>>(), host)
+    };
+    bencher.with_inputs(joined).bench_local_values(|(handles, mut host)| {
+        handles.into_iter().for_each(|handle| host.engine.release(host.now, handle));
         host.drain();
     });
 }

@@ -4,33 +4,22 @@ use std::collections::{BTreeMap, VecDeque};
 
 use wire::{Lid, Mgid};
 
-use crate::{AttachmentInfo, Output};
+use crate::key::Priority;
+use crate::{AttachState, AttachmentInfo, Output, QpId};
 
-/// The caller's name for a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct QpId(pub u32);
-
-/// Where one QP's attachment to one group stands.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum AttachState {
-    /// The join has not given an MLID yet.
-    #[default]
-    Waiting,
-    /// [`Output::Attach`] has no result yet.
-    Attaching(Lid),
-    /// The QP receives the group.
-    Attached(Lid),
-    /// The caller's reason. It is tried again when another attachment of the QP is freed, and by
-    /// [`Engine::retry_attachments`](crate::Engine::retry_attachments).
-    Failed(String),
-}
+const DISPLACED: &str = "the adapter has too little room, and an essential group took this place";
 
 #[derive(Debug, Default)]
 struct Attachment {
     count: usize,
     /// The MLID to be attached with. It outlives a loss of the membership.
     mlid: Option<Lid>,
+    priority: Priority,
     state: AttachState,
+    /// Its place in [`Qp::failed`].
+    turn: Option<Turn>,
+    /// The group that was detached to make room for it, until it is attached.
+    displaced: Option<Mgid>,
     /// [`Qp::freed`] when the attachment was last asked for.
     freed_before: u64,
     /// The failure that stands while a retry is under way.
@@ -43,11 +32,14 @@ impl Attachment {
     }
 }
 
+type Turn = (Priority, u64);
+
 #[derive(Debug, Default)]
 struct Qp {
     groups: BTreeMap<Mgid, Attachment>,
     /// The failed groups, by their turn to try again.
-    failed: VecDeque<Mgid>,
+    failed: BTreeMap<Turn, Mgid>,
+    failures: u64,
     freed: u64,
 }
 
@@ -65,8 +57,17 @@ impl Attachments {
         self.update(id, mgid, outputs, |attachment| attachment.count -= 1);
     }
 
-    pub fn set_mlid(&mut self, id: QpId, mgid: Mgid, mlid: Lid, outputs: &mut Outputs) {
-        self.update(id, mgid, outputs, |attachment| attachment.mlid = Some(mlid));
+    pub fn set_group(
+        &mut self,
+        id: QpId,
+        mgid: Mgid,
+        mlid: Lid,
+        priority: Priority,
+        outputs: &mut Outputs,
+    ) {
+        self.update(id, mgid, outputs, |attachment| {
+            (attachment.mlid, attachment.priority) = (Some(mlid), priority);
+        });
     }
 
     pub fn finish(
@@ -82,26 +83,27 @@ impl Attachments {
             return;
         }
         let has_found_room = attachment.retried.take().is_some() && result.is_ok();
-        attachment.state = match result {
-            Ok(()) => AttachState::Attached(mlid),
-            // Room was made after this attempt, so the failure is out of date.
-            Err(_) if attachment.freed_before != qp.freed => AttachState::Waiting,
-            Err(reason) => {
-                qp.failed.push_back(mgid);
-                AttachState::Failed(reason)
+        match result {
+            Ok(()) => {
+                (attachment.state, attachment.displaced) = (AttachState::Attached(mlid), None)
             }
-        };
+            // Room was made after this attempt, so the failure is out of date.
+            Err(_) if attachment.freed_before != qp.freed => {
+                attachment.state = AttachState::Waiting
+            }
+            Err(reason) => qp.attach_failed(id, mgid, reason, outputs),
+        }
         self.update(id, mgid, outputs, |_| {});
         if has_found_room {
             self.retry(id, outputs);
         }
     }
 
-    /// Tries one failed attachment again, the link's own group first.
+    /// Tries one failed attachment again, essential groups first.
     pub fn retry(&mut self, id: QpId, outputs: &mut Outputs) {
-        let Some(qp) = self.0.get_mut(&id) else { return };
-        let position = qp.failed.iter().position(is_broadcast).unwrap_or(0);
-        let Some(mgid) = qp.failed.remove(position) else { return };
+        let Some((_, mgid)) = self.0.get_mut(&id).and_then(|qp| qp.failed.pop_first()) else {
+            return;
+        };
         self.update(id, mgid, outputs, |attachment| {
             attachment.retried = Some(std::mem::take(&mut attachment.state));
         });
@@ -114,12 +116,12 @@ impl Attachments {
         });
         let Some(qp) = self.0.get_mut(&id) else { return };
         qp.failed.clear();
-        let mut mgids: Vec<_> = qp.groups.keys().copied().collect();
-        // If the adapter has too little room, the link's own group must get it.
-        mgids.sort_by_key(|mgid| !is_broadcast(mgid));
-        for mgid in mgids {
+        let mut mgids: Vec<_> = qp.groups.iter().map(|(mgid, a)| (a.priority, *mgid)).collect();
+        mgids.sort_unstable();
+        for (_, mgid) in mgids {
             self.update(id, mgid, outputs, |attachment| {
                 (attachment.state, attachment.retried) = (AttachState::Waiting, None);
+                attachment.displaced = None;
             });
         }
     }
@@ -155,10 +157,6 @@ impl Attachments {
     }
 }
 
-fn is_broadcast(mgid: &Mgid) -> bool {
-    crate::group::Key::Named(*mgid).is_broadcast()
-}
-
 impl Qp {
     fn reconcile(&mut self, qp: QpId, mgid: Mgid, outputs: &mut Outputs) {
         let Some(attachment) = self.groups.get_mut(&mgid) else { return };
@@ -173,7 +171,9 @@ impl Qp {
                 attachment.state = AttachState::Waiting;
                 detached = true;
             }
-            AttachState::Failed(_) if wanted.is_none() => self.failed.retain(|m| *m != mgid),
+            AttachState::Failed(_) if wanted.is_none() => {
+                attachment.turn.take().and_then(|turn| self.failed.remove(&turn));
+            }
             _ => {}
         }
         if let (AttachState::Waiting, Some(mlid)) = (&attachment.state, wanted) {
@@ -188,10 +188,52 @@ impl Qp {
         }
     }
 
+    /// Has an ordinary group make room for an essential one, once. If that does not help, lack of
+    /// room was not the cause, and the ordinary group is attached again.
+    fn attach_failed(&mut self, qp: QpId, mgid: Mgid, reason: String, outputs: &mut Outputs) {
+        let Some(&Attachment { priority, displaced, count, .. }) = self.groups.get(&mgid) else {
+            return;
+        };
+        let is_entitled = priority != Priority::Ordinary && count > 0 && displaced.is_none();
+        if let Some((victim, mlid)) = is_entitled.then(|| self.last_ordinary()).flatten() {
+            outputs.push_back(Output::Detach { qp, mgid: victim, mlid });
+            self.fail(victim, DISPLACED.into());
+            if let Some(attachment) = self.groups.get_mut(&mgid) {
+                (attachment.state, attachment.displaced) = (AttachState::Waiting, Some(victim));
+            }
+        } else {
+            self.fail(mgid, reason);
+            displaced.into_iter().for_each(|victim| self.try_again(qp, victim, outputs));
+        }
+    }
+
+    fn last_ordinary(&self) -> Option<(Mgid, Lid)> {
+        self.groups.iter().rev().find_map(|(mgid, attachment)| match attachment.state {
+            AttachState::Attached(mlid) if attachment.priority == Priority::Ordinary => {
+                Some((*mgid, mlid))
+            }
+            _ => None,
+        })
+    }
+
+    fn fail(&mut self, mgid: Mgid, reason: String) {
+        let Some(attachment) = self.groups.get_mut(&mgid) else { return };
+        self.failures += 1;
+        let turn = (attachment.priority, self.failures);
+        (attachment.state, attachment.turn) = (AttachState::Failed(reason), Some(turn));
+        self.failed.insert(turn, mgid);
+    }
+
     fn offer_room(&mut self, qp: QpId, outputs: &mut Outputs) {
         self.freed += 1;
-        if let Some(mgid) = self.failed.pop_front()
-            && let Some(attachment) = self.groups.get_mut(&mgid)
+        if let Some((_, &mgid)) = self.failed.first_key_value() {
+            self.try_again(qp, mgid, outputs);
+        }
+    }
+
+    fn try_again(&mut self, qp: QpId, mgid: Mgid, outputs: &mut Outputs) {
+        if let Some(attachment) = self.groups.get_mut(&mgid)
+            && attachment.turn.take().and_then(|turn| self.failed.remove(&turn)).is_some()
         {
             attachment.state = AttachState::Waiting;
             self.reconcile(qp, mgid, outputs);

@@ -5,38 +5,13 @@ use std::time::Instant;
 
 use wire::ipoib::Partition;
 use wire::sa::{JoinState, McMemberRecord, Status};
-use wire::{Gid, Mgid, PKey};
+use wire::{Gid, PKey};
 
+use crate::key::{Key, Priority};
 use crate::member::{Context, Member};
-use crate::question::Question;
 use crate::request::EVERY_STATE;
-use crate::{Handle, JoinError, JoinRequest, Loss};
-
-/// A group's name in the engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Key {
-    Named(Mgid),
-    /// The group that the SA has yet to choose an MGID for, on behalf of this handle.
-    Unnamed(Handle),
-}
-
-impl Key {
-    pub fn mgid(self) -> Mgid {
-        match self {
-            Self::Named(mgid) => mgid,
-            Self::Unnamed(_) => Mgid::ZERO,
-        }
-    }
-
-    /// The broadcast group of the IPoIB link that this group is on.
-    pub fn link(self) -> Option<Self> {
-        Partition::of(self.mgid()).map(|partition| Self::Named(partition.broadcast()))
-    }
-
-    pub fn is_broadcast(self) -> bool {
-        self.link() == Some(self)
-    }
-}
+use crate::transaction::SaRequest;
+use crate::{GroupState, JoinError, JoinRequest, Loss};
 
 /// What a group needs next.
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +40,13 @@ pub(crate) struct Group {
     pub unanswered_join: Option<(JoinRequest, JoinState)>,
     pub answered_at: Option<Instant>,
     /// Its entry among the engine's timers.
-    pub timer: Option<Instant>,
+    pub timer: Option<(Priority, Instant)>,
+    /// How many other groups were left to find it an MLID, since it last had one.
+    pub displaced: u32,
+    /// Whether an earlier leave was given up, so that the next is the last.
+    pub is_left_again: bool,
+    /// The state that was last logged.
+    pub logged_state: Option<GroupState>,
 }
 
 impl Group {
@@ -74,6 +55,31 @@ impl Group {
         of_link
             .or_else(|| self.record.map(|record| record.pkey.full()))
             .or_else(|| self.members.iter().find_map(|member| member.request.pkey()))
+    }
+
+    pub fn priority(&self, key: Key) -> Priority {
+        if key.is_broadcast() {
+            Priority::Broadcast
+        } else if self.members.iter().any(Member::is_essential) {
+            Priority::Essential
+        } else {
+            Priority::Ordinary
+        }
+    }
+
+    /// Why the oldest member that has a reason is not joined.
+    pub fn error(&self) -> Option<JoinError> {
+        self.members.iter().find_map(|member| member.error)
+    }
+
+    pub fn state(&self) -> GroupState {
+        match self.error() {
+            _ if self.members.is_empty() => GroupState::Leaving,
+            _ if self.is_joined() => GroupState::Joined,
+            Some(_) => GroupState::Failed,
+            None if self.members.iter().any(|member| member.ever_joined) => GroupState::Rejoining,
+            None => GroupState::Joining,
+        }
     }
 
     /// The states whose count is above zero.
@@ -99,6 +105,9 @@ impl Group {
             if !self.held.contains(member.state) {
                 member.lose(Loss::Dropped, context);
             }
+            if let Some(record) = self.record.filter(|_| member.is_joined()) {
+                member.report_joined(record, context);
+            }
             if !member.is_joined()
                 && let Some(record) = self.record
                 && let Some(state) = member.wanted_state(context.sender_state)
@@ -115,7 +124,7 @@ impl Group {
             let mismatch = || Some(JoinError::Mismatch(member.request.mismatch(&relied_on?)?));
             let obstacle = member.obstacle(context.port).or_else(mismatch);
             if mem::replace(&mut member.blocked, obstacle.is_some()) {
-                member.error = None;
+                member.error.take_if(|_| obstacle.is_none());
                 member.end_back_off();
             }
             if let Some(error) = obstacle {
@@ -160,22 +169,22 @@ impl Group {
     }
 
     /// The request for `step`, which is about to be sent.
-    pub fn begin(&mut self, step: Step, key: Key, port_gid: Gid) -> Option<Question> {
-        let question = match step {
-            Step::Join(request, state) => Question::join(&request, port_gid, state),
+    pub fn begin(&mut self, step: Step, key: Key, port_gid: Gid) -> Option<SaRequest> {
+        let request = match step {
+            Step::Join(request, state) => SaRequest::join(&request, port_gid, state),
             Step::Confirm(request, state) => {
                 self.doubted = false;
-                Question::join(&request, port_gid, state)
+                SaRequest::join(&request, port_gid, state)
             }
             Step::Leave(state) => {
                 self.held = self.held.without(state);
                 self.maybe = self.maybe | state;
-                Question::leave(key.mgid(), port_gid, state)
+                SaRequest::leave(key.mgid(), port_gid, state)
             }
             Step::LearnSenderState => return None,
         };
         self.open = Some(step);
-        Some(question)
+        Some(request)
     }
 
     /// The open request may or may not have been carried out.
@@ -225,6 +234,14 @@ impl Group {
         }
     }
 
+    /// Takes the open leave as done. Returns its states, unless this was their last chance.
+    pub fn abandon_leave(&mut self) -> JoinState {
+        let Some(Step::Leave(state)) = self.open.take() else { return JoinState::NONE };
+        self.doubted = true;
+        self.left(state);
+        if self.is_left_again { JoinState::NONE } else { state }
+    }
+
     /// Presumes the membership gone, while knowing that the SA may have kept it.
     pub fn lose(&mut self, loss: Loss, context: &mut Context<'_>) {
         self.unanswered();
@@ -271,6 +288,7 @@ impl Group {
         }
         // The reply shows all the port's states. Those that we never asked for are not ours.
         self.held = state | (reply.join_state & (self.held | mem::take(&mut self.maybe)));
+        (self.displaced, self.is_left_again) = (0, false);
         self.learn(reply, context);
     }
 

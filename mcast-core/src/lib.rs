@@ -8,8 +8,8 @@
 //! | Methods | Purpose |
 //! |---|---|
 //! | [`Engine::set_port`], `handle_*` | Inputs: the port, its events, replies and the time |
-//! | [`Engine::join`], [`Engine::attach`], [`Engine::resolve_path`], ... | Commands |
-//! | [`Engine::poll_output`], [`Engine::poll_timeout`] | What to do, and when to call again |
+//! | [`Engine::join`], [`Engine::attach`], [`Engine::resolve_path`], [`Engine::query`], ... | Commands |
+//! | [`Engine::poll_output`], [`Engine::poll_query`], [`Engine::poll_timeout`] | What to do, and when to call again |
 //! | [`Engine::groups`], [`Engine::lookup`], [`Engine::stats`] | Reports |
 //!
 //! After each input or command, call `poll_output` until it gives `None`, then `poll_timeout`.
@@ -40,7 +40,8 @@
 //! # Ok::<(), mcast_core::wire::ParseError>(())
 //! ```
 //!
-//! `examples/listen.rs` has a whole loop.
+//! `examples/listen.rs` has a whole loop. Each exchange with the SA, and each change of a group's
+//! state, is one `tracing` event at the debug level.
 
 #![forbid(unsafe_code)]
 
@@ -48,20 +49,23 @@ mod attachments;
 mod config;
 mod engine;
 mod group;
+mod jitter;
+mod key;
 mod member;
 mod output;
-mod pacing;
 mod port;
-mod question;
+mod query;
 mod report;
 mod request;
+mod retry_timers;
 mod scheduler;
+mod transaction;
 
-pub use attachments::{AttachState, QpId};
 pub use config::Config;
 pub use engine::Engine;
-pub use output::{Event, Handle, JoinError, Loss, Output, PathError, PathId};
+pub use output::{Event, Handle, JoinError, Loss, Output, PathError, PathId, QpId};
 pub use port::{Port, PortEvent};
-pub use report::{AttachmentInfo, GroupInfo, GroupState, Latency, Stats};
+pub use query::{Query, QueryError, QueryId, Records};
+pub use report::{AttachState, AttachmentInfo, AuditMethod, GroupInfo, GroupState, Latency, Stats};
 pub use request::{Field, JoinRequest, Role};
 pub use wire;

@@ -1,20 +1,28 @@
-//! One handle's part in a group. All its events are made here, so their order is legal.
+//! The handles that have made one and the same request of a group.
+//!
+//! They share one state, so that the work for a join or a release does not grow with their number.
+//! All their events are made here, so the order of those is legal.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use wire::Mgid;
 use wire::sa::{JoinState, McMemberRecord, Status, member_mask};
 
-use crate::group::Key;
-use crate::pacing::jitter;
+use crate::jitter::shortened;
+use crate::key::Key;
 use crate::{Event, Handle, JoinError, JoinRequest, Loss, Output, Port, QpId, Role};
 
-/// The first and the longest wait after a refusal. A whole link waits for its broadcast group.
+/// The first wait after a refusal, and where it stops doubling. A whole link waits for its
+/// broadcast group.
 const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 const BROADCAST_BACK_OFF: (Duration, Duration) =
     (Duration::from_millis(250), Duration::from_millis(2500));
+/// After this many refusals nobody is about to mend the cause, and the wait is so much longer.
+const LASTING_REFUSALS: u32 = 40;
+const LASTING_FACTOR: u32 = 6;
 
 /// What a group needs of the engine.
 pub(crate) struct Context<'a> {
@@ -28,19 +36,31 @@ pub(crate) struct Context<'a> {
     pub outputs: &'a mut VecDeque<Output>,
 }
 
+/// What is particular to one handle.
+#[derive(Debug, Default)]
+struct Claim {
+    qps: Vec<QpId>,
+    is_essential: bool,
+    ever_joined: bool,
+    /// The last failure that it was told of.
+    reported: Option<JoinError>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Member {
-    pub handle: Handle,
     pub request: JoinRequest,
-    /// Whether it asked for MGID 0.
+    /// Whether it asked for MGID 0. It then has only one handle.
     pub any_mgid: bool,
-    pub qps: Vec<QpId>,
+    claims: BTreeMap<Handle, Claim>,
+    /// Handles after this one have not heard of the present `state` or `error`.
+    told_through: Option<Handle>,
+    /// How many of the handles want each QP attached.
+    qps: BTreeMap<QpId, usize>,
+    essential_handles: usize,
     /// The states that it is counted in: none unless it is joined.
     pub state: JoinState,
     pub ever_joined: bool,
     pub error: Option<JoinError>,
-    /// The last failure that it was told of.
-    reported: Option<JoinError>,
     /// Whether asking the SA is pointless for now.
     pub blocked: bool,
     pub refusals: u32,
@@ -52,19 +72,84 @@ pub(crate) struct Member {
 impl Member {
     pub fn new(handle: Handle, request: JoinRequest) -> Self {
         Self {
-            handle,
             request,
             any_mgid: request.record.mgid == Mgid::ZERO,
-            qps: Vec::new(),
+            claims: BTreeMap::from([(handle, Claim::default())]),
+            told_through: None,
+            qps: BTreeMap::new(),
+            essential_handles: 0,
             state: JoinState::NONE,
             ever_joined: false,
             error: None,
-            reported: None,
             blocked: false,
             refusals: 0,
             retry_at: None,
             retry_after_leave: false,
         }
+    }
+
+    /// Oldest first.
+    pub fn handles(&self) -> impl ExactSizeIterator<Item = Handle> {
+        self.claims.keys().copied()
+    }
+
+    pub fn has(&self, handle: Handle) -> bool {
+        self.claims.contains_key(&handle)
+    }
+
+    /// Takes a handle newer than all others. An earlier refusal may be out of date, so the SA is
+    /// asked again for it.
+    pub fn add(&mut self, handle: Handle) {
+        self.claims.insert(handle, Claim::default());
+        self.retry_at = None;
+    }
+
+    /// Drops a handle, and returns the QPs that it wanted attached.
+    pub fn remove(&mut self, handle: Handle) -> Vec<QpId> {
+        self.set_essential(handle, false);
+        let qps = self.claims.get(&handle).map(|claim| claim.qps.clone()).unwrap_or_default();
+        for qp in &qps {
+            self.detach(handle, *qp);
+        }
+        self.claims.remove(&handle);
+        qps
+    }
+
+    /// The QPs that one of the handles wants attached.
+    pub fn qps(&self) -> impl Iterator<Item = QpId> {
+        self.qps.keys().copied()
+    }
+
+    /// Returns whether the handle did not want it yet.
+    pub fn attach(&mut self, handle: Handle, qp: QpId) -> bool {
+        let claim = self.claims.get_mut(&handle).filter(|claim| !claim.qps.contains(&qp));
+        let Some(claim) = claim else { return false };
+        claim.qps.push(qp);
+        *self.qps.entry(qp).or_default() += 1;
+        true
+    }
+
+    /// Returns whether the handle wanted it.
+    pub fn detach(&mut self, handle: Handle, qp: QpId) -> bool {
+        let claim = self.claims.get_mut(&handle).filter(|claim| claim.qps.contains(&qp));
+        let Some(claim) = claim else { return false };
+        claim.qps.retain(|wanted| *wanted != qp);
+        if let Some(count @ 2..) = self.qps.remove(&qp) {
+            self.qps.insert(qp, count - 1);
+        }
+        true
+    }
+
+    pub fn set_essential(&mut self, handle: Handle, is_essential: bool) {
+        if let Some(claim) = self.claims.get_mut(&handle) {
+            self.essential_handles -= usize::from(claim.is_essential);
+            self.essential_handles += usize::from(is_essential);
+            claim.is_essential = is_essential;
+        }
+    }
+
+    pub fn is_essential(&self) -> bool {
+        self.essential_handles > 0
     }
 
     pub fn is_joined(&self) -> bool {
@@ -73,6 +158,11 @@ impl Member {
 
     pub fn is_ready_to_ask(&self) -> bool {
         !self.is_joined() && !self.blocked && self.retry_at.is_none()
+    }
+
+    /// Whether every handle knows of this failure, or need not.
+    pub fn has_reported(&self, error: JoinError) -> bool {
+        self.error == Some(error) && self.claims.keys().next_back() <= self.told_through.as_ref()
     }
 
     pub fn wanted_state(&self, sender_state: Option<JoinState>) -> Option<JoinState> {
@@ -93,28 +183,38 @@ impl Member {
     }
 
     pub fn join(&mut self, state: JoinState, record: McMemberRecord, context: &mut Context<'_>) {
-        self.state = state;
-        self.ever_joined = true;
-        (self.error, self.reported) = (None, None);
+        (self.state, self.ever_joined) = (state, true);
+        (self.error, self.told_through) = (None, None);
         self.end_back_off();
-        self.tell(Event::Joined(record), context);
+        self.report_joined(record, context);
+    }
+
+    /// Tells the handles that have come since the member was joined.
+    pub fn report_joined(&mut self, record: McMemberRecord, context: &mut Context<'_>) {
+        self.tell_new_handles(context, |claim| {
+            (claim.ever_joined, claim.reported) = (true, None);
+            Some(Event::Joined(record))
+        });
     }
 
     pub fn lose(&mut self, loss: Loss, context: &mut Context<'_>) {
         self.end_back_off();
         if self.is_joined() {
-            self.state = JoinState::NONE;
-            self.tell(Event::Lost(loss), context);
+            (self.state, self.told_through) = (JoinState::NONE, None);
+            self.tell_new_handles(context, |_| Some(Event::Lost(loss)));
         }
     }
 
     pub fn fail(&mut self, error: JoinError, context: &mut Context<'_>) {
-        self.error = Some(error);
-        // One that was joined has been told that it is lost, and silence adds nothing to that.
-        let is_news = !(self.ever_joined && error == JoinError::NoAnswer);
-        if is_news && self.reported.replace(error) != Some(error) {
-            self.tell(Event::Failed(error), context);
+        if self.error.replace(error) != Some(error) {
+            self.told_through = None;
         }
+        self.tell_new_handles(context, |claim| {
+            // One that was joined has been told that it is lost, and silence adds nothing to that.
+            let is_news = !(claim.ever_joined && error == JoinError::NoAnswer);
+            (is_news && claim.reported.replace(error) != Some(error))
+                .then_some(Event::Failed(error))
+        });
     }
 
     /// What a refusal most likely means for this request.
@@ -122,7 +222,7 @@ impl Member {
         let asked = self.request.record.mtu;
         let too_large = |port: &&Port| {
             self.request.names(member_mask::MTU)
-                && asked.value > port.active_mtu
+                && asked.value.clamped() > port.active_mtu
                 && !asked.selector.accepts(std::cmp::Ordering::Less)
         };
         match (status, port.filter(too_large)) {
@@ -137,16 +237,27 @@ impl Member {
     pub fn back_off(&mut self, context: &mut Context<'_>) {
         let is_broadcast = Key::Named(self.request.record.mgid).is_broadcast();
         let (first, longest) = if is_broadcast { BROADCAST_BACK_OFF } else { BACK_OFF };
-        let wait = (first * (1 << self.refusals.min(8))).min(longest);
+        let wait = match self.refusals {
+            LASTING_REFUSALS.. => longest * LASTING_FACTOR,
+            refusals => (first * (1 << refusals.min(8))).min(longest),
+        };
         self.refusals = self.refusals.saturating_add(1);
-        self.retry_at = Some(context.now + jitter(context.rng, wait, 0.75..1.0));
+        self.retry_at = Some(context.now + shortened(context.rng, wait));
     }
 
     pub fn end_back_off(&mut self) {
         (self.refusals, self.retry_at, self.retry_after_leave) = (0, None, false);
     }
 
-    fn tell(&self, event: Event, context: &mut Context<'_>) {
-        context.outputs.push_back(Output::Event { handle: self.handle, event });
+    fn tell_new_handles(
+        &mut self,
+        context: &mut Context<'_>,
+        mut event_for: impl FnMut(&mut Claim) -> Option<Event>,
+    ) {
+        let new = (self.told_through.map_or(Unbounded, Excluded), Unbounded);
+        for (&handle, claim) in self.claims.range_mut(new) {
+            context.outputs.extend(event_for(claim).map(|event| Output::Event { handle, event }));
+            self.told_through = Some(handle);
+        }
     }
 }

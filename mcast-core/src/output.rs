@@ -6,7 +6,7 @@ use std::time::Duration;
 use wire::sa::{Mad, McMemberRecord, PathRecord, Status};
 use wire::{Lid, Mgid, Mtu, PKey};
 
-use crate::{Field, PortEvent, QpId};
+use crate::{Field, PortEvent};
 
 /// One user's claim on a group. An engine never gives the same one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,6 +16,10 @@ pub struct Handle(pub(crate) u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PathId(pub(crate) u64);
 
+/// The caller's name for a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QpId(pub u32);
+
 /// Something for the caller to do or to know. Act on outputs in their order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Output {
@@ -23,8 +27,8 @@ pub enum Output {
     SendMad {
         /// The request.
         mad: Box<Mad>,
-        /// How long a reply is of use. The engine may ask again sooner, under another
-        /// transaction ID, and takes whichever reply comes first.
+        /// How long the kernel should keep the request open. The engine may ask again sooner,
+        /// under another transaction ID, and takes whichever reply comes first.
         timeout: Duration,
     },
     /// A request timed out. The SM may have moved with no event, so read the port again and
@@ -105,8 +109,9 @@ impl fmt::Display for Loss {
     }
 }
 
-const PORT_DOWN: &str = "the port is not active; check its cable, and that a subnet manager runs";
-const NO_ANSWER: &str =
+pub(crate) const PORT_DOWN: &str =
+    "the port is not active; check its cable, and that a subnet manager runs";
+pub(crate) const NO_ANSWER: &str =
     "the subnet administrator does not answer; check that a subnet manager runs (sminfo)";
 
 /// Why a handle is not joined. Each prints as "cause; cure".

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use wire::Mgid;
 use wire::sa::{JoinState, McMemberRecord};
+use wire::{Lid, Mgid};
 
-use crate::{AttachState, Handle, JoinError, QpId};
+use crate::{Handle, JoinError, QpId};
 
 /// One group that the port wants, holds or is leaving.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,6 +67,43 @@ pub struct AttachmentInfo {
     pub state: AttachState,
 }
 
+/// Where one QP's attachment to one group stands.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum AttachState {
+    /// The join has not given an MLID yet.
+    #[default]
+    Waiting,
+    /// [`crate::Output::Attach`] has no result yet.
+    Attaching(Lid),
+    /// The QP receives the group.
+    Attached(Lid),
+    /// The caller's reason. It is tried again when another attachment of the QP is freed, and by
+    /// [`Engine::retry_attachments`](crate::Engine::retry_attachments).
+    Failed(String),
+}
+
+/// How memberships that the SA drops with no event are found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AuditMethod {
+    /// They are not: [`crate::Config::audit_interval`] is zero.
+    Off,
+    /// Each audit asks the SA for a table of all the port's groups.
+    Table,
+    /// The SA gives no such table, so each audit repeats the joins of a few groups in turn.
+    Rejoin,
+}
+
+impl fmt::Display for AuditMethod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Off => "off",
+            Self::Table => "table",
+            Self::Rejoin => "rejoin",
+        })
+    }
+}
+
 /// An engine's counters. They only rise.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -95,7 +132,7 @@ pub struct Stats {
     pub foreign: u64,
     /// Ignored: MADs that cannot be read, do not fit their request or hold impossible values.
     pub malformed: u64,
-    /// Audits that were answered.
+    /// Audits whose table came, or that repeated joins.
     pub audits: u64,
     /// Groups that an audit found missing or changed.
     pub repairs: u64,

@@ -5,7 +5,7 @@ use std::fmt;
 
 use wire::ipoib::Partition;
 use wire::sa::{JoinState, McMemberRecord, Selected, Selector, member_mask as mask};
-use wire::{Gid, Mgid, PKey};
+use wire::{Gid, Mgid, PKey, Rate};
 
 pub(crate) const EVERY_STATE: JoinState = JoinState(0x0f);
 
@@ -68,8 +68,9 @@ impl JoinRequest {
     pub fn mismatch(&self, group: &McMemberRecord) -> Option<Field> {
         let asked = &self.record;
         let mtu = group.mtu.value.cmp(&asked.mtu.value);
-        let speed = |record: &McMemberRecord| (record.rate.value.mbps(), record.rate.value.0);
-        let rate = speed(group).cmp(&speed(asked));
+        // New codes are given to new, faster links.
+        let speed = |rate: Rate| (rate.mbps().unwrap_or(u32::MAX), rate.0);
+        let rate = speed(group.rate.value).cmp(&speed(asked.rate.value));
         let life = group.lifetime.value.cmp(&asked.lifetime.value);
         let selects = |bit, selector, order: Ordering| {
             if self.names(bit) { selector } else { Selector::Exactly }.accepts(order)

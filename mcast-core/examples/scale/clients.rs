@@ -8,6 +8,7 @@ use mcast_core::{Config, Engine, Event, JoinRequest, Output, PortEvent};
 use wire::ipoib::solicited_node;
 use wire::sa::{Attribute, Header, JoinState, Mad, McMemberRecord, Message, Method, Status};
 
+use crate::kernel::Kernel;
 use crate::sa::{LINK, SM_LID, Sa, gid, link_record, port};
 
 const GROUPS: usize = 4;
@@ -30,17 +31,15 @@ pub trait Client {
     fn reregister(&mut self, now: Instant);
     fn handle_reply(&mut self, now: Instant, reply: &[u8]);
     fn handle_timeout(&mut self, now: Instant);
-    fn next_request(&mut self) -> Option<Mad>;
+    fn next_request(&mut self, now: Instant) -> Option<Mad>;
     fn next_timeout(&self) -> Option<Instant>;
-    /// How long after a request the kernel still delivers its reply.
-    fn patience(&self) -> Duration;
     fn is_joined(&self) -> bool;
 }
 
 pub struct EngineClient {
     engine: Engine,
     joined: usize,
-    patience: Duration,
+    kernel: Kernel,
 }
 
 impl Client for EngineClient {
@@ -52,8 +51,8 @@ impl Client for EngineClient {
         for request in requests(index) {
             engine.join(now, request);
         }
-        let mut client = Self { engine, joined: 0, patience: Duration::ZERO };
-        while let Some(request) = client.next_request() {
+        let mut client = Self { engine, joined: 0, kernel: Kernel::default() };
+        while let Some(request) = client.next_request(now) {
             client.handle_reply(now, &sa.answer(&request));
         }
         assert!(client.is_joined());
@@ -65,33 +64,29 @@ impl Client for EngineClient {
     }
 
     fn handle_reply(&mut self, now: Instant, reply: &[u8]) {
-        self.engine.handle_mad(now, SM_LID, reply);
+        if self.kernel.receive(now, reply) {
+            self.engine.handle_mad(now, SM_LID, reply);
+        }
     }
 
     fn handle_timeout(&mut self, now: Instant) {
         self.engine.handle_timeout(now);
     }
 
-    fn next_request(&mut self) -> Option<Mad> {
-        loop {
-            match self.engine.poll_output()? {
-                Output::SendMad { mad, timeout } => {
-                    self.patience = timeout;
-                    return Some(*mad);
-                }
+    fn next_request(&mut self, now: Instant) -> Option<Mad> {
+        while let Some(output) = self.engine.poll_output() {
+            match output {
+                Output::SendMad { mad, timeout } => self.kernel.send(*mad, timeout),
                 Output::Event { event: Event::Joined(_), .. } => self.joined += 1,
                 Output::Event { event: Event::Lost(_), .. } => self.joined -= 1,
                 _ => {}
             }
         }
+        self.kernel.transmit(now).map(|(mad, _)| mad)
     }
 
     fn next_timeout(&self) -> Option<Instant> {
-        self.engine.poll_timeout()
-    }
-
-    fn patience(&self) -> Duration {
-        self.patience
+        self.engine.poll_timeout().into_iter().chain(self.kernel.next_place()).min()
     }
 
     fn is_joined(&self) -> bool {
@@ -101,7 +96,8 @@ impl Client for EngineClient {
 
 /// Linux's schedule: broadcast first, then the rest at once. A join is sent 11 times, 300 ms
 /// apart, and a reply to any of them counts. Then it waits 2, 4, 8, 16, 16... s and starts anew.
-/// The leaves that Linux also sends after a reregister are left out, in its favour.
+/// The leaves that Linux also sends after a reregister are left out, in its favour. It never has
+/// more than three transactions open, so the kernel's limit does not touch it.
 pub struct LinuxClient {
     index: usize,
     joins: [LinuxJoin; GROUPS],
@@ -155,8 +151,8 @@ impl Client for LinuxClient {
     fn handle_reply(&mut self, now: Instant, reply: &[u8]) {
         let header = Message::parse(reply).expect("the model's reply").header;
         assert_eq!(header.status, Status::OK);
-        let tid = u64::from(header.tid as u32);
-        let group = tid as usize % GROUPS;
+        let tid = header.tid & 0xffff_ffff;
+        let group = usize::try_from(tid).expect("32 bits") % GROUPS;
         let join = &mut self.joins[group];
         if !join.joined && join.tid(group) == tid {
             (join.joined, join.due) = (true, None);
@@ -181,16 +177,12 @@ impl Client for LinuxClient {
         }
     }
 
-    fn next_request(&mut self) -> Option<Mad> {
+    fn next_request(&mut self, _: Instant) -> Option<Mad> {
         self.outbox.pop_front()
     }
 
     fn next_timeout(&self) -> Option<Instant> {
         self.joins.iter().filter_map(|join| join.due).min()
-    }
-
-    fn patience(&self) -> Duration {
-        LinuxJoin::INTERVAL * LinuxJoin::SENDINGS
     }
 
     fn is_joined(&self) -> bool {

@@ -2,6 +2,8 @@
 //! real engines and with Linux's retry schedule. `docs/join-engine.md` has the method.
 
 mod clients;
+#[path = "../../tests/engine/kernel.rs"]
+mod kernel;
 // The tests use more of the model than this does.
 #[allow(dead_code)]
 #[path = "../../tests/engine/sa.rs"]

@@ -38,7 +38,7 @@ impl Load {
     }
 
     fn count_request(&mut self) {
-        let tick = self.duration.div_duration_f64(TICK) as usize;
+        let tick = usize::try_from(self.duration.as_micros() / TICK.as_micros()).expect("minutes");
         self.per_tick.resize(tick + 1, 0);
         self.per_tick[tick] += 1;
     }
@@ -119,10 +119,7 @@ impl<C: Client> Subnet<C> {
         self.last_wait = self.now - arrival;
         self.served_at = self.now + self.service_time();
         let reply = self.sa.answer(&request);
-        // The kernel discards a reply that comes after the time that its client gave.
-        if self.last_wait <= self.clients[port].patience() {
-            self.drive(port, |client, now| client.handle_reply(now, &reply));
-        }
+        self.drive(port, |client, now| client.handle_reply(now, &reply));
     }
 
     fn drive(&mut self, port: usize, input: impl FnOnce(&mut C, Instant)) {
@@ -130,7 +127,7 @@ impl<C: Client> Subnet<C> {
             self.timers.remove(&(at, port));
         }
         input(&mut self.clients[port], self.now);
-        while let Some(request) = self.clients[port].next_request() {
+        while let Some(request) = self.clients[port].next_request(self.now) {
             self.arrive(port, request);
         }
         self.timers.extend(self.clients[port].next_timeout().map(|at| (at, port)));

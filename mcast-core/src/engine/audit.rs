@@ -1,56 +1,37 @@
-//! Compares the SA's list of the port's groups with the engine's, at the cost of one request.
+//! Finds memberships that the SA has dropped or changed with no event.
 //!
-//! An untrusted reader learns which groups the port is in, but not in which states.
+//! One GetTable lists all the port's groups. An untrusted reader learns which groups the port is
+//! in, but not in which states. Some managers never answer it, and behind mlx4's proxy it is
+//! always empty. There, each audit repeats a few joins instead, which changes nothing at an SA
+//! that still has them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use wire::ipoib::Partition;
-use wire::sa::{JoinState, McMemberRecord};
-use wire::{Mgid, PKey};
+use tracing::debug;
+use wire::sa::McMemberRecord;
+use wire::{Lid, Mgid};
 
-use super::Engine;
-use crate::group::Key;
-use crate::pacing::jitter;
-use crate::question::{Answer, is_usable};
+use super::state::{Control, Engine, Fallback};
+use crate::jitter::jitter;
+use crate::key::{Key, Priority};
 use crate::scheduler::Job;
-use crate::{JoinRequest, Loss};
+use crate::transaction::{SaReply, is_usable};
+use crate::{AuditMethod, Loss};
 
-/// Bytes 2 and 3 of an MGID that the SA chose.
-const SA_SIGNATURE: [u8; 2] = [0xa0, 0x1b];
-const MAX_STRAYS: usize = 64;
 /// Keeps the sum with an `Instant` in range.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(365 * 24 * 3600);
-
-#[derive(Debug, Default)]
-pub(super) struct Audit {
-    pub due: Option<Instant>,
-    /// The partitions to adopt from the next table.
-    adopting: BTreeSet<PKey>,
-    /// Unanswered joins of MGID 0, each of which may have made a group that we cannot name.
-    strays: Vec<(JoinRequest, JoinState)>,
-}
-
-impl Audit {
-    pub fn has_clean_up(&self) -> bool {
-        !self.adopting.is_empty() || !self.strays.is_empty()
-    }
-}
+/// Each audit repeats one join for each of these: that of the group which has waited longest
+/// among those of this priority or a higher one. So many groups cannot delay the few that matter.
+const REJOINS: [Priority; 3] = [Priority::Broadcast, Priority::Essential, Priority::Ordinary];
+/// How many audits pass before a useless table is tried again. It doubles each time.
+const AUDITS_BETWEEN_TABLES: (u32, u32) = (8, 1024);
 
 type Table = BTreeMap<Mgid, McMemberRecord>;
 
 impl Engine {
-    /// Cleans up after an earlier run: asks the SA once for the port's groups, and leaves the
-    /// IPoIB ones of this partition that no handle wants by then. It leaves none while the
-    /// partition is shared.
-    pub fn adopt(&mut self, now: Instant, pkey: PKey) {
-        self.advance(now);
-        self.audit.adopting.insert(pkey.full());
-        self.scheduler.enqueue(Job::Audit);
-    }
-
     /// Changes [`crate::Config::audit_interval`].
     pub fn set_audit_interval(&mut self, now: Instant, interval: Duration) {
         self.advance(now);
@@ -59,21 +40,48 @@ impl Engine {
         }
     }
 
+    /// How the port's memberships are checked. It is [`AuditMethod::Table`] until that has
+    /// proved useless.
+    pub fn audit_method(&self) -> AuditMethod {
+        match self.audit.fallback {
+            _ if self.config.audit_interval.is_zero() => AuditMethod::Off,
+            Some(_) => AuditMethod::Rejoin,
+            None => AuditMethod::Table,
+        }
+    }
+
     pub(super) fn restart_audits(&mut self) {
         // A whole interval wide, so that ports which start together do not audit together.
         self.plan_audit(0.2..1.2);
-        if self.audit.has_clean_up() {
+        self.audit.control = None;
+        self.audit.rejoined.clear();
+        // This may be another SA.
+        self.audit.fallback.iter_mut().for_each(|fallback| fallback.audits_left = 0);
+        if self.clean_up.is_pending() {
             self.scheduler.enqueue(Job::Audit);
         }
     }
 
     pub(super) fn start_audit_if_due(&mut self) {
-        if self.audit.due.is_some_and(|due| due <= self.now) {
-            self.plan_audit(0.8..1.2);
-            if self.groups.values().any(|group| !group.held.is_empty()) {
-                self.scheduler.enqueue(Job::Audit);
-            }
+        if self.audit.due.is_none_or(|due| due > self.now) {
+            return;
         }
+        self.plan_next_audit();
+        if self.groups.values().all(|group| group.held.is_empty()) {
+            return;
+        }
+        match &mut self.audit.fallback {
+            Some(Fallback { audits_left: left @ 1.., .. }) => {
+                *left -= 1;
+                self.rejoin_oldest();
+            }
+            _ => self.scheduler.enqueue(Job::Audit),
+        }
+    }
+
+    fn plan_next_audit(&mut self) {
+        // Three requests cost more than one, so by default they never come twice in a minute.
+        self.plan_audit(if self.audit.fallback.is_some() { 1.4..1.6 } else { 0.8..1.2 });
     }
 
     fn plan_audit(&mut self, share: Range<f64>) {
@@ -82,95 +90,111 @@ impl Engine {
         self.audit.due = wanted.then(|| self.now + jitter(&mut self.rng, interval, share));
     }
 
-    /// A group with no name cannot be left, so what it may hold is looked for in the table.
-    pub(super) fn note_stray(&mut self, key: Key) {
-        let Some(group) = self.groups.get_mut(&key) else { return };
-        group.maybe = JoinState::NONE;
-        if let Some(stray) = group.unanswered_join.take() {
-            let strays = &mut self.audit.strays;
-            if !strays.contains(&stray) && strays.len() < MAX_STRAYS {
-                strays.push(stray);
+    /// Repeats the joins that the SA confirmed longest ago.
+    fn rejoin_oldest(&mut self) {
+        self.stats.audits += 1;
+        let mut chosen = Vec::new();
+        for priority in REJOINS {
+            let candidates = self.groups.iter().filter(|(key, group)| {
+                group.is_joined() && group.priority(**key) <= priority && !chosen.contains(*key)
+            });
+            let oldest = candidates.min_by_key(|(_, group)| group.answered_at);
+            chosen.extend(oldest.map(|(key, _)| *key));
+        }
+        self.audit.rejoined =
+            chosen.iter().filter_map(|&key| Some((key, self.mlid(key)?))).collect();
+        for key in chosen {
+            self.update(key, |group, _| group.doubted = true);
+        }
+    }
+
+    /// A repeated join does not say whether it was needed, but a new MLID shows that the SA had
+    /// deleted the group. It has then probably dropped others, so all are joined again.
+    pub(super) fn check_rejoined(&mut self, key: Key) {
+        let before = self.audit.rejoined.extract_if(.., |(rejoined, _)| *rejoined == key).last();
+        if before.zip(self.mlid(key)).is_some_and(|((_, before), now)| before != now) {
+            self.audit.rejoined.clear();
+            self.stats.repairs += 1;
+            for other in self.keys_by_priority(|other, group| other != key && group.is_joined()) {
+                self.update(other, |group, _| group.doubted = true);
             }
         }
     }
 
-    pub(super) fn audit_answered(&mut self, answer: Answer, sent: Instant) {
-        let Answer::Groups(records) = answer else {
-            self.audit.adopting.clear();
-            return self.audit.strays.clear();
-        };
-        self.stats.audits += 1;
-        let table: Table = records.into_iter().map(|record| (record.mgid, record)).collect();
-        self.repair(&table, sent);
-        self.adopt_from(&table);
-        self.leave_strays(&table);
+    fn mlid(&self, key: Key) -> Option<Lid> {
+        Some(self.groups.get(&key)?.record?.mlid)
     }
 
-    fn repair(&mut self, table: &Table, sent: Instant) {
-        // The table says nothing reliable of a group that had a request open since it was asked.
-        let mut quiet = self.keys_where(|key, group| {
+    pub(super) fn audit_answered(&mut self, reply: SaReply, sent: Instant) {
+        let SaReply::Groups(records) = reply else { return self.give_up_tables() };
+        self.stats.audits += 1;
+        let table: Table = records.into_iter().map(|record| (record.mgid, record)).collect();
+        let is_held = |key| self.groups.get(&key).is_some_and(|group| !group.held.is_empty());
+        let lists_any = table.keys().any(|mgid| is_held(Key::Named(*mgid)));
+        let has_control =
+            matches!(self.audit.control.take(), Some(Control::Joined(c)) if is_held(c));
+        let comparable = self.comparable_with_table(sent);
+        if lists_any {
+            self.audit.fallback = None;
+            self.stats.repairs += u64::from(has_control);
+            comparable.into_iter().for_each(|key| self.repair(key, table.get(&key.mgid())));
+        } else if has_control {
+            return self.give_up_tables();
+        } else if let Some(&key) = comparable.first() {
+            // Either all is lost or the table is wrong, and only a join can tell which.
+            self.audit.control = Some(Control::Joining(key));
+            self.update(key, |group, _| group.doubted = true);
+        }
+        self.clean_up_after(&table);
+    }
+
+    /// Asks for the table again once the control group has its answer.
+    pub(super) fn check_control(&mut self, key: Key) {
+        if self.audit.control == Some(Control::Joining(key)) {
+            self.audit.control = Some(Control::Joined(key));
+            self.ask_for_new_table();
+        }
+    }
+
+    /// A table that was asked for earlier may not show what has just happened.
+    pub(super) fn ask_for_new_table(&mut self) {
+        self.scheduler.cancel(Job::Audit);
+        self.scheduler.enqueue(Job::Audit);
+    }
+
+    pub(super) fn give_up_tables(&mut self) {
+        debug!("the SA does not list the port's groups, so audits repeat joins");
+        let (first, most) = AUDITS_BETWEEN_TABLES;
+        let audits = self.audit.fallback.map_or(first, |f| most.min(f.audits_between_tables * 2));
+        self.audit.fallback = Some(Fallback { audits_between_tables: audits, audits_left: audits });
+        self.audit.control = None;
+        self.clean_up = Default::default();
+        self.plan_next_audit();
+    }
+
+    /// A table says nothing reliable of a group that had a request open since it was asked for.
+    fn comparable_with_table(&self, sent: Instant) -> Vec<Key> {
+        self.keys_by_priority(|key, group| {
             !group.held.is_empty()
                 && group.answered_at.is_some_and(|at| at < sent)
                 && !self.scheduler.is_in_flight(Job::Group(key))
-        });
-        quiet.sort_by_key(|key| !key.is_broadcast());
-        for key in quiet {
-            let mut repaired = true;
-            match table.get(&key.mgid()) {
-                None => {
-                    self.scheduler.cancel(Job::Group(key));
-                    self.update(key, |group, context| group.lose(Loss::Dropped, context));
-                }
-                Some(listed) if is_usable(listed) => self.update(key, |group, context| {
-                    let McMemberRecord { port_gid, join_state, .. } =
-                        group.record.unwrap_or_default();
-                    let record = McMemberRecord { port_gid, join_state, ..*listed };
-                    repaired = group.learn(record, context);
-                    group.doubted |= repaired;
-                }),
-                Some(_) => repaired = false,
+        })
+    }
+
+    fn repair(&mut self, key: Key, listed: Option<&McMemberRecord>) {
+        let mut repaired = true;
+        match listed {
+            None => {
+                self.scheduler.cancel(Job::Group(key));
+                self.update(key, |group, context| group.lose(Loss::Dropped, context));
             }
-            self.stats.repairs += u64::from(repaired);
+            Some(listed) if is_usable(listed) => self.update(key, |group, context| {
+                let McMemberRecord { port_gid, join_state, .. } = group.record.unwrap_or_default();
+                repaired = group.learn(McMemberRecord { port_gid, join_state, ..*listed }, context);
+                group.doubted |= repaired;
+            }),
+            Some(_) => repaired = false,
         }
-    }
-
-    fn adopt_from(&mut self, table: &Table) {
-        let adopting = mem::take(&mut self.audit.adopting);
-        for &mgid in table.keys() {
-            if Partition::of(mgid).is_some_and(|link| adopting.contains(&link.pkey())) {
-                self.groups.entry(Key::Named(mgid)).or_default().adopt();
-                self.settle(Key::Named(mgid));
-            }
-        }
-    }
-
-    /// Looks for strays once no join of MGID 0 is open, whose group would look like one.
-    pub(super) fn look_for_strays(&mut self) {
-        if !self.audit.strays.is_empty() && !self.is_naming() {
-            // A table that was asked for earlier may not show them.
-            self.scheduler.cancel(Job::Audit);
-            self.scheduler.enqueue(Job::Audit);
-        }
-    }
-
-    fn is_naming(&self) -> bool {
-        let mut unnamed = self.groups.iter().rev().take_while(|(key, _)| key.mgid() == Mgid::ZERO);
-        unnamed.any(|(key, _)| self.scheduler.has_exchange(Job::Group(*key)))
-    }
-
-    fn leave_strays(&mut self, table: &Table) {
-        if self.is_naming() {
-            return;
-        }
-        for (request, state) in mem::take(&mut self.audit.strays) {
-            for record in table.values().filter(|record| record.mgid.0[2..4] == SA_SIGNATURE) {
-                if request.mismatch(record).is_none() {
-                    let group = self.groups.entry(Key::Named(record.mgid)).or_default();
-                    group.record.get_or_insert(*record);
-                    group.maybe = group.maybe | state.without(group.held);
-                    self.settle(Key::Named(record.mgid));
-                }
-            }
-        }
+        self.stats.repairs += u64::from(repaired);
     }
 }

@@ -4,10 +4,12 @@ use std::time::Instant;
 
 use wire::{Lid, Mgid, PKey};
 
-use super::Engine;
-use crate::group::Key;
+use super::state::Engine;
+use crate::key::Key;
 use crate::member::Member;
 use crate::{Handle, JoinRequest, QpId};
+
+const DIFFERENT_REQUESTS: usize = 64;
 
 impl Engine {
     /// Claims a group until [`Engine::release`]. The handle's [`crate::Event`]s say how it goes.
@@ -17,40 +19,71 @@ impl Engine {
     pub fn join(&mut self, now: Instant, request: JoinRequest) -> Handle {
         self.advance(now);
         let handle = Handle(self.next_id());
-        let key = self.add_member(Member::new(handle, request));
+        let named = Key::Named(request.record.mgid);
+        let mut members = self.groups.get_mut(&named).into_iter().flat_map(|g| &mut g.members);
+        let key = match members.find(|member| member.request == request && !member.any_mgid) {
+            Some(member) => {
+                member.add(handle);
+                self.handles.insert(handle, named);
+                named
+            }
+            None => self.add_member(Member::new(handle, request)),
+        };
         self.settle(key);
         handle
+    }
+
+    /// Whether the group has this very request already, or fewer than 64 others. Any number of
+    /// handles with one request cost no more than one does, but each different request adds to
+    /// the cost of every change to its group. So ask before joining for an untrusted client.
+    pub fn has_room_for(&self, request: &JoinRequest) -> bool {
+        self.groups.get(&Key::Named(request.record.mgid)).is_none_or(|group| {
+            group.members.len() < DIFFERENT_REQUESTS
+                || group.members.iter().any(|member| member.request == *request)
+        })
+    }
+
+    /// Says whether the link cannot work without the handle's group, as without an all-nodes or a
+    /// solicited-node group. A broadcast group is essential as it is.
+    ///
+    /// Essential groups are joined and attached before all others. If one finds no MLID at the SA
+    /// or no room in the adapter, an ordinary group gives up its own.
+    pub fn set_essential(&mut self, now: Instant, handle: Handle, is_essential: bool) {
+        self.advance(now);
+        if let Some((key, member)) = self.member_mut(handle) {
+            member.set_essential(handle, is_essential);
+            self.settle(key);
+        }
     }
 
     /// Gives up a handle and its attachments, at any moment. No event follows.
     pub fn release(&mut self, now: Instant, handle: Handle) {
         self.advance(now);
-        if let Some((key, _)) = self.remove_member(handle) {
-            self.settle(key);
+        let Some((key, member)) = self.member_mut(handle) else { return };
+        for qp in member.remove(handle) {
+            self.attachments.remove(qp, key.mgid(), &mut self.outputs);
         }
+        self.handles.remove(&handle);
+        self.update(key, |group, _| group.members.retain(|member| member.handles().len() > 0));
     }
 
     /// Wants `qp` attached to the handle's group from when it is joined. The QP stays attached
     /// while the membership is lost, and follows the MLID. A repeat changes nothing.
     pub fn attach(&mut self, handle: Handle, qp: QpId) {
         let Some((key, member)) = self.member_mut(handle) else { return };
-        if !member.qps.contains(&qp) {
-            member.qps.push(qp);
-            if let Key::Named(mgid) = key {
-                self.attachments.add(qp, mgid);
-                self.settle(key);
-            }
+        if member.attach(handle, qp)
+            && let Key::Named(mgid) = key
+        {
+            self.attachments.add(qp, mgid);
+            self.settle(key);
         }
     }
 
     /// Undoes [`Engine::attach`]. The QP is detached when no handle wants it attached.
     pub fn detach(&mut self, handle: Handle, qp: QpId) {
         let Some((key, member)) = self.member_mut(handle) else { return };
-        if let Some(index) = member.qps.iter().position(|attached| *attached == qp) {
-            member.qps.remove(index);
-            if let Key::Named(mgid) = key {
-                self.attachments.remove(qp, mgid, &mut self.outputs);
-            }
+        if member.detach(handle, qp) {
+            self.attachments.remove(qp, key.mgid(), &mut self.outputs);
         }
     }
 
@@ -98,34 +131,35 @@ impl Engine {
         }
     }
 
-    /// Files a member under the group that its request names. The caller settles that group.
+    /// Files a member of one handle under the group that its request names. The caller settles
+    /// that group.
     pub(super) fn add_member(&mut self, member: Member) -> Key {
-        let key = match member.request.record.mgid {
-            Mgid::ZERO => Key::Unnamed(member.handle),
-            mgid => {
-                member.qps.iter().for_each(|qp| self.attachments.add(*qp, mgid));
-                Key::Named(mgid)
+        let mut key = Key::Named(member.request.record.mgid);
+        for handle in member.handles() {
+            match member.request.record.mgid {
+                Mgid::ZERO => key = Key::Unnamed(handle),
+                mgid => member.qps().for_each(|qp| self.attachments.add(qp, mgid)),
             }
-        };
-        self.handles.insert(member.handle, key);
+            self.handles.insert(handle, key);
+        }
         self.groups.entry(key).or_default().members.push(member);
         key
     }
 
-    /// The caller settles the group that it was in.
-    pub(super) fn remove_member(&mut self, handle: Handle) -> Option<(Key, Member)> {
-        let key = self.handles.remove(&handle)?;
+    /// Moves a handle that asked for MGID 0 to the group that `request` names. The caller settles
+    /// both groups.
+    pub(super) fn move_handle(&mut self, handle: Handle, request: JoinRequest) -> Option<Key> {
+        let key = *self.handles.get(&handle)?;
         let members = &mut self.groups.get_mut(&key)?.members;
-        let member = members.remove(members.iter().position(|member| member.handle == handle)?);
-        if let Key::Named(mgid) = key {
-            member.qps.iter().for_each(|qp| self.attachments.remove(*qp, mgid, &mut self.outputs));
-        }
-        Some((key, member))
+        let mut member = members.remove(members.iter().position(|member| member.has(handle))?);
+        member.qps().for_each(|qp| self.attachments.remove(qp, key.mgid(), &mut self.outputs));
+        member.request = request;
+        Some(self.add_member(member))
     }
 
     fn member_mut(&mut self, handle: Handle) -> Option<(Key, &mut Member)> {
         let key = *self.handles.get(&handle)?;
         let members = &mut self.groups.get_mut(&key)?.members;
-        Some((key, members.iter_mut().find(|member| member.handle == handle)?))
+        Some((key, members.iter_mut().find(|member| member.has(handle))?))
     }
 }

@@ -2,15 +2,16 @@
 
 use std::mem;
 
+use tracing::debug;
 use wire::sa::{JoinState, McMemberRecord, Status};
 use wire::{Gid, Mgid, PKey};
 
-use super::Engine;
-use crate::group::{Group, Key, Step};
+use super::state::Engine;
+use crate::group::{Group, Step};
+use crate::key::{Key, Priority};
 use crate::member::{Context, Member};
-use crate::pacing::SILENCE;
-use crate::question::{Answer, Question};
-use crate::scheduler::Job;
+use crate::scheduler::{Job, TRIES};
+use crate::transaction::{SaReply, SaRequest};
 use crate::{Handle, JoinError, Role};
 
 impl Engine {
@@ -29,16 +30,20 @@ impl Engine {
         change(group, &mut context);
         group.settle(&mut context);
 
+        let (priority, state) = (group.priority(key), group.state());
+        if group.logged_state.replace(state) != Some(state) {
+            let mlid = group.record.map(|record| tracing::field::display(record.mlid));
+            let error = group.error().map(|error| error.to_string());
+            debug!(mgid = %key.mgid(), %state, mlid, error, "group changed state");
+        }
         if let Some(McMemberRecord { mgid, mlid, .. }) = group.record {
-            for qp in group.members.iter().filter(|m| m.is_joined()).flat_map(|m| &m.qps) {
-                self.attachments.set_mlid(*qp, mgid, mlid, &mut self.outputs);
+            for qp in group.members.iter().filter(|m| m.is_joined()).flat_map(Member::qps) {
+                self.attachments.set_group(qp, mgid, mlid, priority, &mut self.outputs);
             }
         }
-        let timer = group.members.iter().filter_map(|member| member.retry_at).min();
-        if let Some(old) = mem::replace(&mut group.timer, timer) {
-            self.retry_timers.remove(&(old, key));
-        }
-        self.retry_timers.extend(timer.map(|at| (at, key)));
+        let retry_at = group.members.iter().filter_map(|member| member.retry_at).min();
+        let timer = retry_at.map(|at| (priority, at));
+        self.retries.replace(key, mem::replace(&mut group.timer, timer), timer);
 
         let (awaited, newly_joined) =
             (group.awaits_first_answer(), group.is_joined() && !was_joined);
@@ -59,8 +64,18 @@ impl Engine {
         self.groups.iter().filter(|(key, group)| test(**key, group)).map(|(key, _)| *key).collect()
     }
 
+    pub(super) fn keys_by_priority(&self, test: impl Fn(Key, &Group) -> bool) -> Vec<Key> {
+        let mut keys = self.keys_where(test);
+        keys.sort_by_cached_key(|key| self.priority(*key));
+        keys
+    }
+
+    pub(super) fn priority(&self, key: Key) -> Priority {
+        self.groups.get(&key).map(|group| group.priority(key)).unwrap_or_default()
+    }
+
     pub(super) fn keys_in(&self, pkey: PKey) -> Vec<Key> {
-        self.keys_where(|key, group| group.pkey(key) == Some(pkey.full()))
+        self.keys_by_priority(|key, group| group.pkey(key) == Some(pkey.full()))
     }
 
     /// OpenSM creates no IPoIB group before its broadcast group, whose attributes it must have.
@@ -78,7 +93,7 @@ impl Engine {
         }
     }
 
-    fn next_step(&self, key: Key) -> Option<Step> {
+    pub(super) fn next_step(&self, key: Key) -> Option<Step> {
         let waits = key.link().is_some_and(|l| l != key && self.awaited_links.contains(&l));
         self.groups.get(&key)?.next_step(self.sender_state, !waits)
     }
@@ -93,7 +108,13 @@ impl Engine {
             self.note_stray(key);
         }
         match self.next_step(key) {
-            Some(Step::LearnSenderState) => self.scheduler.enqueue(Job::Capabilities),
+            Some(Step::LearnSenderState) => {
+                self.scheduler.cancel(job);
+                self.scheduler.enqueue(Job::Capabilities);
+            }
+            Some(Step::Join(..)) if self.priority(key) == Priority::Essential => {
+                self.scheduler.enqueue_essential(job);
+            }
             Some(_) => self.scheduler.enqueue(job),
             None => {
                 self.scheduler.cancel(job);
@@ -104,7 +125,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn group_question(&mut self, key: Key, port_gid: Gid) -> Option<Question> {
+    pub(super) fn group_request(&mut self, key: Key, port_gid: Gid) -> Option<SaRequest> {
         let step = self.next_step(key)?;
         if let Step::LearnSenderState = step {
             self.scheduler.enqueue(Job::Capabilities);
@@ -112,16 +133,30 @@ impl Engine {
         self.groups.get_mut(&key)?.begin(step, key, port_gid)
     }
 
-    pub(super) fn group_answered(&mut self, key: Key, answer: &Answer) {
-        if let Some(group) = self.groups.get_mut(&key) {
-            group.answered_at = Some(self.now);
-        }
-        match (key, answer) {
-            (Key::Unnamed(handle), Answer::Member(record)) => self.name_group(handle, *record),
-            (_, Answer::Member(record)) => self.update(key, |g, cx| g.accepted(*record, cx)),
-            (_, Answer::Refused(status)) => self.group_refused(key, *status),
+    pub(super) fn group_answered(&mut self, key: Key, reply: &SaReply) {
+        let Some(group) = self.groups.get_mut(&key) else { return };
+        group.answered_at = Some(self.now);
+        let was_refused = group.members.iter().any(|member| member.refusals > 0);
+        let step = group.open;
+        match (key, reply) {
+            (Key::Unnamed(handle), SaReply::Member(record)) => self.name_group(handle, *record),
+            (_, SaReply::Member(record)) => self.update(key, |g, cx| g.accepted(*record, cx)),
+            (_, SaReply::Refused(status)) => self.group_refused(key, *status),
             _ => {}
         }
+        match (step, reply) {
+            (Some(Step::Join(..)), SaReply::Member(_)) if was_refused => {
+                self.retries.one_succeeded();
+                self.retry_refused();
+            }
+            (Some(Step::Join(..)), SaReply::Refused(Status::NO_RESOURCES)) => {
+                self.free_an_mlid_for(key);
+            }
+            (Some(Step::Leave(_)), SaReply::Member(_)) => self.offer_freed_mlid(),
+            _ => {}
+        }
+        self.check_control(key);
+        self.check_rejoined(key);
     }
 
     /// Moves a join of MGID 0 to the group that the SA made for it.
@@ -130,10 +165,7 @@ impl Engine {
         let open = self.groups.get_mut(&unnamed).and_then(|group| group.open.take());
         let Some(Step::Join(mut request, state)) = open else { return };
         request.record.mgid = record.mgid;
-        if let Some((_, mut member)) = self.remove_member(handle) {
-            member.request = request;
-            self.add_member(member);
-        }
+        self.move_handle(handle, request);
         self.settle(unnamed);
         // The SA may reuse a name from before a restart, which others here still ask about.
         self.scheduler.cancel(Job::Group(named));
@@ -153,11 +185,11 @@ impl Engine {
                 .members
                 .iter()
                 .find(|member| member.any_mgid && member.request == request && !member.is_joined());
-            if let (Key::Named(_), Some(handle)) = (key, renamed.map(|member| member.handle))
-                && let Some((_, mut member)) = self.remove_member(handle)
+            let mut unnamed = request;
+            unnamed.record.mgid = Mgid::ZERO;
+            if let (Key::Named(_), Some(handle)) = (key, renamed.and_then(|m| m.handles().next()))
+                && let Some(unnamed) = self.move_handle(handle, unnamed)
             {
-                member.request.record.mgid = Mgid::ZERO;
-                let unnamed = self.add_member(member);
                 self.settle(unnamed);
             }
             if request.role == Role::Sender && mem::take(&mut self.sender_state_is_old) {
@@ -167,8 +199,8 @@ impl Engine {
         self.update(key, |group, context| group.refused(status, context));
     }
 
-    pub(super) fn capabilities_answered(&mut self, answer: &Answer) {
-        let offered = matches!(answer, Answer::Capabilities(sa) if sa.offers_send_only_full());
+    pub(super) fn capabilities_answered(&mut self, reply: &SaReply) {
+        let offered = matches!(reply, SaReply::Capabilities(sa) if sa.offers_send_only_full());
         let state = if offered { JoinState::SEND_ONLY_FULL } else { JoinState::FULL };
         self.sender_state_is_old = false;
         if self.sender_state.replace(state) != Some(state) {
@@ -184,7 +216,7 @@ impl Engine {
     pub(super) fn group_timed_out(&mut self, key: Key, timeouts: u32) {
         self.update(key, |group, context| {
             group.unanswered();
-            if timeouts >= SILENCE {
+            if timeouts >= TRIES {
                 fail_unanswered(group, context);
             }
         });
@@ -192,20 +224,9 @@ impl Engine {
 
     /// Tells those, too, whose turn has not come because the SA answers nobody.
     pub(super) fn report_silence(&mut self) {
-        let untold = |m: &Member| m.is_ready_to_ask() && m.error != Some(JoinError::NoAnswer);
+        let untold = |m: &Member| m.is_ready_to_ask() && !m.has_reported(JoinError::NoAnswer);
         for key in self.keys_where(|_, group| group.members.iter().any(untold)) {
             self.update(key, fail_unanswered);
-        }
-    }
-
-    pub(super) fn retry_refused(&mut self) {
-        while let Some(&(at, key)) = self.retry_timers.first().filter(|(at, _)| *at <= self.now) {
-            self.retry_timers.remove(&(at, key));
-            self.update(key, |group, context| {
-                for member in &mut group.members {
-                    member.retry_at.take_if(|at| *at <= context.now);
-                }
-            });
         }
     }
 }

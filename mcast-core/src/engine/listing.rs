@@ -1,12 +1,13 @@
-//! Questions that change nothing.
+//! Reports of the engine's state.
 
 use wire::ipoib::Partition;
 use wire::sa::{JoinState, McMemberRecord, Selected};
 use wire::{Mgid, Mtu, PKey};
 
-use super::Engine;
-use crate::group::{Group, Key};
-use crate::{AttachState, GroupInfo, GroupState, QpId, Stats};
+use super::state::Engine;
+use crate::group::Group;
+use crate::key::Key;
+use crate::{AttachState, GroupInfo, QpId, Stats};
 
 impl Engine {
     /// The record of a group that the port holds.
@@ -38,7 +39,7 @@ impl Engine {
         self.groups.iter().map(|(key, group)| self.describe(key.mgid(), group))
     }
 
-    /// One entry of [`Engine::groups`].
+    /// One entry of [`Engine::groups`]. It lists every handle, which [`Engine::lookup`] does not.
     pub fn group(&self, mgid: Mgid) -> Option<GroupInfo> {
         self.groups.get(&Key::Named(mgid)).map(|group| self.describe(mgid, group))
     }
@@ -51,7 +52,13 @@ impl Engine {
     /// Whether no join, leave or clean-up is queued or in flight, or the port is down. To stop,
     /// release every handle and wait for this, with a deadline: the SA may never answer.
     pub fn is_idle(&self) -> bool {
-        self.port.is_none() || !(self.scheduler.has_group_jobs() || self.audit.has_clean_up())
+        self.port.is_none() || !(self.scheduler.has_group_jobs() || self.clean_up.is_pending())
+    }
+
+    /// Whether the SA answers: `None` while the port is down, and until it has answered or failed
+    /// to. Requests that some managers drop do not count. A lost SA is probed until it is back.
+    pub fn sa_reachable(&self) -> Option<bool> {
+        self.port.as_ref().and(self.scheduler.sa_is_reachable())
     }
 
     /// The counters.
@@ -60,24 +67,20 @@ impl Engine {
     }
 
     fn describe(&self, mgid: Mgid, group: &Group) -> GroupInfo {
-        let members = &group.members;
-        let error = members.iter().find_map(|member| member.error);
-        let state = match error {
-            _ if members.is_empty() => GroupState::Leaving,
-            _ if group.is_joined() => GroupState::Joined,
-            Some(_) => GroupState::Failed,
-            None if members.iter().any(|member| member.ever_joined) => GroupState::Rejoining,
-            None => GroupState::Joining,
+        let count = |state| {
+            let members = group.members.iter().filter(|member| member.state.contains(state));
+            members.map(|member| member.handles().len()).sum()
         };
-        let count = |state| members.iter().filter(|member| member.state.contains(state)).count();
+        let mut handles: Vec<_> = group.members.iter().flat_map(|m| m.handles()).collect();
+        handles.sort();
         GroupInfo {
             mgid,
             record: group.record,
             held: group.held,
             counts: JoinState::EACH.map(count),
-            state,
-            error,
-            handles: members.iter().map(|member| member.handle).collect(),
+            state: group.state(),
+            error: group.error(),
+            handles,
             attachments: self.attachments.list(mgid),
         }
     }

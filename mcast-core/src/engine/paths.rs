@@ -5,25 +5,13 @@ use std::time::{Duration, Instant};
 use wire::sa::{PathRecord, Status};
 use wire::{Gid, PKey};
 
-use super::Engine;
-use crate::question::{Answer, Question};
+use super::state::{Engine, PathQuery};
 use crate::scheduler::Job;
+use crate::transaction::SaReply;
 use crate::{Output, PathError, PathId};
 
 /// Time for about five tries. Packets wait for the answer, and go stale.
 const TIME_LIMIT: Duration = Duration::from_secs(3);
-
-#[derive(Debug)]
-pub(super) struct Query {
-    record: PathRecord,
-    pub deadline: Instant,
-}
-
-impl Query {
-    pub fn question(&self, sgid: Gid) -> Question {
-        Question::Path(PathRecord { sgid, ..self.record })
-    }
-}
 
 impl Engine {
     /// Asks for the path to `dgid`. One [`Output::Path`] follows within three seconds.
@@ -37,7 +25,7 @@ impl Engine {
         } else {
             let pkey = pkey.full();
             let record = PathRecord { dgid, pkey, tclass, path_count: 1, ..PathRecord::default() };
-            self.paths.insert(id, Query { record, deadline: self.now + TIME_LIMIT });
+            self.paths.insert(id, PathQuery { record, deadline: self.now + TIME_LIMIT });
             self.scheduler.enqueue(Job::Path(id));
         }
         id
@@ -48,17 +36,16 @@ impl Engine {
         if self.paths.remove(&id).is_none() {
             self.outputs
                 .retain(|output| !matches!(output, Output::Path { id: of, .. } if *of == id));
-        } else if !self.scheduler.is_in_flight(Job::Path(id)) {
-            // One that is in flight keeps its place under the cap until its reply or time-out.
-            self.scheduler.cancel(Job::Path(id));
+        } else {
+            self.scheduler.withdraw(Job::Path(id));
         }
     }
 
-    pub(super) fn path_answered(&mut self, id: PathId, answer: &Answer) {
-        let result = match *answer {
-            Answer::Path(record) => Ok(record),
-            Answer::Refused(Status::NO_RECORDS) => Err(PathError::NotFound),
-            Answer::Refused(status) => Err(PathError::Refused(status)),
+    pub(super) fn path_answered(&mut self, id: PathId, reply: &SaReply) {
+        let result = match *reply {
+            SaReply::Path(record) => Ok(record),
+            SaReply::Refused(Status::NO_RECORDS) => Err(PathError::NotFound),
+            SaReply::Refused(status) => Err(PathError::Refused(status)),
             _ => return,
         };
         if self.paths.contains_key(&id) {

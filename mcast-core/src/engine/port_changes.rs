@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use wire::PKey;
 
-use super::Engine;
+use super::state::Engine;
 use crate::group::Group;
-use crate::pacing::jitter;
+use crate::jitter::jitter;
 use crate::scheduler::Job;
 use crate::{Loss, Port, PortEvent};
 
@@ -36,7 +36,7 @@ impl Engine {
     }
 
     /// Takes an event of the port. Every joined handle hears that it is lost, and all that is
-    /// still wanted is joined again, broadcast groups first.
+    /// still wanted is joined again: broadcast groups first, then essential ones.
     pub fn handle_event(&mut self, now: Instant, event: PortEvent) {
         self.advance(now);
         self.lose_all(Loss::Port(event));
@@ -52,14 +52,15 @@ impl Engine {
         if matches!(loss, Loss::Port(PortEvent::PortError | PortEvent::SmChange)) {
             self.sender_state = None;
         }
-        // Broadcast groups first, so that their handles are the first to hear.
-        let mut keys = self.keys_where(|_, _| true);
-        keys.sort_by_key(|key| !key.is_broadcast());
-        for key in keys {
+        for key in self.keys_by_priority(|_, _| true) {
             self.update(key, |group, context| group.lose(loss, context));
         }
         self.restart_paths();
+        self.restart_queries();
         self.restart_audits();
+        if self.port.is_some() {
+            self.scheduler.probe_if_lost(self.now, &mut self.rng);
+        }
     }
 
     fn pkeys_changed(&mut self, old: &Port) {

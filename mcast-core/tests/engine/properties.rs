@@ -1,4 +1,6 @@
 //! Random histories. [`Sim`] checks events and overlap on the way, and this the state at rest.
+//!
+//! `IPOIBD_CHAOS_SEED` chooses them: a number, or `new` for one that is drawn and printed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,6 +12,7 @@ use proptest::test_runner::RngSeed;
 use wire::sa::{JoinState, Status};
 use wire::{Mgid, PKey};
 
+use crate::other_fabrics::{mlx4_proxy, no_member_tables};
 use crate::sa::{self, LINK, SM_LID, link_record};
 use crate::sim::{FULL, Fate, Sim, any_mgid, listener, ms, with_qkey};
 
@@ -21,6 +24,7 @@ enum Action {
     Release(Index),
     Attach(Index, QpId),
     Detach(Index, QpId),
+    Essential(Index, bool),
     ReplaceQp(QpId),
     SlowAdapter(bool),
     Resolve(u64),
@@ -70,6 +74,7 @@ fn action() -> impl Strategy<Value = Action> {
         6 => any::<Index>().prop_map(Action::Release),
         5 => (any::<Index>(), qp()).prop_map(|(handle, qp)| Action::Attach(handle, qp)),
         1 => (any::<Index>(), qp()).prop_map(|(handle, qp)| Action::Detach(handle, qp)),
+        2 => any::<(Index, bool)>().prop_map(|(handle, is)| Action::Essential(handle, is)),
         1 => qp().prop_map(Action::ReplaceQp),
         1 => any::<bool>().prop_map(Action::SlowAdapter),
         1 => (0..3_u64).prop_map(Action::Resolve),
@@ -103,7 +108,10 @@ impl History {
         let sim = &mut self.sim;
         match action {
             Action::Join(request) => self.held.push((sim.join(request), request)),
-            Action::Release(_) | Action::Attach(..) | Action::Detach(..)
+            Action::Release(_)
+            | Action::Attach(..)
+            | Action::Detach(..)
+            | Action::Essential(..)
                 if self.held.is_empty() => {}
             Action::Release(index) => {
                 let (handle, _) = self.held.remove(index.index(self.held.len()));
@@ -117,6 +125,9 @@ impl History {
             Action::Detach(index, qp) => {
                 self.attachments.remove(&(index.get(&self.held).0, qp));
                 sim.engine.detach(index.get(&self.held).0, qp);
+            }
+            Action::Essential(index, is_essential) => {
+                sim.engine.set_essential(sim.now, index.get(&self.held).0, is_essential);
             }
             Action::ReplaceQp(qp) => sim.replace_qp(qp),
             Action::SlowAdapter(slow) => sim.slow_adapter = slow,
@@ -149,16 +160,18 @@ impl History {
         self.sim.show_port(true);
         self.sim.run(ms(120_000));
         // A handle that is refused for good keeps asking, so stop between two of its requests.
-        for _ in 0..100 {
-            if !self.sim.engine.is_idle() {
-                self.sim.run(ms(1));
+        for _ in 0..20_000 {
+            if self.sim.engine.is_idle() {
+                break;
             }
+            self.sim.run(ms(1));
         }
         assert!(self.sim.engine.is_idle());
         assert_eq!(self.sim.paths.len(), self.queries);
     }
 
-    fn check_memberships(&self) {
+    /// Returns the memberships that the SA has, and those that are wanted.
+    fn check_handles(&self) -> [BTreeMap<Mgid, JoinState>; 2] {
         let sim = &self.sim;
         let mut wanted = BTreeMap::<Mgid, JoinState>::new();
         for (handle, request) in &self.held {
@@ -185,7 +198,7 @@ impl History {
                 actual.entry(*mgid).and_modify(|held| *held = *held & *wanted);
             }
         }
-        assert_eq!(actual, wanted);
+        [actual, wanted]
     }
 
     fn check_attachments(&self) {
@@ -216,9 +229,19 @@ impl History {
     }
 }
 
+fn seed() -> u64 {
+    let seed = match std::env::var("IPOIBD_CHAOS_SEED").as_deref() {
+        Ok("new" | "random") => fastrand::u32(..).into(),
+        Ok(text) => text.parse().expect("IPOIBD_CHAOS_SEED"),
+        Err(_) => 4391,
+    };
+    println!("to repeat this run, set IPOIBD_CHAOS_SEED={seed}");
+    seed
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(4391),
+        rng_seed: RngSeed::Fixed(seed()),
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
@@ -232,9 +255,33 @@ proptest! {
         let mut history = History::new(seed, max_in_flight);
         actions.into_iter().for_each(|action| history.apply(action));
         history.come_to_rest();
-        history.check_memberships();
+        let [actual, wanted] = history.check_handles();
+        prop_assert_eq!(actual, wanted);
         history.check_attachments();
         history.check_that_releasing_leaves_nothing();
+    }
+
+    /// Without a table, what a lost leave has left at the SA cannot be found.
+    #[test]
+    fn on_other_fabrics_the_sa_has_at_least_what_is_wanted_and_is_then_left_in_peace(
+        seed: u64,
+        is_proxied: bool,
+        actions in prop::collection::vec(action(), 0..80),
+    ) {
+        let mut history = History::new(seed, 4);
+        history.sim.filter = if is_proxied { mlx4_proxy } else { no_member_tables };
+        actions.into_iter().for_each(|action| history.apply(action));
+        (0..7).for_each(|_| history.come_to_rest());
+        let [actual, wanted] = history.check_handles();
+        for (mgid, states) in wanted {
+            prop_assert!(actual.get(&mgid).is_some_and(|held| held.contains(states)), "{}", mgid);
+        }
+        history.check_attachments();
+        history.held.iter().for_each(|(handle, _)| history.sim.release(*handle));
+        (0..3).for_each(|_| history.come_to_rest());
+        history.sim.sent.clear();
+        history.sim.run(ms(600_000));
+        prop_assert_eq!((history.sim.sent.len(), history.sim.engine.groups().count()), (0, 0));
     }
 
     #[test]

@@ -180,7 +180,7 @@ fn only_a_fitting_reply_from_the_sm_counts() {
     let reply = sim.sa.answer(&*mad);
     let (class, method, attribute, mgid, mlid, mtu) = (1, 3, 17, 56 + 15, 56 + 36, 56 + 38);
     let damage = [(class, 4), (method, 0x95), (method, 2), (attribute, 0x35)];
-    for (offset, value) in damage.into_iter().chain([(mgid, 9), (mlid, 0x40), (mtu, 0x86)]) {
+    for (offset, value) in damage.into_iter().chain([(mgid, 9), (mlid, 0x40), (mtu, 0x80)]) {
         let mut damaged = reply.clone();
         damaged[offset] = value;
         sim.engine.handle_mad(sim.now, SM_LID, &damaged);

@@ -88,7 +88,7 @@ impl Sa {
         }
         if header.attribute == Attribute::PATH_RECORD {
             let asked = PathRecord::parse(data).expect("a path record");
-            let dlid = Lid(asked.dgid.guid().0 as u16);
+            let dlid = Lid((asked.dgid.guid().0 & 0xffff) as u16);
             let status = if dlid.is_unicast() { Status::OK } else { Status::NO_RECORDS };
             let path = PathRecord { dlid, mtu: Selected::exactly(Mtu::B4096), ..asked };
             return reply(status).with_record(&path.to_bytes()).to_vec();
@@ -97,6 +97,11 @@ impl Sa {
         let result = match header.method {
             Method::SET => self.join(asked, header.mask),
             Method::DELETE => self.leave(asked),
+            Method::GET => self.groups.get(&asked.mgid).map(|g| g.record).ok_or(Status::NO_RECORDS),
+            _ if header.mask == mask::MGID => {
+                let group = self.groups.get(&asked.mgid).map(|group| group.record.to_bytes());
+                return reply(Status::OK).with_table(group.into_iter());
+            }
             _ => {
                 // An untrusted reader sees neither the port's GID nor its states.
                 let mgids = self.states_of(asked.port_gid).into_keys();

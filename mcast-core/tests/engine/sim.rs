@@ -1,4 +1,4 @@
-//! One engine, a model SA and an adapter, joined by queues under a clock that jumps.
+//! One engine, a model SA, a kernel and an adapter, joined by queues under a clock that jumps.
 //!
 //! It checks every output against the rules that always hold, so each test checks them too.
 
@@ -9,11 +9,10 @@ use mcast_core::{
     Config, Engine, Event, Handle, JoinRequest, Output, PathError, PathId, Port, PortEvent, QpId,
     Role,
 };
-use wire::sa::{
-    Attribute, Header, JoinState, Mad, McMemberRecord, Message, Method, PathRecord, Status,
-};
+use wire::sa::{Header, JoinState, Mad, McMemberRecord, Message, Method, PathRecord, Status};
 use wire::{Gid, Lid, Mgid};
 
+use crate::kernel::Kernel;
 use crate::sa::{self, LINK, Sa, link_record};
 
 pub const QP: QpId = QpId(1);
@@ -57,6 +56,13 @@ pub enum Fate {
     Bounced(Status),
 }
 
+/// What another subnet manager or adapter makes of OpenSM's reply to a request.
+pub type Filter = fn(&Header, Vec<u8>) -> Option<Vec<u8>>;
+
+pub fn opensm(_: &Header, reply: Vec<u8>) -> Option<Vec<u8>> {
+    Some(reply)
+}
+
 /// A request, as the SA's port saw it.
 #[derive(Clone, Copy, Debug)]
 pub struct Sent {
@@ -73,6 +79,7 @@ pub struct Sim {
     /// The fates of the next requests, and of those after them.
     pub fates: VecDeque<Fate>,
     pub usual_fate: Fate,
+    pub filter: Filter,
     pub sent: Vec<Sent>,
     /// The events of each handle that is held.
     pub events: BTreeMap<Handle, Vec<Event>>,
@@ -84,6 +91,7 @@ pub struct Sim {
     pub port_reads: usize,
     /// While set, results of attaching wait in `attach_results`.
     pub slow_adapter: bool,
+    kernel: Kernel,
     attach_results: VecDeque<(QpId, Mgid, Lid, Result<(), String>)>,
     replies: BTreeSet<(Instant, usize, Vec<u8>)>,
     /// When each group's unanswered request was sent.
@@ -104,6 +112,7 @@ impl Sim {
             sa: Sa::new(&[link_record(LINK)], 0xc000),
             fates: VecDeque::new(),
             usual_fate: Fate::Answered,
+            filter: opensm,
             sent: Vec::new(),
             events: BTreeMap::new(),
             paths: BTreeMap::new(),
@@ -112,6 +121,7 @@ impl Sim {
             detaches: 0,
             port_reads: 0,
             slow_adapter: false,
+            kernel: Kernel::default(),
             attach_results: VecDeque::new(),
             replies: BTreeSet::new(),
             open: BTreeMap::new(),
@@ -177,7 +187,8 @@ impl Sim {
         loop {
             self.drain();
             let arrival = self.replies.first().map(|(at, ..)| *at);
-            let next = arrival.into_iter().chain(self.engine.poll_timeout()).min();
+            let deadlines = [arrival, self.engine.poll_timeout(), self.kernel.next_place()];
+            let next = deadlines.into_iter().flatten().min();
             let Some(next) = next.filter(|next| *next <= end) else { break };
             self.now = self.now.max(next);
             if arrival == Some(next) {
@@ -193,6 +204,7 @@ impl Sim {
     }
 
     fn deliver(&mut self, reply: &[u8]) {
+        self.kernel.receive(self.now, reply);
         let before = self.engine.stats().latency.count;
         self.engine.handle_mad(self.now, self.port.sm_lid, reply);
         if self.engine.stats().latency.count > before {
@@ -208,6 +220,8 @@ impl Sim {
         loop {
             if let Some(output) = self.engine.poll_output() {
                 self.carry_out(output);
+            } else if let Some((mad, timeout)) = self.kernel.transmit(self.now) {
+                self.transmit(&mad, timeout);
             } else if !self.slow_adapter
                 && let Some((qp, mgid, mlid, result)) = self.attach_results.pop_front()
             {
@@ -252,12 +266,18 @@ impl Sim {
         let Message { header, data, .. } = Message::parse(mad).expect("a well-formed request");
         let record = McMemberRecord::parse(data).expect("a whole MAD");
         self.sent.push(Sent { at: self.now, header, record });
-        if header.attribute == Attribute::MC_MEMBER_RECORD
+        if matches!(header.method, Method::SET | Method::DELETE)
             && record.mgid != Mgid::ZERO
             && let Some(earlier) = self.open.insert(record.mgid, self.now)
         {
             assert!(self.now - earlier >= SHORTEST_TIMEOUT, "overlap for {}", record.mgid);
         }
+        self.kernel.send(*mad, timeout);
+    }
+
+    fn transmit(&mut self, mad: &Mad, timeout: Duration) {
+        let Message { header, data, .. } = Message::parse(mad).expect("a well-formed request");
+        let record = McMemberRecord::parse(data).expect("a whole MAD");
         let fate = self.fates.pop_front().unwrap_or(self.usual_fate);
         let reply = match fate {
             Fate::RequestLost => return,
@@ -267,6 +287,7 @@ impl Sim {
             }
             _ => self.sa.answer(mad),
         };
+        let Some(reply) = (self.filter)(&header, reply) else { return };
         let delays = match fate {
             Fate::ReplyLost => vec![],
             Fate::ReplyLate(delay) => vec![delay],

@@ -13,4 +13,7 @@ pub use error::{Error, Result};
 pub use port::{
     Event, Fabric, LinkLayer, Port, PortInfo, PortName, PortState, SaAddress, SaChannel, SaReceipt,
 };
-pub use queue::{Address, Keys, Losses, QueuePair, Received, RingSizes, SendSpace};
+pub use queue::{
+    Address, Keys, Losses, Polled, QpControl, QueueOptions, QueuePair, ReceiveRing, Received,
+    RingSizes, SendRing, SendSpace, WorkerSet,
+};

@@ -45,6 +45,7 @@ impl Region {
     }
 
     /// The address of the first byte of `range`, if all of the range lies inside.
+    #[inline]
     pub fn pointer(&self, range: Range<usize>) -> Option<NonNull<u8>> {
         // SAFETY: the offset is within the mapping, or just past its end.
         (range.start <= range.end && range.end <= self.size)

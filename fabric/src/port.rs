@@ -10,7 +10,7 @@ use wire::{Gid, Guid, Lid, Mtu, PKey, Qpn};
 
 use crate::Result;
 use crate::memory::Region;
-use crate::raw::{QueueSizes, RawQueuePair};
+use crate::raw::{QpHints, QueueSizes, RawQueuePair};
 
 /// The adapters that one host has.
 pub trait Fabric: Send + Sync {
@@ -38,6 +38,22 @@ pub trait Port: Send {
 
     /// Makes one UD QP, in RESET, with one CQ for both of its queues, and registers `memory`.
     fn create_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Result<Box<dyn RawQueuePair>>;
+
+    /// Like [`Port::create_qp`], and follows those hints that the adapter can.
+    fn create_qp_with(
+        &self,
+        memory: Arc<Region>,
+        sizes: QueueSizes,
+        _hints: QpHints,
+    ) -> Result<Box<dyn RawQueuePair>> {
+        self.create_qp(memory, sizes)
+    }
+
+    /// How many datagrams the port has dropped for want of a receive buffer, on any of its QPs.
+    /// `None` if the adapter does not count them. It may sleep.
+    fn out_of_buffer(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// Carries requests to the SA and their replies back. It never retries.

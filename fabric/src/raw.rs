@@ -65,6 +65,44 @@ pub trait RawQueuePair: Send {
 
     /// Consumes one notification, if there is one. It does not block.
     fn acknowledge(&mut self) -> Result<()>;
+
+    /// Ways to the work queues that other threads can use while a call on `self` sleeps. The QP
+    /// is destroyed with the last of the three. Without them, all calls take turns.
+    ///
+    /// The caller neither posts nor polls during a [`Transition::Reset`].
+    fn work_queues(&mut self) -> Option<WorkQueues> {
+        None
+    }
+}
+
+/// The two halves of a QP that move packets. None of their calls sleeps.
+pub type WorkQueues = (Box<dyn RawSendQueue>, Box<dyn RawReceiveQueue>);
+
+/// A QP's send queue.
+pub trait RawSendQueue: Send {
+    /// See [`RawQueuePair::post_send`].
+    ///
+    /// # Safety
+    /// The same as there.
+    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult;
+}
+
+/// A QP's receive queue, and the CQ of both queues.
+pub trait RawReceiveQueue: Send {
+    /// See [`RawQueuePair::post_receive`].
+    ///
+    /// # Safety
+    /// The same as there.
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult;
+
+    /// See [`RawQueuePair::poll`].
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize>;
+
+    /// See [`RawQueuePair::arm`].
+    fn arm(&mut self) -> Result<()>;
+
+    /// See [`RawQueuePair::acknowledge`].
+    fn acknowledge(&mut self) -> Result<()>;
 }
 
 /// How many work requests each queue holds. The CQ holds the sum.
@@ -74,6 +112,16 @@ pub struct QueueSizes {
     pub send: u32,
     /// Receive buffers.
     pub receive: u32,
+}
+
+/// Wishes for a new QP, which an adapter may ignore.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpHints {
+    /// The processor of the thread that waits for completions. It chooses the CQ's interrupt.
+    pub cpu: Option<usize>,
+    /// Whether the QP would rather not receive the multicast that it sends itself.
+    pub block_own_multicast: bool,
 }
 
 /// The state of a QP.

@@ -13,7 +13,8 @@ use fabric::raw::{
 use fabric::{Event, Port, PortInfo};
 use wire::{AddressVector, Grh, PKey, QKey, Qpn};
 
-use crate::{Rig, Side, open, wait_for};
+use crate::rig::{open, wait_for};
+use crate::{Rig, Side};
 
 const MEMORY: u32 = 1 << 20;
 pub(crate) const OUTSIDE_MEMORY: Span = Span { offset: MEMORY - 10, len: 100 };
@@ -70,7 +71,7 @@ impl Endpoint {
     }
 
     fn allocate(&mut self, len: usize) -> Span {
-        let span = Span { offset: self.used, len: len as u32 };
+        let span = Span { offset: self.used, len: len.try_into().unwrap() };
         self.used += span.len;
         assert!(self.used <= OUTSIDE_MEMORY.offset, "the case needs too much memory");
         span
@@ -159,7 +160,7 @@ impl Endpoint {
     pub fn receive(&mut self) -> (Completion, Vec<u8>) {
         let completion = self.completion();
         assert_eq!(completion.status, CompletionStatus::Success);
-        let span = Span { offset: completion.id as u32, len: completion.len };
+        let span = Span { offset: completion.id.try_into().unwrap(), len: completion.len };
         let start = self.memory.pointer(span.range()).expect("the completion is a receive's");
         // SAFETY: the buffer's completion has been polled, and it is never posted again.
         (completion, unsafe { slice::from_raw_parts(start.as_ptr(), span.len as usize) }.to_vec())

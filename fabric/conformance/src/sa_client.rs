@@ -5,11 +5,12 @@ use std::time::Duration;
 use fabric::{Port, PortInfo, SaChannel};
 use wire::sa::{
     Attribute, ClassPortInfo, Header, JoinState, Mad, McMemberRecord, Message, Method, PathRecord,
-    Status, member_mask as mask,
+    Selected, Status, member_mask as mask,
 };
-use wire::{Gid, Mgid, PKey, ipoib};
+use wire::{Gid, Mgid, Mtu, PKey, Rate, ipoib};
 
-use crate::{Rig, Side, becomes_ready, open, wait_for};
+use crate::rig::{becomes_ready, open, wait_for};
+use crate::{Endpoint, Rig, Side};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -65,7 +66,7 @@ impl SaClient {
         });
         let [asked, answered] = [&request[..], &receipt.message].map(|mad| parse(mad).header);
         assert_eq!(receipt.from, self.info().sm_lid);
-        assert_eq!(answered.tid as u32, self.tid);
+        assert_eq!(answered.tid & 0xffff_ffff, self.tid.into());
         assert_ne!(answered.tid >> 32, 0, "the upper half of a TID is the kernel's");
         assert_eq!(answered.method, asked.method.response());
         assert_eq!(answered.attribute, asked.attribute);
@@ -108,7 +109,7 @@ impl SaClient {
 
     /// Joins or creates a group with the attributes of OpenSM's default link, as Linux does.
     pub fn join(&mut self, mgid: Mgid, join_state: JoinState) -> Result<McMemberRecord, Status> {
-        let record = McMemberRecord { join_state, ..crate::cases::link_group(mgid) };
+        let record = McMemberRecord { join_state, ..link_group(mgid) };
         self.member(Method::SET, mask::LINK_ATTRIBUTES, record)
     }
 
@@ -147,4 +148,17 @@ fn bare(mgid: Mgid) -> McMemberRecord {
 
 fn parse(mad: &[u8]) -> Message<'_> {
     Message::parse(mad).expect("an SA MAD")
+}
+
+/// A full join with the attributes that OpenSM gives the default link.
+pub(crate) fn link_group(mgid: Mgid) -> McMemberRecord {
+    McMemberRecord {
+        mgid,
+        qkey: Endpoint::QKEY,
+        pkey: PKey::DEFAULT,
+        mtu: Selected::exactly(Mtu::B2048),
+        rate: Selected::exactly(Rate(3)),
+        join_state: JoinState::FULL,
+        ..McMemberRecord::default()
+    }
 }

@@ -3,41 +3,24 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use fabric::memory::Region;
-use fabric::raw::{AddressId, QpState, QueueSizes, SendRequest, Span};
+use fabric::raw::{AddressId, SendRequest, Span};
 use fabric::{Event, PortInfo, PortName, Result, SaReceipt};
 use wire::sa::JoinState;
 use wire::{AddressVector, Gid, Guid, Lid, Mgid, PKey, QKey, Qpn};
 
+use crate::device::Device;
 use crate::hca::Hca;
-use crate::host::Device;
-use crate::qp::Qp;
+use crate::qp::{Burst, Qp, QpStatus};
 use crate::signal::Wakeups;
 use crate::subnet::State;
-use crate::switch::{self, Burst};
-use crate::{Counter, Host, Subnet, dma};
+use crate::switch;
+use crate::{AdapterConfig, Counter, Direction, Subnet, dma, transmit};
 
 /// As a count of packets to lose: every one, until the count is set to 0.
 pub const ALL: u64 = u64::MAX;
-
-/// Which way a packet crosses a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// Out of it.
-    Tx,
-    /// Into it.
-    Rx,
-}
-
-impl Direction {
-    pub(crate) fn injected(self) -> Counter {
-        match self {
-            Self::Tx => Counter::TxInjected,
-            Self::Rx => Counter::RxInjected,
-        }
-    }
-}
 
 /// A packet from a sender that need not exist.
 #[derive(Clone, Copy, Debug, Default)]
@@ -60,25 +43,6 @@ pub struct Datagram<'a> {
     pub payload: &'a [u8],
 }
 
-/// A QP at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QpStatus {
-    /// Its number.
-    pub qpn: Qpn,
-    /// Its state.
-    pub state: QpState,
-    /// The key that packets must carry.
-    pub qkey: QKey,
-    /// Its index in the port's P_Key table.
-    pub pkey_index: u16,
-    /// Queue entries that have been posted, and not yet freed by polling.
-    pub used: QueueSizes,
-    /// Receive buffers that wait for a packet.
-    pub empty_buffers: usize,
-    /// Completions in the CQ.
-    pub unpolled: usize,
-}
-
 /// An adapter with one port. Clones are the same adapter.
 #[derive(Clone, Debug)]
 pub struct Adapter {
@@ -86,17 +50,20 @@ pub struct Adapter {
     index: usize,
 }
 
+impl Subnet {
+    /// Cables a new adapter: `soft0` with LID 2, then `soft1` with LID 3, and so on.
+    pub fn add_adapter(&self, config: AdapterConfig) -> Adapter {
+        self.change_and_sweep(|State { switch, .. }| {
+            let index = switch.hcas.len();
+            let highest = switch.hcas.iter().map(|hca| hca.assigned_lid.0).max();
+            switch.hcas.push(Hca::new(index, config, Lid(highest.unwrap_or(1) + 1)));
+            Adapter { subnet: self.clone(), index }
+        })
+    }
+}
+
 /// Identity.
 impl Adapter {
-    pub(crate) fn new(subnet: Subnet, index: usize) -> Self {
-        Self { subnet, index }
-    }
-
-    /// A machine that has only this adapter.
-    pub fn host(&self) -> Host {
-        Host::new([self.clone()])
-    }
-
     /// Its device name and GUIDs.
     pub fn name(&self) -> PortName {
         self.view(|hca| hca.name.clone())
@@ -168,6 +135,11 @@ impl Adapter {
         self.change(|hca| hca.config.attachment_limit = limit);
     }
 
+    /// Makes each attachment and detachment sleep, as a command to real firmware does.
+    pub fn set_attach_delay(&self, delay: Duration) {
+        self.view(|hca| *crate::support::lock(&hca.registers.attach_delay) = delay);
+    }
+
     /// Raises an event, and changes nothing.
     pub fn raise(&self, event: Event) {
         self.view(|hca| hca.raise(event));
@@ -179,9 +151,24 @@ impl Adapter {
         manager.groups.evict(switch, mgid, self.index);
     }
 
+    /// Changes how the SA looks from this port. This outlasts a replug and a restart.
+    pub fn set_sa_quirk(&self, quirk: crate::SaQuirk, is_on: bool) {
+        let quirks = &mut self.subnet.write().manager.quirks;
+        if is_on {
+            quirks.insert((self.index, quirk));
+        } else {
+            quirks.remove(&(self.index, quirk));
+        }
+    }
+
     /// Loses the next `count` SA requests or replies. See [`ALL`].
     pub fn drop_sa(&self, direction: Direction, count: u64) {
         self.view(|hca| hca.registers.drop_sa[direction as usize].set(count));
+    }
+
+    /// Fails the next `count` writes or reads of the SA's channel. A reply stays to be read.
+    pub fn fail_sa(&self, direction: Direction, count: u64) {
+        self.view(|hca| hca.registers.fail_sa[direction as usize].set(count));
     }
 
     /// Loses the next `count` datagrams. See [`ALL`].
@@ -189,7 +176,7 @@ impl Adapter {
         self.view(|hca| hca.registers.drop_data[direction as usize].set(count));
     }
 
-    /// Fails the next `count` sends, each of which leaves its QP in [`QpState::SendError`].
+    /// Fails the next `count` sends, each of which leaves its QP in [`fabric::raw::QpState::SendError`].
     pub fn fail_sends(&self, count: u64) {
         self.view(|hca| hca.registers.fail_sends.set(count));
     }
@@ -220,7 +207,7 @@ impl Adapter {
         device.registers.hold_sends.store(false, SeqCst);
         let qps: Vec<Arc<Qp>> = self.view(|hca| hca.qps.values().cloned().collect());
         let mut wakeups = Wakeups::default();
-        qps.iter().for_each(|qp| qp.send_waiting(&device, &mut wakeups));
+        qps.iter().for_each(|qp| transmit::send_waiting(qp, &device, &mut wakeups));
     }
 
     /// Puts a packet on the cable to this port, which checks it as it does any other.
@@ -228,7 +215,10 @@ impl Adapter {
         let Datagram { address, qpn, pkey, qkey, payload, .. } = *datagram;
         let memory = Region::new(payload.len().max(1))?;
         dma::write(&memory, 0, payload);
-        let parts = [Span { offset: 0, len: payload.len() as u32 }, Span::default()];
+        let parts = [
+            Span { offset: 0, len: u32::try_from(payload.len()).unwrap_or(u32::MAX) },
+            Span::default(),
+        ];
         let send = SendRequest { id: 0, parts, address: AddressId(0), qpn, qkey, signalled: false };
         let burst = Burst {
             slid: datagram.source_lid,

@@ -28,6 +28,28 @@ impl Default for SubnetConfig {
     }
 }
 
+/// How the SA treats requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SaMode {
+    /// It serves them.
+    Answer,
+    /// It ignores them, as OpenSM does when overloaded or in its first sweep.
+    Silent,
+    /// It refuses them as busy.
+    Busy,
+}
+
+/// What ports hear when the subnet manager moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Announce {
+    /// A standby takes over, with no groups: `SmChange`, then `ClientReregister`.
+    Everything,
+    /// The same, under a driver that never raises `SmChange`.
+    ReregisterOnly,
+    /// Only the ports' attributes show it. Groups and memberships move with the manager.
+    Nothing,
+}
+
 /// How a port belongs to a partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Membership {

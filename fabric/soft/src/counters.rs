@@ -50,6 +50,24 @@ counters! {
     CqOverrun "cq_overrun" "A CQ failed.",
 }
 
+/// Which way a packet crosses a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// Out of it.
+    Tx,
+    /// Into it.
+    Rx,
+}
+
+impl Direction {
+    pub(crate) fn injected(self) -> Counter {
+        match self {
+            Self::Tx => Counter::TxInjected,
+            Self::Rx => Counter::RxInjected,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Counters([AtomicU64; Counter::EACH.len()]);
 
@@ -76,8 +94,8 @@ impl Budget {
 
     /// How many of the next `chances` it strikes. Writes nothing once it is spent.
     pub fn take(&self, chances: usize) -> usize {
-        let chances = chances as u64;
-        let spend = |left: u64| (left > 0).then(|| left.saturating_sub(chances));
-        self.0.fetch_update(Relaxed, Relaxed, spend).map_or(0, |left| left.min(chances) as usize)
+        let spend = |left: u64| (left > 0).then(|| left.saturating_sub(chances as u64));
+        let left = self.0.fetch_update(Relaxed, Relaxed, spend).unwrap_or(0);
+        usize::try_from(left).map_or(chances, |left| left.min(chances))
     }
 }

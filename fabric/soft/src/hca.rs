@@ -1,18 +1,20 @@
 //! One adapter, as the switch and the subnet manager see it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use fabric::{Error, Event, LinkLayer, PortInfo, PortName, PortState, Result, SaReceipt};
 use foldhash::HashMap;
 use wire::{Gid, Guid, Lid, Mgid, PKey, Qpn};
 
+use crate::AdapterConfig;
 use crate::counters::{Budget, Counters};
 use crate::qp::Qp;
+pub(crate) use crate::qp::{PKEY_TABLE_LEN, pkeys_match};
 use crate::signal::Listeners;
-use crate::{AdapterConfig, invalid};
+use crate::support::invalid;
 
-pub(crate) const PKEY_TABLE_LEN: usize = 64;
 /// A locally administered EUI-64.
 const FIRST_NODE_GUID: u64 = 0x0250_f7ff_fe00_0000;
 
@@ -23,8 +25,10 @@ pub(crate) struct Registers {
     /// By [`crate::Direction`].
     pub drop_data: [Budget; 2],
     pub drop_sa: [Budget; 2],
+    pub fail_sa: [Budget; 2],
     pub fail_sends: Budget,
     pub hold_sends: AtomicBool,
+    pub attach_delay: Mutex<Duration>,
     pub live_qps: AtomicUsize,
     pub live_addresses: AtomicUsize,
 }
@@ -83,7 +87,7 @@ impl Hca {
             attachments: HashMap::default(),
             attachment_count: 0,
             // Apart for each adapter, so that mistaking one QP's number for another's shows.
-            last_qpn: 0x01_0247 + 0x0101 * index as u32,
+            last_qpn: 0x01_0247 + 0x0101 * u32::try_from(index).unwrap_or(0),
         }
     }
 
@@ -177,11 +181,9 @@ impl Hca {
         detached > 0
     }
 
-    pub fn remove_qp(&mut self, qpn: Qpn) {
-        self.qps.remove(&qpn);
-        for group in self.attachments.keys().copied().collect::<Vec<_>>() {
-            self.detach(qpn, group);
-        }
+    pub fn groups_of(&self, qpn: Qpn) -> Vec<(Mgid, Lid)> {
+        let groups = self.attachments.iter().filter(|(_, qps)| qps.iter().any(|qp| qp.qpn == qpn));
+        groups.map(|(&group, _)| group).collect()
     }
 }
 
@@ -209,9 +211,4 @@ fn unconfigured_port(guid: Guid, config: &AdapterConfig) -> PortInfo {
         grh_required: config.grh_required,
         pkeys,
     }
-}
-
-/// Whether a packet with one key may enter a port with the other.
-pub(crate) fn pkeys_match(one: PKey, other: PKey) -> bool {
-    one.same_partition(other) && (one.is_full() || other.is_full())
 }

@@ -1,7 +1,7 @@
 //! Adapters as a program sees them.
 
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, RwLockReadGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric::memory::Region;
@@ -13,11 +13,12 @@ use fabric::{
 use wire::PKey;
 use wire::sa::Mad;
 
-use crate::hca::{Hca, Presence, Registers};
-use crate::qp::QpHandle;
+use crate::device::Device;
+use crate::handle::QpHandle;
 use crate::signal::Mailbox;
 use crate::subnet::State;
-use crate::{Adapter, Counter, Direction, Subnet, invalid};
+use crate::support::invalid;
+use crate::{Adapter, Counter, Direction};
 
 /// The half of a transaction ID that the kernel replaces with its agent's number.
 const AGENT_IN_TID: std::ops::Range<usize> = 8..12;
@@ -37,6 +38,13 @@ impl Host {
     }
 }
 
+impl Adapter {
+    /// A machine that has only this adapter.
+    pub fn host(&self) -> Host {
+        Host::new([self.clone()])
+    }
+}
+
 impl Fabric for Host {
     fn ports(&self) -> Result<Vec<PortName>> {
         Ok(self.present().map(Adapter::name).collect())
@@ -52,34 +60,6 @@ impl Fabric for Host {
         let device = adapter.device();
         let events = device.change(|hca| hca.events.subscribe())?;
         Ok(Box::new(OpenPort { device, events }))
-    }
-}
-
-/// An open adapter. It stays useless after a removal, even if the adapter returns.
-#[derive(Clone)]
-pub(crate) struct Device {
-    pub subnet: Subnet,
-    pub index: usize,
-    pub presence: Presence,
-    pub registers: Arc<Registers>,
-}
-
-impl Device {
-    pub fn read(&self) -> Result<RwLockReadGuard<'_, State>> {
-        let state = self.subnet.read();
-        self.presence.check().map(|()| state)
-    }
-
-    pub fn change<T>(&self, change: impl FnOnce(&mut Hca) -> Result<T>) -> Result<T> {
-        let mut state = self.subnet.write();
-        self.presence.check()?;
-        change(&mut state.switch.hcas[self.index])
-    }
-
-    fn loses_mad(&self, direction: Direction) -> bool {
-        let lost = self.registers.drop_sa[direction as usize].take(1);
-        self.registers.counters.add(direction.injected(), lost);
-        lost > 0
     }
 }
 
@@ -112,6 +92,10 @@ impl Port for OpenPort {
     fn create_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Result<Box<dyn RawQueuePair>> {
         Ok(Box::new(QpHandle::create(self.device.clone(), memory, sizes, self.events.clone())?))
     }
+
+    fn out_of_buffer(&self) -> Option<u64> {
+        Some(self.device.registers.counters.get(Counter::RxNoBuffer))
+    }
 }
 
 struct Channel {
@@ -122,7 +106,7 @@ struct Channel {
 impl SaChannel for Channel {
     fn send(&mut self, to: &SaAddress, request: &Mad, timeout: Duration) -> Result<()> {
         let State { switch, manager } = &mut *self.device.subnet.write();
-        self.device.presence.check()?;
+        self.device.check_sa(Direction::Tx)?;
         let hca = &mut switch.hcas[self.device.index];
         if hca.info.grh_required && to.gid.is_none() {
             return Err(invalid("send to the SA without a GRH"));
@@ -144,7 +128,8 @@ impl SaChannel for Channel {
         }
 
         let mut request = *request;
-        request[AGENT_IN_TID].copy_from_slice(&(self.device.index as u32 + 1).to_be_bytes());
+        let agent = u32::try_from(self.device.index + 1).unwrap_or(u32::MAX);
+        request[AGENT_IN_TID].copy_from_slice(&agent.to_be_bytes());
         // The kernel keeps no record of a request without a time-out, and so discards its reply.
         if let Some(message) = manager.answer(switch, self.device.index, &request)
             && !self.device.loses_mad(Direction::Rx)
@@ -160,7 +145,7 @@ impl SaChannel for Channel {
     }
 
     fn receive(&mut self) -> Result<Option<SaReceipt>> {
-        self.device.presence.check()?;
+        self.device.check_sa(Direction::Rx)?;
         Ok(self.replies.pop())
     }
 }

@@ -27,30 +27,26 @@
 mod adapter;
 mod config;
 mod counters;
+mod device;
 mod dma;
+mod groups;
+mod handle;
 mod hca;
 mod host;
 mod manager;
 mod qp;
+mod quirks;
 mod sa;
 mod signal;
 mod subnet;
+mod support;
 mod switch;
+mod transmit;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub use adapter::{ALL, Adapter, Datagram, Direction, QpStatus};
-pub use config::{AdapterConfig, Membership, Partition, SubnetConfig};
-pub use counters::Counter;
+pub use adapter::{ALL, Adapter, Datagram};
+pub use config::{AdapterConfig, Announce, Membership, Partition, SaMode, SubnetConfig};
+pub use counters::{Counter, Direction};
 pub use host::Host;
-pub use subnet::{Announce, SaMode, Subnet};
-
-/// Ignores poison, so that a failing test can still drop its queue pairs.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// What the kernel answers to a request that breaks the rules of verbs.
-fn invalid(action: &'static str) -> fabric::Error {
-    fabric::Error::system(action, rustix::io::Errno::INVAL)
-}
+pub use qp::QpStatus;
+pub use quirks::SaQuirk;
+pub use subnet::Subnet;

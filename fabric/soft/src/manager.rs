@@ -1,20 +1,27 @@
 //! The subnet manager: it configures ports, and owns the SA's database.
 
+use std::collections::BTreeSet;
 use std::mem;
 
 use fabric::{Event, PortState};
 use wire::sa::{McMemberRecord, Selected};
 use wire::{Gid, Lid, PKey, ipoib};
 
+use crate::groups::Groups;
 use crate::hca::{Hca, PKEY_TABLE_LEN};
-use crate::sa::{Groups, PACKET_LIFETIME};
+use crate::quirks::SaQuirk;
 use crate::switch::Switch;
 use crate::{Announce, Membership, Partition, SaMode, SubnetConfig};
+
+/// About a second, as a power of two of 4.096 microseconds.
+pub(crate) const PACKET_LIFETIME: u8 = 18;
 
 pub(crate) struct Manager {
     pub config: SubnetConfig,
     pub running: bool,
     pub sa_mode: SaMode,
+    /// Each with the switch port that sees it.
+    pub quirks: BTreeSet<(usize, SaQuirk)>,
     pub lid: Lid,
     pub prefix: u64,
     pub groups: Groups,
@@ -27,6 +34,7 @@ impl Manager {
             config,
             running: false,
             sa_mode: SaMode::Answer,
+            quirks: BTreeSet::new(),
             lid: Lid(1),
             prefix: Gid::DEFAULT_PREFIX,
             groups: Groups::default(),

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use fabric::{Error, Result};
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::lock;
+use crate::support::lock;
 
 /// Readable while it has been raised more often than lowered.
 pub(crate) struct Signal(OwnedFd);

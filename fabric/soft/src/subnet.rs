@@ -6,32 +6,9 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use wire::sa::McMemberRecord;
 use wire::{Lid, Mgid};
 
-use crate::hca::Hca;
 use crate::manager::Manager;
 use crate::switch::Switch;
-use crate::{Adapter, AdapterConfig, Partition, SubnetConfig};
-
-/// How the SA treats requests.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SaMode {
-    /// It serves them.
-    Answer,
-    /// It ignores them, as OpenSM does when overloaded or in its first sweep.
-    Silent,
-    /// It refuses them as busy.
-    Busy,
-}
-
-/// What ports hear when the subnet manager moves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Announce {
-    /// A standby takes over, with no groups: `SmChange`, then `ClientReregister`.
-    Everything,
-    /// The same, under a driver that never raises `SmChange`.
-    ReregisterOnly,
-    /// Only the ports' attributes show it. Groups and memberships move with the manager.
-    Nothing,
-}
+use crate::{Announce, Partition, SaMode, SubnetConfig};
 
 pub(crate) struct State {
     pub switch: Switch,
@@ -61,16 +38,6 @@ impl Subnet {
         let subnet = Self(Arc::new(RwLock::new(state)));
         subnet.start_sm();
         subnet
-    }
-
-    /// Cables a new adapter: `soft0` with LID 2, then `soft1` with LID 3, and so on.
-    pub fn add_adapter(&self, config: AdapterConfig) -> Adapter {
-        self.change_and_sweep(|State { switch, .. }| {
-            let index = switch.hcas.len();
-            let highest = switch.hcas.iter().map(|hca| hca.assigned_lid.0).max();
-            switch.hcas.push(Hca::new(index, config, Lid(highest.unwrap_or(1) + 1)));
-            Adapter::new(self.clone(), index)
-        })
     }
 
     /// Stops the manager. Active ports and routes stay; the SA's port answers with status 0x000c.

@@ -2,29 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use fabric::memory::Region;
-use fabric::raw::SendRequest;
 use foldhash::HashMap;
-use wire::{Gid, GlobalRoute, Lid, Mgid, PKey, QKey, Qpn};
+use wire::{Lid, Mgid, Qpn};
 
 use crate::hca::Hca;
+use crate::qp::{Burst, datagram_len};
 use crate::signal::Wakeups;
 use crate::{Counter, Direction};
-
-/// Datagrams that share their headers, and so are routed and checked once.
-#[derive(Clone, Copy)]
-pub(crate) struct Burst<'a> {
-    pub slid: Lid,
-    pub sgid: Gid,
-    pub source_qpn: Qpn,
-    pub dlid: Lid,
-    pub route: Option<GlobalRoute>,
-    pub qpn: Qpn,
-    pub pkey: PKey,
-    pub qkey: QKey,
-    pub memory: &'a Region,
-    pub sends: &'a [SendRequest],
-}
 
 impl Burst<'_> {
     fn mgid(&self) -> Option<Mgid> {
@@ -41,10 +25,6 @@ impl Burst<'_> {
     fn count(&self, hca: &Hca, counter: Counter) {
         hca.registers.counters.add(counter, self.sends.len());
     }
-}
-
-pub(crate) fn datagram_len(send: &SendRequest) -> usize {
-    send.parts.iter().map(|part| part.len as usize).sum()
 }
 
 /// The switch and its adapters. Its tables stay as they are while no subnet manager runs.
@@ -128,7 +108,7 @@ fn deliver_unicast(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) {
         return burst.count(hca, Counter::RxWrongGid);
     }
     match hca.qps.get(&burst.qpn) {
-        Some(qp) => qp.deliver(hca, burst, wakeups),
+        Some(qp) => qp.deliver(&hca.info.pkeys, &hca.registers.counters, burst, wakeups),
         None => burst.count(hca, Counter::RxNoQp),
     }
 }
@@ -136,6 +116,8 @@ fn deliver_unicast(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) {
 /// Returns whether any QP is attached.
 fn deliver_multicast(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) -> bool {
     let attached = burst.mgid().and_then(|mgid| hca.attachments.get(&(mgid, burst.dlid)));
-    attached.into_iter().flatten().for_each(|qp| qp.deliver(hca, burst, wakeups));
+    for qp in attached.into_iter().flatten() {
+        qp.deliver(&hca.info.pkeys, &hca.registers.counters, burst, wakeups);
+    }
     attached.is_some()
 }

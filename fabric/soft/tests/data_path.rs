@@ -72,7 +72,7 @@ fn crossing_senders_keep_order_and_account_for_every_packet() {
         threads.map(|thread| thread.join().unwrap())
     });
     for ((node, adapter), received) in nodes.iter_mut().zip(&adapters).zip(received) {
-        let dropped = adapter.counter(Counter::RxNoBuffer) as usize;
+        let dropped = usize::try_from(adapter.counter(Counter::RxNoBuffer)).unwrap();
         assert_eq!(received + node.drain() + dropped, 3 * ROUNDS * BATCH);
     }
 }

@@ -1,51 +1,72 @@
 //! Address handles that may be dropped at any time, and are destroyed when that is safe.
+//!
+//! A send ring keeps a clone of an address until its sends are over. So once the last clone is
+//! gone, the adapter has no more use for the handle.
 
-use std::cell::Cell;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use wire::Qpn;
 
+use super::status::Status;
+use super::sync::{Mutex, lock};
 use crate::raw::AddressId;
 
 /// A destination: an address handle of one queue pair, and the remote QP's number.
+///
+/// Clones share the handle. Dropping one never calls the adapter.
+#[derive(Clone, Debug)]
+pub struct Address(Arc<Handle>);
+
 #[derive(Debug)]
-pub struct Address {
-    pub(super) id: AddressId,
-    pub(super) qpn: Qpn,
-    /// The handle is in use until this many sends have completed.
-    pub(super) needed_until: Cell<u64>,
-    owner: Addresses,
+struct Handle {
+    id: AddressId,
+    qpn: Qpn,
+    owner: Arc<UnusedAddresses>,
 }
 
-impl Drop for Address {
+impl Address {
+    pub(super) fn new(id: AddressId, qpn: Qpn, owner: &Arc<UnusedAddresses>) -> Self {
+        Self(Arc::new(Handle { id, qpn, owner: Arc::clone(owner) }))
+    }
+
+    #[inline]
+    pub(super) fn destination(&self) -> (AddressId, Qpn) {
+        (self.0.id, self.0.qpn)
+    }
+
+    #[inline]
+    pub(super) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Each queue pair has one status, which so identifies it.
+    #[inline]
+    pub(super) fn belongs_to(&self, status: &Arc<Status>) -> bool {
+        Arc::ptr_eq(&self.0.owner.status, status)
+    }
+}
+
+impl Drop for Handle {
     fn drop(&mut self) {
-        self.owner.dropped().push((self.id, self.needed_until.get()));
+        lock(&self.owner.ids).push(self.id);
+        self.owner.status.raise(Status::UNUSED_ADDRESS);
     }
 }
 
-/// One queue pair's dropped handles, each with the send that it must outlive.
-#[derive(Debug, Default)]
-pub(super) struct Addresses(Arc<Mutex<Vec<(AddressId, u64)>>>);
+/// The handles of one queue pair that wait to be destroyed.
+#[derive(Debug)]
+pub(super) struct UnusedAddresses {
+    ids: Mutex<Vec<AddressId>>,
+    status: Arc<Status>,
+}
 
-impl Addresses {
-    pub fn adopt(&self, id: AddressId, qpn: Qpn) -> Address {
-        Address { id, qpn, needed_until: Cell::new(0), owner: Self(Arc::clone(&self.0)) }
+impl UnusedAddresses {
+    pub fn new(status: Arc<Status>) -> Self {
+        Self { ids: Mutex::default(), status }
     }
 
-    pub fn owns(&self, address: &Address) -> bool {
-        Arc::ptr_eq(&self.0, &address.owner.0)
-    }
-
-    /// Hands over each dropped handle that no send needs. Returns whether others still wait.
-    pub fn reap(&self, completed: u64, mut destroy: impl FnMut(AddressId)) -> bool {
-        let mut dropped = self.dropped();
-        for (id, _) in dropped.extract_if(.., |(_, needed_until)| *needed_until <= completed) {
-            destroy(id);
-        }
-        !dropped.is_empty()
-    }
-
-    fn dropped(&self) -> MutexGuard<'_, Vec<(AddressId, u64)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn take(&self) -> Vec<AddressId> {
+        self.status.take(Status::UNUSED_ADDRESS);
+        std::mem::take(&mut lock(&self.ids))
     }
 }

@@ -8,7 +8,7 @@ use wire::{AddressVector, Gid, Lid, Mtu, PKey, Qpn};
 /// `IBV_QPF_GRH_REQUIRED`, a macro that the bindings lack.
 const GRH_REQUIRED: u8 = 1;
 
-pub fn port_info(port: &sys::ibv_port_attr, gid: Gid, pkeys: Vec<PKey>) -> PortInfo {
+pub fn port_info(port: &sys::ibv_port_attr, gid: Gid, pkeys: Vec<PKey>, mbps: u32) -> PortInfo {
     PortInfo {
         state: match port.state {
             ibv_port_state::IBV_PORT_INIT => PortState::Init,
@@ -23,22 +23,17 @@ pub fn port_info(port: &sys::ibv_port_attr, gid: Gid, pkeys: Vec<PKey>) -> PortI
         lmc: port.lmc,
         sm_lid: Lid(port.sm_lid),
         sm_sl: port.sm_sl,
-        max_mtu: Mtu(port.max_mtu as u8),
-        active_mtu: Mtu(port.active_mtu as u8),
-        mbps: link_mbps(port.active_width, port.active_speed),
+        max_mtu: mtu(port.max_mtu),
+        active_mtu: mtu(port.active_mtu),
+        mbps,
         grh_required: port.flags & GRH_REQUIRED != 0,
         pkeys,
     }
 }
 
-/// Each code has one bit set, whose position indexes a table.
-fn link_mbps(width: u8, speed: u8) -> u32 {
-    const LANES: [u32; 5] = [1, 4, 8, 12, 2];
-    // SDR, DDR, QDR, FDR10, FDR, EDR, HDR and NDR.
-    const LANE_MBPS: [u32; 8] = [2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
-    let look_up =
-        |table: &[u32], code: u8| *table.get(code.trailing_zeros() as usize).unwrap_or(&0);
-    look_up(&LANES, width) * look_up(&LANE_MBPS, speed)
+/// Verbs has no code above that of 4096 bytes, whatever the link can carry.
+fn mtu(code: sys::ibv_mtu::Type) -> Mtu {
+    u8::try_from(code).map_or(Mtu::B4096, Mtu).clamped()
 }
 
 pub fn qp_state(state: ibv_qp_state::Type) -> QpState {
@@ -85,23 +80,5 @@ pub fn completion(entry: &sys::ibv_wc) -> Completion {
         source_qpn: Qpn(entry.src_qp),
         source_lid: Lid(entry.slid),
         has_grh: entry.wc_flags & sys::ibv_wc_flags::IBV_WC_GRH.0 != 0,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn link_speeds_are_those_that_ibstat_prints() {
-        assert_eq!(link_mbps(1, 1), 2_500); // 1X SDR
-        assert_eq!(link_mbps(2, 16), 56_000); // 4X FDR
-        assert_eq!(link_mbps(16, 64), 100_000); // 2X HDR
-        assert_eq!(link_mbps(2, 128), 400_000); // 4X NDR
-    }
-
-    #[test]
-    fn an_unknown_width_or_speed_gives_zero() {
-        assert_eq!([link_mbps(0, 1), link_mbps(32, 1), link_mbps(2, 0)], [0; 3]);
     }
 }

@@ -143,6 +143,9 @@ struct DeviceList {
 
 impl DeviceList {
     fn new() -> Result<Self> {
+        // Short of descriptors, the library loads no provider, and never tries again.
+        let spare = [io::pipe(), io::pipe()].into_iter().collect::<io::Result<Vec<_>>>();
+        drop(spare.map_err(failed("list the RDMA devices"))?);
         let mut len = 0;
         // SAFETY: `len` is writable.
         let devices = created(unsafe { sys::ibv_get_device_list(&raw mut len) })
@@ -202,7 +205,8 @@ unsafe fn decode(event: *const sys::ibv_async_event, port: u8) -> Option<Event> 
         if is(Kind::IBV_EVENT_DEVICE_FATAL) {
             Some(Event::DeviceFatal)
         } else if is(Kind::IBV_EVENT_CQ_ERR) {
-            Some(Event::CqError(Qpn((*(*event).element.cq).cq_context.addr() as u32)))
+            let label = (*(*event).element.cq).cq_context.addr();
+            Some(Event::CqError(Qpn(label.try_into().ok()?)))
         } else if QP_FAILURES.into_iter().any(is) {
             Some(Event::QpFatal(Qpn((*(*event).element.qp).qp_num)))
         } else {

@@ -1,8 +1,8 @@
 //! From the libraries' ways of failing to [`Error`].
 
 use std::ffi::c_int;
-use std::io;
 use std::ptr::NonNull;
+use std::{fs, io};
 
 use fabric::Error;
 use rustix::process::{Resource, getrlimit};
@@ -33,9 +33,42 @@ pub fn failed(action: &'static str) -> impl Fn(io::Error) -> Error {
 pub fn failed_to_pin(action: &'static str, needed: usize) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.raw_os_error() {
         // A limit of zero gives EPERM.
-        Some(libc::ENOMEM | libc::EPERM) if getrlimit(Resource::Memlock).current.is_some() => {
+        Some(libc::ENOMEM | libc::EPERM) if exceeds_locked_memory(needed) => {
             Error::LockedMemory { needed }
         }
         _ => failed(action)(cause),
+    }
+}
+
+fn exceeds_locked_memory(needed: usize) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let limit = getrlimit(Resource::Memlock).current;
+    limit.is_some_and(|limit| is_beyond(limit, needed as u64, &status))
+}
+
+/// Whether `limit` keeps the process whose proc_pid_status(5) is `status` from pinning more.
+fn is_beyond(limit: u64, needed: u64, status: &str) -> bool {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let field = |name, radix| {
+        let line = status.lines().find_map(|line| line.strip_prefix(name))?;
+        u64::from_str_radix(line.split_whitespace().next()?, radix).ok()
+    };
+    let is_exempt = field("CapEff:", 16).is_some_and(|held| held & CAP_IPC_LOCK != 0);
+    // The kernel counts whole pages, of up to 64 KiB.
+    !is_exempt && field("VmPin:", 10).unwrap_or(0) * 1024 + needed.next_multiple_of(1 << 16) > limit
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_limit_is_blamed_only_where_it_applies_and_is_reached() {
+        let blames = |pinned_kib: u64, capabilities: &str| {
+            let status = format!("VmPin:\t  {pinned_kib} kB\nCapEff:\t{capabilities}\n");
+            super::is_beyond(8 << 20, 5 << 20, &status)
+        };
+        assert_eq!(
+            [blames(5120, "3000"), blames(0, "3000"), blames(5120, "7000")],
+            [true, false, false]
+        );
     }
 }

@@ -7,11 +7,13 @@ mod attributes;
 mod chain;
 mod context;
 mod errors;
+mod objects;
 mod port;
 mod queue_pair;
 mod sa;
 mod sysfs;
 mod umad;
+mod work_queues;
 
 use fabric::{Fabric, Port, PortName, Result};
 
@@ -24,6 +26,13 @@ use crate::sysfs::Sysfs;
 #[derive(Debug, Default)]
 pub struct Verbs {
     sysfs: Sysfs,
+}
+
+impl Verbs {
+    /// The name of the port's management file in `/dev/infiniband`, such as `umad0`.
+    pub fn umad_name(&self, port: &PortName) -> Option<String> {
+        self.sysfs.umad_name(&port.device, port.port)
+    }
 }
 
 impl Fabric for Verbs {

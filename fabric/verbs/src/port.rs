@@ -6,9 +6,10 @@ use std::io::{self, ErrorKind};
 use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use fabric::memory::Region;
-use fabric::raw::{QueueSizes, RawQueuePair};
+use fabric::raw::{QpHints, QueueSizes, RawQueuePair};
 use fabric::{Error, Event, Port, PortInfo, Result, SaChannel};
 use rdma_sys as sys;
 use wire::{Gid, PKey};
@@ -16,6 +17,7 @@ use wire::{Gid, PKey};
 use crate::attributes;
 use crate::context::Context;
 use crate::errors::{check, failed};
+use crate::objects::Objects;
 use crate::queue_pair::QueuePair;
 use crate::sa::Channel;
 use crate::sysfs::Sysfs;
@@ -26,12 +28,21 @@ pub struct VerbsPort {
     device: String,
     number: u8,
     reported_gone: bool,
+    /// The link's speed at the last query, for the QPs.
+    mbps: Arc<AtomicU32>,
 }
 
 impl VerbsPort {
     pub fn open(sysfs: Sysfs, device: &str, number: u8) -> Result<Self> {
         let context = Context::open(device)?;
-        Ok(Self { context, sysfs, device: device.into(), number, reported_gone: false })
+        Ok(Self {
+            context,
+            sysfs,
+            device: device.into(),
+            number,
+            reported_gone: false,
+            mbps: Arc::default(),
+        })
     }
 
     fn query(&self) -> Result<sys::ibv_port_attr> {
@@ -73,7 +84,9 @@ impl Port for VerbsPort {
         let port = self.query()?;
         let pkeys: io::Result<_> = (0..port.pkey_tbl_len).map(|index| self.pkey(index)).collect();
         let (gid, pkeys) = (self.gid().map_err(unreadable)?, pkeys.map_err(unreadable)?);
-        Ok(attributes::port_info(&port, gid, pkeys))
+        let mbps = self.sysfs.mbps(&self.device, self.number).unwrap_or(0);
+        self.mbps.store(mbps, Relaxed);
+        Ok(attributes::port_info(&port, gid, pkeys, mbps))
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {
@@ -97,6 +110,20 @@ impl Port for VerbsPort {
     }
 
     fn create_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Result<Box<dyn RawQueuePair>> {
-        Ok(Box::new(QueuePair::new(&self.context, self.number, memory, sizes)?))
+        self.create_qp_with(memory, sizes, QpHints::default())
+    }
+
+    fn create_qp_with(
+        &self,
+        memory: Arc<Region>,
+        sizes: QueueSizes,
+        hints: QpHints,
+    ) -> Result<Box<dyn RawQueuePair>> {
+        let objects = Objects::new(&self.context, memory, sizes, hints)?;
+        Ok(Box::new(QueuePair::new(objects, self.number, Arc::clone(&self.mbps))))
+    }
+
+    fn out_of_buffer(&self) -> Option<u64> {
+        self.sysfs.out_of_buffer(&self.device, self.number)
     }
 }

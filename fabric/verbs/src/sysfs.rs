@@ -44,16 +44,18 @@ impl Default for Sysfs {
 impl Sysfs {
     /// Every port, in the order in which the devices registered.
     pub fn ports(&self) -> Result<Vec<PortName>> {
-        let mut devices = match entries(&self.classes.join("infiniband")) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
-            listed => listed.map_err(|cause| Error::system("list the RDMA devices", cause))?,
-        };
+        let mut devices = Vec::new();
+        for device in entries(&self.classes.join("infiniband"))? {
+            let number = self.file_number(&UVERBS, &device, None)?.unwrap_or(u32::MAX);
+            devices.push((number, device.len(), device));
+        }
         // uverbs numbers follow registration. Without them, mlx5_2 goes before mlx5_10.
-        devices.sort_by_cached_key(|device| {
-            let number = self.file_number(&UVERBS, device, None);
-            (number.unwrap_or(u32::MAX), device.len(), device.clone())
-        });
-        Ok(devices.iter().filter_map(|device| self.ports_of(device)).flatten().collect())
+        devices.sort_unstable();
+        let mut ports = Vec::new();
+        for (.., device) in devices {
+            ports.extend(self.ports_of(&device)?);
+        }
+        Ok(ports)
     }
 
     /// Fails unless the port exists.
@@ -77,46 +79,73 @@ impl Sysfs {
         self.check_file(&UMAD, device, Some(port))
     }
 
-    /// Nothing if the device goes away meanwhile.
-    fn ports_of(&self, device: &str) -> Option<Vec<PortName>> {
-        let folder = self.classes.join("infiniband").join(device);
-        let node_guid = read(&folder.join("node_guid"))?.replace(':', "");
-        let node_guid = Guid(u64::from_str_radix(&node_guid, 16).ok()?);
-        let numbers = entries(&folder.join("ports")).ok()?;
-        let mut numbers: Vec<u8> = numbers.iter().filter_map(|name| name.parse().ok()).collect();
-        numbers.sort_unstable();
-        let describe = |port| {
-            let folder = folder.join(format!("ports/{port}"));
-            let link_layer = match read(&folder.join("link_layer"))?.as_str() {
-                "InfiniBand" => LinkLayer::InfiniBand,
-                _ => LinkLayer::Ethernet,
-            };
-            let gid = read(&folder.join("gids/0")).and_then(|gid| gid.parse::<Ipv6Addr>().ok());
-            let guid = match (gid, link_layer) {
-                (Some(gid), _) => Gid(gid.octets()).guid(),
-                // An Ethernet port has no GID while its interface is down.
-                (None, LinkLayer::Ethernet) => Guid(0),
-                (None, LinkLayer::InfiniBand) => return None,
-            };
-            Some(PortName { device: device.into(), port, guid, node_guid, link_layer })
-        };
-        numbers.into_iter().map(describe).collect()
+    /// The name of the port's management file, such as `umad0`.
+    pub fn umad_name(&self, device: &str, port: u8) -> Option<String> {
+        Some(format!("{}{}", UMAD.prefix, self.file_number(&UMAD, device, Some(port)).ok()??))
     }
 
-    fn file_number(&self, kind: &FileKind, device: &str, port: Option<u8>) -> Option<u32> {
+    /// The datagrams that found no receive buffer. mlx5 counts them here, and nowhere in verbs.
+    pub fn out_of_buffer(&self, device: &str, port: u8) -> Option<u64> {
+        let counter = format!("infiniband/{device}/ports/{port}/hw_counters/out_of_buffer");
+        read(&self.classes.join(counter)).ok()??.parse().ok()
+    }
+
+    /// The speed of the port's link, from a line such as `800 Gb/sec (4X XDR)`.
+    ///
+    /// Verbs gives XDR and later speeds only in `active_speed_ex`, which older libraries lack, and
+    /// shows them as NDR in `active_speed`.
+    pub fn mbps(&self, device: &str, port: u8) -> Option<u32> {
+        let rate =
+            read(&self.classes.join(format!("infiniband/{device}/ports/{port}/rate"))).ok()??;
+        let (gbps, _) = rate.split_once(" Gb/sec")?;
+        let (whole, tenths) = gbps.split_once('.').unwrap_or((gbps, "0"));
+        let (whole, tenths): (u16, u8) = (whole.parse().ok()?, tenths.parse().ok()?);
+        Some(u32::from(whole) * 1000 + u32::from(tenths) * 100)
+    }
+
+    /// None if the device goes away meanwhile.
+    fn ports_of(&self, device: &str) -> Result<Vec<PortName>> {
+        let folder = self.classes.join("infiniband").join(device);
+        let node_guid = read(&folder.join("node_guid"))?.unwrap_or_default().replace(':', "");
+        let Ok(node_guid) = u64::from_str_radix(&node_guid, 16).map(Guid) else {
+            return Ok(Vec::new());
+        };
+        let numbers = entries(&folder.join("ports"))?;
+        let mut numbers: Vec<u8> = numbers.iter().filter_map(|name| name.parse().ok()).collect();
+        numbers.sort_unstable();
+        let mut ports = Vec::new();
+        for port in numbers {
+            let attribute = |name| read(&folder.join(format!("ports/{port}/{name}")));
+            let gid = attribute("gids/0")?.and_then(|gid| gid.parse::<Ipv6Addr>().ok());
+            let guid = gid.map(|gid| Gid(gid.octets()).guid());
+            let (link_layer, guid) = match (attribute("link_layer")?.as_deref(), guid) {
+                (Some("InfiniBand"), Some(guid)) => (LinkLayer::InfiniBand, guid),
+                (Some("InfiniBand") | None, _) => return Ok(Vec::new()),
+                // An Ethernet port has no GID while its interface is down.
+                (Some(_), guid) => (LinkLayer::Ethernet, guid.unwrap_or(Guid(0))),
+            };
+            ports.push(PortName { device: device.into(), port, guid, node_guid, link_layer });
+        }
+        Ok(ports)
+    }
+
+    fn file_number(&self, kind: &FileKind, device: &str, port: Option<u8>) -> Result<Option<u32>> {
         let class = self.classes.join(kind.class);
-        entries(&class).ok()?.iter().find_map(|name| {
-            let number = name.strip_prefix(kind.prefix)?.parse().ok()?;
-            let attribute = |attribute| read(&class.join(name).join(attribute));
-            let is_ours = attribute("ibdev")? == device
-                && port.is_none_or(|port| attribute("port") == Some(port.to_string()));
-            is_ours.then_some(number)
-        })
+        for name in entries(&class)? {
+            let attribute = |attribute| read(&class.join(&name).join(attribute));
+            if let Some(number) = name.strip_prefix(kind.prefix).and_then(|n| n.parse().ok())
+                && attribute("ibdev")?.as_deref() == Some(device)
+                && (port.is_none() || attribute("port")? == port.map(|port| port.to_string()))
+            {
+                return Ok(Some(number));
+            }
+        }
+        Ok(None)
     }
 
     fn check_file(&self, kind: &FileKind, device: &str, port: Option<u8>) -> Result<()> {
         let stem = self.device_files.join(kind.prefix).display().to_string();
-        let Some(number) = self.file_number(kind, device, port) else {
+        let Some(number) = self.file_number(kind, device, port)? else {
             let cause = io::Error::new(ErrorKind::NotFound, format!("{device} has none"));
             let path = format!("{stem}*");
             return Err(Error::DeviceFile { path, cause, cure: kind.load_module });
@@ -124,6 +153,7 @@ impl Sysfs {
         let path = format!("{stem}{number}");
         let Err(cause) = File::options().read(true).write(true).open(&path) else { return Ok(()) };
         let cure = match cause.kind() {
+            _ if is_exhaustion(&cause) => return Err(Error::system("open a device file", cause)),
             ErrorKind::NotFound => "check that udev made it, or pass it into the container",
             ErrorKind::PermissionDenied => "run as root, or let this user read and write it",
             _ => "see the kernel's log for the state of the adapter",
@@ -132,12 +162,28 @@ impl Sysfs {
     }
 }
 
-fn entries(folder: &Path) -> io::Result<Vec<String>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+/// None if the folder is not there.
+fn entries(folder: &Path) -> Result<Vec<String>> {
+    let names = fs::read_dir(folder).and_then(|entries| {
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    });
+    match names {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        names => names.map_err(|cause| Error::system("list the RDMA devices", cause)),
+    }
 }
 
-fn read(attribute: &Path) -> Option<String> {
-    Some(fs::read_to_string(attribute).ok()?.trim_end().into())
+/// Drivers have many errors for an attribute of a device that is going away, so only a lack of
+/// our own resources is one here.
+fn read(attribute: &Path) -> Result<Option<String>> {
+    match fs::read_to_string(attribute) {
+        Err(cause) if is_exhaustion(&cause) => Err(Error::system("read sysfs", cause)),
+        text => Ok(text.ok().map(|text| text.trim_end().into())),
+    }
+}
+
+fn is_exhaustion(cause: &io::Error) -> bool {
+    matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }
 
 #[cfg(test)]

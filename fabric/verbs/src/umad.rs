@@ -108,13 +108,14 @@ impl Agent {
         };
         // With a time-out of 0 the kernel would expect no reply, and discard it.
         let timeout_ms = c_int::try_from(timeout.as_millis()).unwrap_or(c_int::MAX).max(1);
+        let len = c_int::try_from(request.len()).map_err(io::Error::other)?;
         let mut buffer = self.buffer(request.len());
         let umad = buffer.as_mut_ptr().cast();
         // SAFETY: the buffer is aligned, and has room for the header and the request.
         non_negative(unsafe {
             umad_get_mad_addr(umad).write(address);
             umad_get_mad(umad).cast::<Mad>().write(*request);
-            umad_send(self.port, self.id, umad, request.len() as c_int, timeout_ms, 0)
+            umad_send(self.port, self.id, umad, len, timeout_ms, 0)
         })?;
         Ok(())
     }

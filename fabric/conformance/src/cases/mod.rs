@@ -11,8 +11,7 @@ pub mod unicast;
 
 use std::net::Ipv4Addr;
 
-use wire::sa::{JoinState, McMemberRecord, Selected};
-use wire::{Mgid, Mtu, PKey, Rate, ipoib};
+use wire::{Mgid, PKey, ipoib};
 
 use crate::{Endpoint, Rig, Side};
 
@@ -31,17 +30,4 @@ fn assert_reaches(from: &mut Endpoint, to: &mut Endpoint) {
 /// The group of 239.9.0.`number`. Cases use different ones, as the SA outlives them.
 fn group(number: u8) -> Mgid {
     ipoib::Partition::new(PKey::DEFAULT).group(Ipv4Addr::new(239, 9, 0, number).into())
-}
-
-/// A full join with the attributes that OpenSM gives the default link.
-pub(crate) fn link_group(mgid: Mgid) -> McMemberRecord {
-    McMemberRecord {
-        mgid,
-        qkey: Endpoint::QKEY,
-        pkey: PKey::DEFAULT,
-        mtu: Selected::exactly(Mtu::B2048),
-        rate: Selected::exactly(Rate(3)),
-        join_state: JoinState::FULL,
-        ..McMemberRecord::default()
-    }
 }

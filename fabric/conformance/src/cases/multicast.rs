@@ -5,7 +5,8 @@ use wire::{AddressVector, GlobalRoute, Grh, Lid, Mgid, PKey, Qpn};
 
 use super::{assert_reaches, group, pair};
 use crate::Side::{A, B};
-use crate::{Endpoint, Rig, SaClient, counted, wait_for};
+use crate::rig::{counted, wait_for};
+use crate::{Endpoint, Rig, SaClient};
 
 /// Joins both sides, and waits for the switch, which is programmed after the SA has replied.
 fn joined(rig: &dyn Rig, mgid: Mgid) -> (McMemberRecord, (AddressVector, Qpn)) {

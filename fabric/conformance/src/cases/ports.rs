@@ -7,9 +7,8 @@ use wire::{Gid, Lid, Mtu, PKey};
 
 use super::{assert_reaches, group, pair};
 use crate::Side::{A, B};
-use crate::{
-    B_LIMITED, Endpoint, Fault, JUMBO, ONLY_A, Rig, SaClient, counted, is_ready, open, wait_for,
-};
+use crate::rig::{counted, open, wait_for};
+use crate::{B_LIMITED, Endpoint, Fault, JUMBO, ONLY_A, Rig, SaClient, is_ready};
 
 pub fn ports_are_listed_and_configured(rig: &dyn Rig) {
     let ports = rig.fabric().ports().unwrap();

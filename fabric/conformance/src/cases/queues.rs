@@ -6,7 +6,8 @@ use fabric::raw::{PostError, PostResult, SendRequest};
 
 use super::pair;
 use crate::Side::{A, B};
-use crate::{Endpoint, Fault, Rig, counted, is_ready, wait_for};
+use crate::rig::{counted, wait_for};
+use crate::{Endpoint, Fault, Rig, is_ready};
 
 const DEPTH: usize = Endpoint::DEPTH as usize;
 
@@ -20,7 +21,9 @@ fn assert_full_after(count: usize, outcome: PostResult) {
 pub fn queues_have_exactly_their_size(rig: &dyn Rig) {
     let (mut a, mut b) = pair(rig);
     let request = a.request(b.address(), b"one of many");
-    counted(rig, B, "rq_full", || assert_full_after(DEPTH, b.post_buffers(DEPTH as u32 + 1, 99)));
+    counted(rig, B, "rq_full", || {
+        assert_full_after(DEPTH, b.post_buffers(Endpoint::DEPTH + 1, 99))
+    });
     counted(rig, A, "sq_full", || assert_full_after(DEPTH, a.post(&[request; DEPTH + 1])));
 
     // Only polling frees an entry.

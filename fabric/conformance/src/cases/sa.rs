@@ -8,9 +8,11 @@ use wire::sa::{
 };
 use wire::{Gid, Guid, Mgid, Mtu, PKey, QKey, Rate, ipoib};
 
-use super::{group, link_group};
+use super::group;
 use crate::Side::{A, B};
-use crate::{B_LIMITED, BOTH_LIMITED, Fault, JUMBO, JUMBO_QKEY, ONLY_A, Rig, SaClient, counted};
+use crate::rig::counted;
+use crate::sa_client::link_group;
+use crate::{B_LIMITED, BOTH_LIMITED, Fault, JUMBO, JUMBO_QKEY, ONLY_A, Rig, SaClient};
 
 const FULL: JoinState = JoinState::FULL;
 const NON_MEMBER: JoinState = JoinState::NON_MEMBER;

@@ -8,7 +8,8 @@ use wire::{Grh, PKey};
 use super::{assert_reaches, pair};
 use crate::Side::{A, B};
 use crate::endpoint::OUTSIDE_MEMORY;
-use crate::{Endpoint, Fault, Rig, counted, open};
+use crate::rig::{counted, open};
+use crate::{Endpoint, Fault, Rig};
 
 const INIT: Transition = Transition::Init { pkey_index: 0, qkey: Endpoint::QKEY };
 const RESUME: Transition = Transition::Resume { qkey: Endpoint::QKEY };
@@ -40,7 +41,7 @@ pub fn only_legal_transitions_are_taken(rig: &dyn Rig) {
         }
     }
     a.qp.modify(Transition::Reset).unwrap();
-    let pkey_index = a.info().pkeys.len() as u16;
+    let pkey_index = a.info().pkeys.len().try_into().unwrap();
     assert!(a.qp.modify(Transition::Init { pkey_index, qkey: Endpoint::QKEY }).is_err());
 }
 

@@ -6,7 +6,8 @@ use wire::{AddressVector, GlobalRoute, Grh, Lid, PKey, QKey, Qpn};
 
 use super::{assert_reaches, pair};
 use crate::Side::{A, B};
-use crate::{B_LIMITED, BOTH_LIMITED, Endpoint, JUMBO, Rig, counted};
+use crate::rig::counted;
+use crate::{B_LIMITED, BOTH_LIMITED, Endpoint, JUMBO, Rig};
 
 pub fn parts_arrive_joined_and_without_grh(rig: &dyn Rig) {
     let (mut a, mut b) = pair(rig);

@@ -9,8 +9,9 @@ use fabric::raw::{
 };
 use wire::QKey;
 
-use crate::hca::PKEY_TABLE_LEN;
-use crate::invalid;
+use crate::support::invalid;
+
+pub(crate) const PKEY_TABLE_LEN: usize = 64;
 
 /// The queue entries that polling a completion frees.
 #[derive(Clone, Copy)]
@@ -101,18 +102,16 @@ impl Queues {
 
     /// Returns how many there was room for.
     pub fn post_sends(&mut self, requests: &[SendRequest]) -> usize {
-        let count = requests.len().min((self.sizes.send - self.used.send) as usize);
+        let count = take_entries(&mut self.used.send, self.sizes.send, requests.len());
         self.sends.extend(&requests[..count]);
-        self.used.send += count as u32;
         self.flush();
         count
     }
 
     /// Returns how many there was room for.
     pub fn post_buffers(&mut self, requests: &[ReceiveRequest]) -> usize {
-        let count = requests.len().min((self.sizes.receive - self.used.receive) as usize);
+        let count = take_entries(&mut self.used.receive, self.sizes.receive, requests.len());
         self.buffers.extend(&requests[..count]);
-        self.used.receive += count as u32;
         self.flush();
         count
     }
@@ -178,4 +177,11 @@ impl Queues {
         }
         count
     }
+}
+
+/// Adds as many of `wanted` to `used` as `size` leaves room for, and returns how many.
+fn take_entries(used: &mut u32, size: u32, wanted: usize) -> usize {
+    let count = u32::try_from(wanted).unwrap_or(u32::MAX).min(size - *used);
+    *used += count;
+    count as usize
 }

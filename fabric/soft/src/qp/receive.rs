@@ -1,25 +1,32 @@
 //! From the cable to the receive queue.
 
 use fabric::raw::{Completion, CompletionStatus, SendRequest, Span};
-use wire::Grh;
+use wire::{Grh, PKey};
 
-use super::{Qp, Queues};
-use crate::hca::{Hca, pkeys_match};
+use super::burst::{Burst, datagram_len, pkeys_match};
+use super::queues::Queues;
+use super::shared::Qp;
+use crate::counters::Counters;
 use crate::signal::Wakeups;
-use crate::switch::{Burst, datagram_len};
-use crate::{Counter, dma, lock};
+use crate::support::lock;
+use crate::{Counter, dma};
 
 /// The BTH, DETH and invariant CRC, which a GRH's payload length includes.
 const TRANSPORT_OVERHEAD: usize = 12 + 8 + 4;
 
 impl Qp {
     /// Copies a burst into the oldest buffers. The program may poll and post meanwhile.
-    pub fn deliver(&self, hca: &Hca, burst: Burst, wakeups: &mut Wakeups) {
-        let counters = &hca.registers.counters;
+    pub fn deliver(
+        &self,
+        pkeys: &[PKey],
+        counters: &Counters,
+        burst: Burst,
+        wakeups: &mut Wakeups,
+    ) {
         let mut buffers = lock(&self.ingress);
         {
             let mut queues = lock(&self.queues);
-            if let Some(reason) = refusal(&queues, hca, &burst) {
+            if let Some(reason) = refusal(&queues, pkeys, &burst) {
                 return counters.add(reason, burst.sends.len());
             }
             buffers.clear();
@@ -69,7 +76,8 @@ impl Qp {
         }
         // Without a GRH these bytes are undefined. Junk exposes a program that reads them.
         let header = burst.route.map_or([0xff; Grh::LEN], |route| {
-            let payload_len = (TRANSPORT_OVERHEAD + len.next_multiple_of(4)) as u16;
+            let payload_len =
+                u16::try_from(TRANSPORT_OVERHEAD + len.next_multiple_of(4)).unwrap_or(u16::MAX);
             Grh { sgid: burst.sgid, route, payload_len }.to_bytes()
         });
         dma::write(&self.memory, buffer.offset as usize, &header);
@@ -82,10 +90,11 @@ impl Qp {
     }
 }
 
-fn refusal(queues: &Queues, hca: &Hca, burst: &Burst) -> Option<Counter> {
+fn refusal(queues: &Queues, pkeys: &[PKey], burst: &Burst) -> Option<Counter> {
+    let pkey = pkeys.get(usize::from(queues.pkey_index)).copied().unwrap_or_default();
     if !queues.can_receive() {
         Some(Counter::RxQpNotReady)
-    } else if !pkeys_match(hca.pkey(queues.pkey_index), burst.pkey) {
+    } else if !pkeys_match(pkey, burst.pkey) {
         Some(Counter::RxBadPkey)
     } else if burst.qkey != queues.qkey {
         Some(Counter::RxBadQkey)
@@ -96,7 +105,7 @@ fn refusal(queues: &Queues, hca: &Hca, burst: &Burst) -> Option<Counter> {
 
 fn arrival(burst: &Burst, send: &SendRequest) -> Completion {
     Completion {
-        len: (Grh::LEN + datagram_len(send)) as u32,
+        len: u32::try_from(Grh::LEN + datagram_len(send)).unwrap_or(u32::MAX),
         source_qpn: burst.source_qpn,
         source_lid: burst.slid,
         has_grh: burst.route.is_some(),

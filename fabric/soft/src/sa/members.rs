@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use wire::sa::{JoinState, McMemberRecord, Selected, Selector, Status, member_mask as mask};
 use wire::{Gid, Mgid, Mtu, Rate, ipoib};
 
-use super::{Query, port_with_gid};
+use super::query::{Query, port_with_gid};
 use crate::hca::Hca;
 use crate::manager::Manager;
 use crate::switch::Switch;

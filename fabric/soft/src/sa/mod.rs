@@ -1,38 +1,23 @@
 //! The subnet administrator: MADs in, MADs out, with OpenSM's answers.
 
-mod groups;
 mod members;
 mod paths;
+mod ports;
+mod query;
 
-use wire::Gid;
 use wire::sa::{
-    Attribute, ClassPortInfo, Header, Mad, McMemberRecord, Message, Method, PathRecord, Status,
+    Attribute, ClassPortInfo, Header, Mad, McMemberRecord, Message, Method, NodeRecord, PathRecord,
+    PortInfoRecord, Status,
 };
 
-pub(crate) use self::groups::Groups;
+use self::query::Query;
 use crate::SaMode;
 use crate::manager::Manager;
 use crate::switch::Switch;
 
-/// About a second, as a power of two of 4.096 microseconds.
-pub(crate) const PACKET_LIFETIME: u8 = 18;
-
 /// What OpenSM 3.3 reports.
 const CAPABILITIES: ClassPortInfo =
     ClassPortInfo { capabilities: 0x2602, capabilities2: 0xb5e8, response_time: 0x10 };
-
-/// One request's record, the fields of it that count, and the switch port that it came from.
-struct Query<T> {
-    record: T,
-    mask: u64,
-    requester: usize,
-}
-
-impl<T> Query<T> {
-    fn names(&self, fields: u64) -> bool {
-        self.mask & fields == fields
-    }
-}
 
 impl Manager {
     /// The reply to a MAD that has reached the subnet manager's port, if there is one.
@@ -45,7 +30,10 @@ impl Manager {
             SaMode::Busy => Err(Status::BUSY),
             SaMode::Answer => self.serve(switch, from, &request),
         };
-        Some(outcome.unwrap_or_else(|status| echo(mad, request.header.method, status)))
+        let reply = outcome.unwrap_or_else(|status| echo(mad, request.header.method, status));
+        let hca = &switch.hcas[from];
+        let mut quirks = self.quirks.iter().filter(|(port, _)| *port == from);
+        quirks.try_fold(reply, |reply, (_, quirk)| quirk.apply(hca.info.gid, mad, reply))
     }
 
     fn serve(
@@ -65,6 +53,16 @@ impl Manager {
                 let record = PathRecord::parse(request.data).map_err(malformed)?;
                 let path = self.path(switch, &Query { record, mask, requester })?;
                 found(reply, path.iter().map(PathRecord::to_bytes))
+            }
+            (Attribute::NODE_RECORD, Method::GET | Method::GET_TABLE) => {
+                let record = NodeRecord::parse(request.data).map_err(malformed)?;
+                let nodes = ports::nodes(switch, &Query { record, mask, requester });
+                found(reply, nodes.iter().map(NodeRecord::to_bytes))
+            }
+            (Attribute::PORT_INFO_RECORD, Method::GET | Method::GET_TABLE) => {
+                let record = PortInfoRecord::parse(request.data).map_err(malformed)?;
+                let ports = ports::ports(switch, &Query { record, mask, requester });
+                found(reply, ports.iter().map(PortInfoRecord::to_bytes))
             }
             (Attribute::MC_MEMBER_RECORD, _) => {
                 let record = McMemberRecord::parse(request.data).map_err(malformed)?;
@@ -111,8 +109,4 @@ fn echo(request: &Mad, method: Method, status: Status) -> Vec<u8> {
     reply[3] = method.response().0;
     reply[4..6].copy_from_slice(&status.0.to_be_bytes());
     reply
-}
-
-fn port_with_gid(switch: &Switch, gid: Gid) -> Option<usize> {
-    switch.hcas.iter().position(|hca| hca.is_active() && hca.has_gid(gid))
 }

@@ -3,9 +3,9 @@
 use wire::Rate;
 use wire::sa::{PathRecord, Selected, Status, path_mask as mask};
 
-use super::{PACKET_LIFETIME, Query, port_with_gid};
+use super::query::{Query, port_with_gid};
 use crate::hca::{Hca, pkeys_match};
-use crate::manager::Manager;
+use crate::manager::{Manager, PACKET_LIFETIME};
 use crate::switch::Switch;
 
 impl Manager {

@@ -35,7 +35,8 @@ impl Node {
         let whole = memory.pointer(0..memory.size()).unwrap();
         // SAFETY: this is the whole mapping, which nothing else has yet.
         unsafe { whole.write_bytes(0x5a, memory.size()) };
-        let sizes = QueueSizes { send: BATCH as u32, receive: DEPTH as u32 };
+        let sizes =
+            QueueSizes { send: BATCH.try_into().unwrap(), receive: DEPTH.try_into().unwrap() };
         let qp = port.create_qp(memory.clone(), sizes).unwrap();
         let mut node = Self { qp, memory, lid: adapter.info().lid, next_slot: 0 };
         node.restart();
@@ -60,7 +61,7 @@ impl Node {
         let address =
             self.qp.create_address(&AddressVector { dlid, ..Default::default() }).unwrap();
         std::array::from_fn(|index| {
-            let offset = (DEPTH + index) as u32 * SLOT;
+            let offset = u32::try_from(DEPTH + index).unwrap() * SLOT;
             let parts = [Span { offset, len: 56 }, Span { offset: offset + 64, len: PAYLOAD - 56 }];
             SendRequest {
                 id: SEND_ID,
@@ -107,5 +108,8 @@ impl Node {
 }
 
 fn buffer(slot: u64) -> ReceiveRequest {
-    ReceiveRequest { id: slot, buffer: Span { offset: slot as u32 * SLOT, len: SLOT } }
+    ReceiveRequest {
+        id: slot,
+        buffer: Span { offset: u32::try_from(slot).unwrap() * SLOT, len: SLOT },
+    }
 }

@@ -78,6 +78,22 @@ fn a_device_that_is_half_gone_is_left_out() {
 }
 
 #[test]
+fn speeds_are_those_that_the_kernel_prints() {
+    let host = Host::new();
+    for (rate, mbps) in [
+        ("2.5 Gb/sec (1X SDR)", Some(2_500)),
+        ("10 Gb/sec (4X)", Some(10_000)),
+        ("56 Gb/sec (4X FDR)", Some(56_000)),
+        ("800 Gb/sec (4X XDR)", Some(800_000)),
+        ("3200 Gb/sec (8X GDR)", Some(3_200_000)),
+        ("Invalid rate", None),
+    ] {
+        host.write("class/infiniband/mlx5_0/ports/1/rate", rate);
+        assert_eq!(host.sysfs.mbps("mlx5_0", 1), mbps, "{rate}");
+    }
+}
+
+#[test]
 fn only_a_listed_port_is_accepted() {
     let host = Host::new();
     host.add_port("mlx5_0", 1, "InfiniBand");

@@ -7,21 +7,24 @@ use std::sync::atomic::Ordering::SeqCst;
 use fabric::memory::Region;
 use fabric::raw::{
     AddressId, Completion, PostError, PostResult, QpState, QueueSizes, RawQueuePair,
-    ReceiveRequest, SendRequest, Transition,
+    RawReceiveQueue, RawSendQueue, ReceiveRequest, SendRequest, Transition, WorkQueues,
 };
 use fabric::{Error, Event, Result};
 use wire::{AddressVector, Lid, Mgid, Qpn};
 
-use super::Qp;
-use crate::host::Device;
+use crate::device::Device;
+use crate::qp::Qp;
 use crate::signal::{Mailbox, Wakeups};
-use crate::{Counter, invalid, lock};
+use crate::support::{invalid, lock};
+use crate::{Counter, transmit};
 
 const MAX_QUEUE_SIZE: u32 = 16384;
 
+#[derive(Clone)]
 pub(crate) struct QpHandle {
     device: Device,
     qp: Arc<Qp>,
+    _destructor: Arc<Destructor>,
 }
 
 impl QpHandle {
@@ -40,7 +43,8 @@ impl QpHandle {
             Ok(qp)
         })?;
         device.registers.live_qps.fetch_add(1, SeqCst);
-        Ok(Self { device, qp })
+        let _destructor = Arc::new(Destructor { device: device.clone(), qp: qp.clone() });
+        Ok(Self { device, qp, _destructor })
     }
 
     fn enqueue_sends(&self, requests: &[SendRequest], wakeups: &mut Wakeups) -> PostResult {
@@ -105,11 +109,11 @@ impl RawQueuePair for QpHandle {
     }
 
     fn attach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()> {
-        self.device.change(|hca| hca.attach(&self.qp, (mgid, mlid)))
+        self.device.command(|hca| hca.attach(&self.qp, (mgid, mlid)))
     }
 
     fn detach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()> {
-        let detached = self.device.change(|hca| Ok(hca.detach(self.qp.qpn, (mgid, mlid))))?;
+        let detached = self.device.command(|hca| Ok(hca.detach(self.qp.qpn, (mgid, mlid))))?;
         if detached { Ok(()) } else { Err(invalid("detach from a group")) }
     }
 
@@ -117,7 +121,7 @@ impl RawQueuePair for QpHandle {
         let mut wakeups = Wakeups::default();
         let outcome = self.enqueue_sends(requests, &mut wakeups);
         if !self.device.registers.hold_sends.load(SeqCst) {
-            self.qp.send_waiting(&self.device, &mut wakeups);
+            transmit::send_waiting(&self.qp, &self.device, &mut wakeups);
         }
         outcome
     }
@@ -151,16 +155,54 @@ impl RawQueuePair for QpHandle {
         self.qp.notification.lower();
         Ok(())
     }
+
+    fn work_queues(&mut self) -> Option<WorkQueues> {
+        Some((Box::new(self.clone()), Box::new(self.clone())))
+    }
 }
 
-impl Drop for QpHandle {
+#[allow(unsafe_code)]
+impl RawSendQueue for QpHandle {
+    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { RawQueuePair::post_send(self, requests) }
+    }
+}
+
+#[allow(unsafe_code)]
+impl RawReceiveQueue for QpHandle {
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { RawQueuePair::post_receive(self, requests) }
+    }
+
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize> {
+        RawQueuePair::poll(self, completions)
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        RawQueuePair::arm(self)
+    }
+
+    fn acknowledge(&mut self) -> Result<()> {
+        RawQueuePair::acknowledge(self)
+    }
+}
+
+/// Destroys a QP when its last handle is dropped.
+struct Destructor {
+    device: Device,
+    qp: Arc<Qp>,
+}
+
+impl Drop for Destructor {
     fn drop(&mut self) {
-        // A reset cannot fail, and a removed adapter has forgotten the QP already.
+        // A removed adapter has forgotten the QP already.
+        for group in self.device.change(|hca| Ok(hca.groups_of(self.qp.qpn))).unwrap_or_default() {
+            let _ = self.device.command(|hca| Ok(hca.detach(self.qp.qpn, group)));
+        }
         let _ = self.qp.modify(Transition::Reset);
-        let _ = self.device.change(|hca| {
-            hca.remove_qp(self.qp.qpn);
-            Ok(())
-        });
+        let _ = self.device.change(|hca| Ok(hca.qps.remove(&self.qp.qpn)));
         let registers = &self.device.registers;
         registers.live_addresses.fetch_sub(lock(&self.qp.egress).address_count(), SeqCst);
         registers.live_qps.fetch_sub(1, SeqCst);

@@ -46,7 +46,8 @@ impl Groups {
         let vacant = || (self.vacant_slots.pop_first().unwrap_or(in_use), 0);
         let (slot, sharers) = self.leases.entry(lease).or_insert_with(vacant);
         *sharers += 1;
-        let mlid = Lid(Lid::FIRST_MULTICAST.0 + ((self.first_slot + *slot) % MLID_COUNT) as u16);
+        let offset = u16::try_from((self.first_slot + *slot) % MLID_COUNT).unwrap_or_default();
+        let mlid = Lid(Lid::FIRST_MULTICAST.0 + offset);
         let record = McMemberRecord { mlid, ..record };
         let group =
             Group { record, members: BTreeMap::new(), sustainers: 0, permanent: false, lease };

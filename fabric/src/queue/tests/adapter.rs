@@ -1,0 +1,217 @@
+//! An adapter that reads a send only when told to, and panics when a rule of verbs is broken.
+//!
+//! It implements only what a back end must, so it also shows that those few methods suffice.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use rustix::event::{EventfdFlags, eventfd};
+use wire::{AddressVector, Gid, Lid, Mgid, Mtu, Qpn};
+
+use crate::memory::Region;
+use crate::raw::CompletionStatus::{self, Flushed, Success};
+use crate::raw::{
+    AddressId, Completion, PostError, PostResult, QpState, QueueSizes, RawQueuePair,
+    ReceiveRequest, SendRequest, Transition,
+};
+use crate::{Error, Event, Port, PortInfo, PortState, Result, SaChannel};
+
+#[derive(Default)]
+pub struct State {
+    memory: Option<Arc<Region>>,
+    capacity: usize,
+    pub state: Option<QpState>,
+    pub pkey_index: u16,
+    pub sends: VecDeque<SendRequest>,
+    pub buffers: VecDeque<ReceiveRequest>,
+    pub cq: VecDeque<Completion>,
+    pub addresses: BTreeSet<u32>,
+    next_address: u32,
+    pub attach_calls: usize,
+    pub refuses_sends: bool,
+}
+
+#[derive(Clone)]
+pub struct Adapter(Arc<Mutex<State>>, Arc<OwnedFd>);
+
+impl Adapter {
+    pub fn new() -> Self {
+        Self(Arc::default(), Arc::new(eventfd(0, EventfdFlags::CLOEXEC).unwrap()))
+    }
+
+    pub fn view(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
+    }
+
+    /// Carries out the oldest `count` sends, and returns their bytes as they are now.
+    pub fn transmit(&self, count: usize) -> Vec<Vec<u8>> {
+        let state = &mut *self.view();
+        let sends = state.sends.drain(..count.min(state.sends.len()));
+        let carry_out = |send: SendRequest| {
+            assert!(state.addresses.contains(&send.address.0), "the handle was destroyed");
+            if send.signalled {
+                state.cq.push_back(Completion { id: send.id, ..Completion::default() });
+            }
+            let range = send.parts[0].range();
+            let start = state.memory.as_ref().unwrap().pointer(range.clone()).unwrap();
+            // SAFETY: the range is inside the region, and lent to the adapter.
+            unsafe { std::slice::from_raw_parts(start.as_ptr(), range.len()) }.to_vec()
+        };
+        sends.map(carry_out).collect()
+    }
+
+    /// Receives a datagram of one byte, unless there is no buffer.
+    pub fn receive(&self, byte: u8) -> bool {
+        let state = &mut *self.view();
+        let Some(request) = state.buffers.pop_front() else { return false };
+        let start = state.memory.as_ref().unwrap().pointer(request.buffer.range()).unwrap();
+        // SAFETY: the buffer is inside the region, and lent to the adapter.
+        unsafe { start.write(byte) };
+        state.cq.push_back(Completion { id: request.id, len: 1, ..Completion::default() });
+        true
+    }
+
+    /// Enters an error state, and flushes the queues that it stops.
+    pub fn fail(&self, to: QpState) {
+        let state = &mut *self.view();
+        let ended = |id, status: CompletionStatus| Completion { id, status, ..Default::default() };
+        state.state = Some(to);
+        state.cq.extend(state.sends.drain(..).map(|send| ended(send.id, Flushed)));
+        if to == QpState::Error {
+            state.cq.extend(state.buffers.drain(..).map(|buffer| ended(buffer.id, Flushed)));
+        }
+    }
+
+    /// Reports the oldest completion a second time.
+    pub fn repeat_completion(&self) {
+        let mut state = self.view();
+        let repeated = Completion { status: Success, ..state.cq[0] };
+        state.cq.push_back(repeated);
+    }
+}
+
+impl Port for Adapter {
+    fn info(&self) -> Result<PortInfo> {
+        Ok(PortInfo {
+            state: PortState::Active,
+            gid: Gid::default(),
+            lid: Lid(1),
+            lmc: 0,
+            sm_lid: Lid(1),
+            sm_sl: 0,
+            max_mtu: Mtu::B2048,
+            active_mtu: Mtu::B2048,
+            mbps: 0,
+            grh_required: false,
+            pkeys: Vec::new(),
+        })
+    }
+
+    fn event_fd(&self) -> BorrowedFd<'_> {
+        self.1.as_fd()
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        None
+    }
+
+    fn open_sa(&self) -> Result<Box<dyn SaChannel>> {
+        Err(Error::DeviceGone)
+    }
+
+    fn create_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Result<Box<dyn RawQueuePair>> {
+        let mut state = self.view();
+        (state.memory, state.capacity) = (Some(memory), sizes.send as usize);
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl RawQueuePair for Adapter {
+    fn qpn(&self) -> Qpn {
+        Qpn(5)
+    }
+
+    fn state(&self) -> Result<QpState> {
+        Ok(self.view().state.unwrap_or(QpState::Reset))
+    }
+
+    fn modify(&mut self, transition: Transition) -> Result<()> {
+        let mut state = self.view();
+        state.state = Some(match transition {
+            Transition::Reset => {
+                (state.sends, state.buffers, state.cq) = Default::default();
+                QpState::Reset
+            }
+            Transition::Init { pkey_index, .. } => {
+                state.pkey_index = pkey_index;
+                QpState::Init
+            }
+            Transition::Rtr => QpState::Rtr,
+            Transition::Rts | Transition::Resume { .. } => QpState::Rts,
+            Transition::Error => QpState::Error,
+        });
+        Ok(())
+    }
+
+    fn create_address(&mut self, _: &AddressVector) -> Result<AddressId> {
+        let state = &mut *self.view();
+        state.next_address += 1;
+        state.addresses.insert(state.next_address);
+        Ok(AddressId(state.next_address))
+    }
+
+    unsafe fn destroy_address(&mut self, address: AddressId) {
+        assert!(self.view().addresses.remove(&address.0));
+    }
+
+    fn attach(&mut self, _: Mgid, _: Lid) -> Result<()> {
+        self.view().attach_calls += 1;
+        Ok(())
+    }
+
+    fn detach(&mut self, _: Mgid, _: Lid) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult {
+        let mut state = self.view();
+        assert_eq!(state.state, Some(QpState::Rts), "a send was posted during a restart");
+        if state.refuses_sends {
+            return Err(PostError { posted: 0, cause: Error::QueueFull });
+        }
+        state.sends.extend(requests);
+        assert!(state.sends.len() <= state.capacity, "the send queue overflowed");
+        Ok(())
+    }
+
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
+        let mut state = self.view();
+        assert_ne!(state.state, Some(QpState::Reset), "a buffer was posted during a reset");
+        for request in requests {
+            assert!(state.buffers.iter().all(|posted| posted.id != request.id), "posted twice");
+            state.buffers.push_back(*request);
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize> {
+        let mut state = self.view();
+        assert_ne!(state.state, Some(QpState::Reset), "the CQ was polled during a reset");
+        let count = completions.len().min(state.cq.len());
+        completions.iter_mut().zip(state.cq.drain(..count)).for_each(|(to, from)| *to = from);
+        Ok(count)
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn notification_fd(&self) -> BorrowedFd<'_> {
+        self.1.as_fd()
+    }
+
+    fn acknowledge(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,5 +1,7 @@
 //! The look-ups that each frame costs, by the number of known peers.
 
+use std::time::Instant;
+
 use divan::{Bencher, black_box};
 use ipoib_datapath::Peers;
 use wire::{Gid, Guid, Lid, LinkAddr, Mac, Qpn};
@@ -11,12 +13,12 @@ fn main() {
     divan::main();
 }
 
-fn table(size: u16) -> (Peers, Vec<Mac>) {
-    let mut peers = Peers::default();
+fn table(size: u16) -> (Peers<()>, Vec<Mac>) {
+    let (mut peers, now) = (Peers::default(), Instant::now());
     let learn = |number: u16| {
         let gid = Gid::new(Gid::DEFAULT_PREFIX, Guid(number.into()));
-        let mac = peers.learn(LinkAddr { qpn: QPN, gid }, None).expect("a free MAC");
-        peers.hear(mac, Lid(number));
+        let mac = peers.learn(now, LinkAddr { qpn: QPN, gid }, None).expect("a free MAC").mac;
+        peers.confirm(now, mac, Lid(number));
         mac
     };
     let macs = (1..=size).map(learn).collect();
@@ -32,7 +34,7 @@ fn peer_by_mac(bencher: Bencher, size: u16) {
 
 #[divan::bench(args = SIZES)]
 fn sender_by_lid(bencher: Bencher, size: u16) {
-    let (peers, _) = table(size);
+    let ((mut peers, _), now) = (table(size), Instant::now());
     let mut lids = (1..=size).map(Lid).cycle();
-    bencher.bench_local(|| lids.next().and_then(|lid| peers.mac_of_source(black_box((lid, QPN)))));
+    bencher.bench_local(|| lids.next().and_then(|lid| peers.sender(now, black_box((lid, QPN)))));
 }

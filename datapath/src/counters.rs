@@ -1,6 +1,6 @@
 //! What the packet thread counts. It never logs, and no packet disappears without a count.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{AddAssign, Index, IndexMut};
 
 macro_rules! named {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal,)* }) => {
@@ -92,22 +92,74 @@ named! {
     }
 }
 
+named! {
+    /// Events that are shown with the [`Counter`]s. That public type cannot gain a variant.
+    Incident {
+        /// Times that another port claimed an address that the host answers for.
+        AddressConflicts = "address_conflicts",
+        /// Times that the adapter may have had no buffer to receive into.
+        RxRingEmpty = "rx_ring_empty",
+        /// Times that the QP was reset because its send queue had stalled.
+        TxQueueResets = "tx_queue_resets",
+    }
+}
+
+named! {
+    /// Drops that keep the host out of a partition that is for guests only.
+    Isolation {
+        /// The host sent the frame.
+        TxGuestsOnly = "tx_guests_only",
+        /// No guest is known to have the packet's destination.
+        RxGuestsOnly = "rx_guests_only",
+    }
+}
+
 /// One interface's totals since it was started.
 #[derive(Clone, Debug, Default)]
 pub struct Counters {
     work: [u64; Counter::ALL.len()],
     drops: [u64; DropReason::ALL.len()],
+    incidents: [u64; Incident::ALL.len()],
+    isolation: [u64; Isolation::ALL.len()],
 }
 
 impl Counters {
-    /// Each [`Counter`]'s name and value.
+    /// The name and value of each [`Counter`], and of events that have no variant there.
     pub fn work(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        Counter::ALL.iter().map(|&(counter, name)| (name, self[counter]))
+        self.named(Counter::ALL).chain(self.named(Incident::ALL))
     }
 
-    /// Each [`DropReason`]'s name and value.
+    /// The name and value of each [`DropReason`], and of drops that have no variant there.
     pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        DropReason::ALL.iter().map(|&(reason, name)| (name, self[reason]))
+        self.named(DropReason::ALL).chain(self.named(Isolation::ALL))
+    }
+
+    fn named<K: Copy>(
+        &self,
+        keys: &'static [(K, &'static str)],
+    ) -> impl Iterator<Item = (&'static str, u64)>
+    where
+        Self: Index<K, Output = u64>,
+    {
+        keys.iter().map(|&(key, name)| (name, self[key]))
+    }
+
+    /// Counts the reason, if there is one.
+    #[inline]
+    pub(crate) fn count<T>(&mut self, outcome: Result<T, DropReason>) -> Option<T> {
+        outcome.map_err(|reason| self[reason] += 1).ok()
+    }
+}
+
+impl AddAssign<&Self> for Counters {
+    fn add_assign(&mut self, other: &Self) {
+        let add = |totals: &mut [u64], parts: &[u64]| {
+            totals.iter_mut().zip(parts).for_each(|(total, part)| *total += part);
+        };
+        add(&mut self.work, &other.work);
+        add(&mut self.drops, &other.drops);
+        add(&mut self.incidents, &other.incidents);
+        add(&mut self.isolation, &other.isolation);
     }
 }
 
@@ -130,3 +182,5 @@ macro_rules! index_by {
 }
 index_by!(Counter, work);
 index_by!(DropReason, drops);
+index_by!(Incident, incidents);
+index_by!(Isolation, isolation);

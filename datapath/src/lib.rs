@@ -3,27 +3,27 @@
 //! One [`PacketThread`] for each interface owns the queue pair, the rings and its tables. It
 //! takes [`Command`]s and gives [`Report`]s, and never waits for the control plane: a frame with
 //! no route is kept, within bounds, while the route is asked for. In steady state it does not
-//! allocate, lock, log or copy a payload.
+//! allocate, log or copy a payload, and it leaves every call that may sleep to a thread of its own.
 
 mod counters;
+mod forwarder;
 mod limits;
-mod linger;
+mod machines;
 pub mod macs;
 mod messages;
-mod node;
-mod packet_loop;
-mod tables;
+mod packets;
 mod tap;
-mod thread;
+mod threads;
 
 pub use counters::{Counter, Counters, DropReason};
 pub use limits::{MAX_SEGMENTS, RING_SIZES};
 pub use messages::{
-    Command, Datagram, Host, Link, Neighbour, Observer, PathOutcome, PathState, Report, Stats,
+    Command, Datagram, Host, Link, Neighbour, NeighbourEntry, Notice, Observer, PathOutcome,
+    PathState, ProbeError, ProbeReply, Report, Request, Stats, Watcher,
 };
 // For the benchmark alone.
 #[doc(hidden)]
-pub use tables::Peers;
+pub use machines::peers::Peers;
 pub use tap::{Offloads, Tap, TapError};
-pub use thread::{PacketThread, Tuning};
+pub use threads::{PacketOptions, PacketThread, Tuning};
 pub use translate::dhcp::{ClientId, Identity};

@@ -1,4 +1,4 @@
-//! The bound of every ring, table and queue. `docs/recovery.md` lists them for operators.
+//! The bound of every ring, table and queue. `docs/limits.md` lists them for operators.
 
 use fabric::RingSizes;
 use fabric::raw::QueueSizes;
@@ -20,13 +20,28 @@ pub const RING_SIZES: RingSizes = RingSizes {
     space_datagrams: MAX_SEGMENTS,
 };
 
+/// ARP and neighbour discovery have room of their own in every table and queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Priority {
+    /// A program can send to any number of groups at once, so these frames are kept apart too.
+    Multicast,
+    Ordinary,
+    Essential,
+}
+
 pub(crate) const PEERS: usize = 32_768;
+/// How many of a peer's latest claims are kept, for listing and diagnosis.
+pub(crate) const PEER_ADDRESSES: usize = 4;
+/// Essential frames may start as many again.
 pub(crate) const PATH_QUERIES: usize = 1024;
 pub(crate) const GROUPS_SENT_TO: usize = 4096;
+pub(crate) const ESSENTIAL_GROUPS_SENT_TO: usize = 1024;
 pub(crate) const GUEST_ADDRESSES: usize = 8192;
 pub(crate) const GUEST_GROUPS: usize = 4096;
 
 pub(crate) const WAITING_PER_DESTINATION: usize = 64;
+pub(crate) const WAITING_ESSENTIALS_PER_DESTINATION: usize = WAITING_PER_DESTINATION + 1024;
+/// This and the bytes hold for each priority.
 pub(crate) const WAITING_FRAMES: usize = 4096;
 pub(crate) const WAITING_BYTES: usize = 4 * 1024 * 1024;
 pub(crate) const WAITING_DAD_PROBES: usize = 1024;
@@ -34,5 +49,8 @@ pub(crate) const WAITING_DAD_PROBES: usize = 1024;
 /// How many different addresses a second we look for, among guests and again among peers.
 pub(crate) const SEARCHES_PER_SECOND: usize = 256;
 
-/// A question and an announcement for every guest, and thousands of the host's own addresses.
+pub(crate) const PROBES: usize = 64;
+pub(crate) const PROBE_ANSWERS: usize = 16;
+
+/// There is room for every guest, and for thousands of the host's own addresses.
 pub(crate) const ANNOUNCEMENTS: usize = 4 * GUEST_ADDRESSES;

@@ -1,13 +1,14 @@
 //! What the control plane and the packet thread tell each other.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use fabric::{Keys, QueuePair};
 use translate::dhcp::Identity;
 use wire::ipoib::Partition;
 use wire::{AddressVector, Gid, Lid, LinkAddr, Mac, Mgid, Qpn};
 
-use crate::Counters;
+use crate::{Counters, limits};
 
 /// An order to the packet thread. Orders are carried out in turn.
 pub enum Command {
@@ -30,7 +31,7 @@ pub enum Command {
     Path(LinkAddr, PathOutcome),
     /// Has every path asked for again at its next use. It stays in use meanwhile.
     RefreshPaths,
-    /// Asks these guests, known from a bond's other slave, and announces those that answer.
+    /// Asks these guests, known from a bond's other slave or an earlier run, and announces those that answer.
     ExpectGuests(Vec<(IpAddr, Mac)>),
     /// The adapter has raised an error on the QP.
     CheckQueuePair,
@@ -40,6 +41,54 @@ pub enum Command {
     Stats(Box<dyn FnOnce(Stats) + Send>),
     /// Asks for the peers and guests.
     Neighbours(Box<dyn FnOnce(Vec<Neighbour>) + Send>),
+}
+
+/// A further order, which is carried out in turn with the [`Command`]s. Its callback runs on the
+/// packet thread, so it must not wait.
+#[non_exhaustive]
+pub enum Request {
+    /// Sets whether the host is kept out: nothing that it sends leaves, and no unicast reaches it.
+    SetGuestsOnly(bool),
+    /// Names the one receiver of [`Notice`]s.
+    Watch(Watcher),
+    /// Asks for the peers and guests, with more detail than [`Command::Neighbours`] gives.
+    Neighbours(Box<dyn FnOnce(Vec<NeighbourEntry>) + Send>),
+    /// Asks the fabric who has an address, three times in 1.2 s, by ARP or neighbour discovery.
+    Probe(IpAddr, ProbeReply),
+}
+
+/// Receives [`Notice`]s.
+pub type Watcher = Box<dyn FnMut(Notice) + Send>;
+
+/// Receives every interface that answered a [`Request::Probe`].
+pub type ProbeReply = Box<dyn FnOnce(Result<Vec<LinkAddr>, ProbeError>) + Send>;
+
+/// Why a [`Request::Probe`] was not sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ProbeError {
+    /// There is no link.
+    #[error("the link is down")]
+    LinkDown,
+    /// Too many probes are running.
+    #[error("{} probes are running already; try again in a moment", limits::PROBES)]
+    Busy,
+}
+
+/// News that needs no answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// Another port claims an address of the host's. This comes once a minute for an address.
+    AddressConflict {
+        /// The address.
+        ip: IpAddr,
+        /// The interface that claims it.
+        rival: LinkAddr,
+    },
+    /// The addresses that guests have claimed are now these. Give them to the next packet thread
+    /// with [`Command::ExpectGuests`].
+    Guests(Vec<(IpAddr, Mac)>),
 }
 
 /// Sees datagrams on the packet thread, so it must not wait. It is also called with `None` now
@@ -163,6 +212,23 @@ pub enum Neighbour {
         /// Whether it has said that the address is its own, and not just sent from it.
         is_claimed: bool,
     },
+}
+
+/// A [`Neighbour`], and what else is known of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NeighbourEntry {
+    /// Who it is.
+    pub neighbour: Neighbour,
+    /// The time since it was last heard.
+    pub silence: Duration,
+    pub(crate) ips: [Option<IpAddr>; limits::PEER_ADDRESSES],
+}
+
+impl NeighbourEntry {
+    /// The last few addresses that a peer claimed and no other has claimed since, newest first.
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.ips.into_iter().flatten()
+    }
 }
 
 /// How far we are with a path.

@@ -1,4 +1,4 @@
-//! The TAP device: one descriptor, and one ioctl for each method.
+//! The TAP device: its descriptors, and one ioctl for each method.
 
 #![allow(unsafe_code)]
 
@@ -61,17 +61,49 @@ pub enum Offloads {
 /// The daemon's end of an Ethernet interface.
 #[derive(Debug)]
 pub struct Tap {
+    /// It takes the writes and the ioctls. It is also the one to read, unless there are `queues`.
     fd: OwnedFd,
+    queues: Vec<OwnedFd>,
     offloads: Offloads,
 }
 
 impl Tap {
     /// Creates the interface without carrier, or attaches to a persistent one of that name.
     pub fn open(name: &str, offload: bool) -> Result<Self, TapError> {
-        let fd = if offload { open_with_vnet_header(name)? } else { open_plain(name)? };
-        rustix::io::ioctl_fionbio(&fd, true).map_err(io::Error::from)?;
-        let mut tap = Self { fd, offloads: Offloads::Off };
-        tap.set_carrier(false).map_err(TapError::System)?;
+        Self::with_queues(name, offload, 1)
+    }
+
+    /// Like [`Tap::open`], with a queue for each of several readers. A persistent interface that
+    /// was made with one queue keeps that one.
+    ///
+    /// The kernel lets any number of programs attach to an interface of several queues, so the
+    /// caller must know that nobody else has it open.
+    pub fn with_queues(name: &str, offload: bool, queues: usize) -> Result<Self, TapError> {
+        let vnet_header = if offload { libc::IFF_VNET_HDR } else { 0 };
+        let open = |is_multi_queue| match (is_multi_queue, offload) {
+            (true, _) => attach(name, vnet_header | libc::IFF_MULTI_QUEUE),
+            (false, true) => attach(name, vnet_header),
+            (false, false) => open_plain(name),
+        };
+        let (fd, queues) = match open(queues > 1) {
+            // The interface exists, and is of the other kind.
+            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => (open(queues <= 1)?, 1),
+            fd => (fd?, queues),
+        };
+        let mut tap = Self::from_fd(fd, Offloads::Off);
+        if queues > 1 {
+            // A write to an attached queue moves that flow to it, past the flow's packets in
+            // another queue. Without such writes, the kernel goes by the flow's hash alone.
+            configure(&tap.fd, libc::TUNSETQUEUE, "", libc::IFF_DETACH_QUEUE)?;
+            tap.queues = (0..queues).map(|_| open(true)).collect::<io::Result<_>>()?;
+        }
+        for fd in tap.queues.iter().chain([&tap.fd]) {
+            rustix::io::ioctl_fionbio(fd, true).map_err(io::Error::from)?;
+        }
+        match tap.set_carrier(false) {
+            Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {}
+            outcome => outcome.map_err(TapError::System)?,
+        }
         if !offload {
             // An adopted interface still has its last owner's offloads.
             tap.set_offloads(0).map_err(TapError::System)?;
@@ -87,7 +119,18 @@ impl Tap {
     /// Treats any non-blocking descriptor that carries one frame a call as a TAP, such as one
     /// end of a socket pair.
     pub fn from_fd(fd: OwnedFd, offloads: Offloads) -> Self {
-        Self { fd, offloads }
+        Self { fd, queues: Vec::new(), offloads }
+    }
+
+    /// How many queues the host spreads its flows over.
+    pub fn queues(&self) -> usize {
+        self.queues.len().max(1)
+    }
+
+    /// Readable while that queue has a frame.
+    #[inline]
+    pub(crate) fn queue(&self, queue: usize) -> BorrowedFd<'_> {
+        self.queues.get(queue).unwrap_or(&self.fd).as_fd()
     }
 
     /// Which super-packets cross it.
@@ -95,11 +138,19 @@ impl Tap {
         self.offloads
     }
 
-    /// Tells the host whether the link works.
+    /// Tells the host whether the link works. Before Linux 5.0 this fails as
+    /// [`Unsupported`](io::ErrorKind::Unsupported), and an open TAP always has carrier.
     pub fn set_carrier(&self, on: bool) -> io::Result<()> {
         let on = c_int::from(on);
         // SAFETY: the request reads one int, which outlives the call.
-        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNSETCARRIER, &raw const on) })
+        match check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNSETCARRIER, &raw const on) })
+        {
+            // The driver answers so to any request that it does not know.
+            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
+                Err(io::ErrorKind::Unsupported.into())
+            }
+            outcome => outcome,
+        }
     }
 
     /// Sets whether the interface outlives this descriptor.
@@ -119,7 +170,7 @@ impl Tap {
         let mut request = interface_request("");
         // SAFETY: the request fills in one ifreq, which outlives the call.
         check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNGETIFF, &raw mut request) })?;
-        let name = request.ifr_name.map(|byte| byte as u8);
+        let name = request.ifr_name.map(|byte| byte.to_ne_bytes()[0]);
         Ok(String::from_utf8_lossy(&name).split('\0').take(1).collect())
     }
 
@@ -135,13 +186,13 @@ impl Tap {
 
     /// Reads a virtio-net header and a frame, and returns the length of both.
     #[inline]
-    pub(crate) fn read(&self, buffer: &mut [u8]) -> Result<usize, Errno> {
+    pub(crate) fn read(&self, queue: usize, buffer: &mut [u8]) -> Result<usize, Errno> {
         if self.offloads != Offloads::Off {
-            return rustix::io::read(&self.fd, buffer);
+            return rustix::io::read(self.queue(queue), buffer);
         }
         let (header, frame) = buffer.split_at_mut(VnetHeader::LEN);
         header.fill(0);
-        Ok(VnetHeader::LEN + rustix::io::read(&self.fd, frame)?)
+        Ok(VnetHeader::LEN + rustix::io::read(self.queue(queue), frame)?)
     }
 
     /// Writes one frame, from parts of which the first starts with a virtio-net header.
@@ -166,22 +217,26 @@ fn open_plain(name: &str) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(tap.into_raw_fd()) })
 }
 
-/// tun-tap cannot ask for the header, and it cannot be added later.
-fn open_with_vnet_header(name: &str) -> io::Result<OwnedFd> {
-    let device = OpenOptions::new().read(true).write(true).open(TUN_DEVICE)?;
-    let mut request = interface_request(name);
-    request.ifr_ifru.ifru_flags =
-        (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_NO_CARRIER) as c_short;
-    // SAFETY: the request reads and writes one ifreq, which outlives the call.
-    check(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
-    Ok(device.into())
+/// tun-tap cannot ask for the virtio-net header or for several queues, nor can they be added later.
+fn attach(name: &str, flags: c_int) -> io::Result<OwnedFd> {
+    let device = OpenOptions::new().read(true).write(true).open(TUN_DEVICE)?.into();
+    let flags = flags | libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_NO_CARRIER;
+    configure(&device, libc::TUNSETIFF, name, flags).map(|()| device)
+}
+
+/// Makes `TUNSETIFF` or `TUNSETQUEUE`.
+fn configure(fd: &OwnedFd, request: libc::Ioctl, name: &str, flags: c_int) -> io::Result<()> {
+    let mut argument = interface_request(name);
+    argument.ifr_ifru.ifru_flags = c_short::try_from(flags).map_err(io::Error::other)?;
+    // SAFETY: both requests read and may write one ifreq, which outlives the call.
+    check(unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw mut argument) })
 }
 
 fn interface_request(name: &str) -> libc::ifreq {
     // SAFETY: an ifreq holds integers and raw pointers, for which zero is a value.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     for (to, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
-        *to = byte as libc::c_char;
+        *to = libc::c_char::from_ne_bytes([byte]);
     }
     request
 }
@@ -212,10 +267,11 @@ impl EthtoolSettings {
     const OTHER_PORT: u8 = 0xff;
 
     fn full_duplex(mbps: u32) -> Self {
+        let [a, b, c, d] = mbps.to_be_bytes();
         Self {
             command: Self::SET_SETTINGS,
-            speed_low: mbps as u16,
-            speed_high: (mbps >> 16) as u16,
+            speed_low: u16::from_be_bytes([c, d]),
+            speed_high: u16::from_be_bytes([a, b]),
             duplex: Self::FULL_DUPLEX,
             port: Self::OTHER_PORT,
             ..Self::default()

@@ -133,7 +133,7 @@ impl Layout {
     /// The pseudo-header's length, for a packet of `len` bytes.
     #[inline]
     pub fn pseudo_length(&self, len: usize) -> Sum {
-        Sum::word((len - self.transport_start) as u16)
+        Sum::word(low16(len - self.transport_start))
     }
 
     /// Makes the length fields say `len`, and renews the IPv4 header checksum.
@@ -141,15 +141,15 @@ impl Layout {
     pub fn set_length(&self, headers: &mut [u8], len: usize) {
         match self.version {
             Version::V4 => {
-                put16(headers, ipv4::TOTAL_LENGTH, len as u16);
+                put16(headers, ipv4::TOTAL_LENGTH, low16(len));
                 put16(headers, ipv4::CHECKSUM, 0);
                 let checksum = Sum::of(&headers[..self.transport_start]).checksum();
                 put16(headers, ipv4::CHECKSUM, checksum);
             }
-            Version::V6 => put16(headers, ipv6::PAYLOAD_LENGTH, (len - ipv6::LEN) as u16),
+            Version::V6 => put16(headers, ipv6::PAYLOAD_LENGTH, low16(len - ipv6::LEN)),
         }
         if self.transport == Transport::Udp {
-            put16(headers, self.transport_start + udp::LENGTH, (len - self.transport_start) as u16);
+            put16(headers, self.transport_start + udp::LENGTH, low16(len - self.transport_start));
         }
     }
 }
@@ -175,6 +175,20 @@ fn parse_ipv6(packet: &[u8]) -> Option<(u8, usize, usize)> {
         start += (usize::from(units) + 1) * 8;
     }
     Some((protocol, start, ipv6::LEN + usize::from(get16(header, ipv6::PAYLOAD_LENGTH))))
+}
+
+/// A length within an IP packet, which fits, or a count for a field that wraps.
+#[inline]
+#[expect(clippy::cast_possible_truncation, reason = "only these bits go on the wire")]
+pub fn low16(value: usize) -> u16 {
+    value as u16
+}
+
+/// A distance between sequence numbers, which wrap (RFC 9293, 3.4).
+#[inline]
+#[expect(clippy::cast_possible_truncation, reason = "only these bits go on the wire")]
+pub fn low32(value: usize) -> u32 {
+    value as u32
 }
 
 #[inline]

@@ -9,15 +9,14 @@
 
 pub mod checksum;
 mod coalesce;
+mod error;
+mod flow;
 mod headers;
 mod segment;
 mod vnet;
 
 pub use coalesce::{Coalescer, MAX_RUN, Run, supersedes};
+pub use error::Malformed;
+pub use flow::flow_hash;
 pub use segment::Segmenter;
 pub use vnet::{VnetHeader, finish_checksum};
-
-/// A packet is cut off, or is not what its virtio-net header says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the packet does not match its virtio-net header")]
-pub struct Malformed;

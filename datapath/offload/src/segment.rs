@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use crate::checksum::Sum;
-use crate::headers::{Layout, Transport, Version, get16, get32, ipv4, put16, put32, tcp};
+use crate::headers::{
+    Layout, Transport, Version, get16, get32, ipv4, low16, low32, put16, put32, tcp,
+};
 use crate::vnet::ETHERNET_LEN;
 use crate::{Malformed, VnetHeader};
 
@@ -76,7 +78,7 @@ impl<'a> Segmenter<'a> {
 
         out.copy_from_slice(&self.packet[..out.len()]);
         if layout.version == Version::V4 {
-            put16(out, ipv4::ID, get16(self.packet, ipv4::ID).wrapping_add(index as u16));
+            put16(out, ipv4::ID, get16(self.packet, ipv4::ID).wrapping_add(low16(index)));
         }
         if layout.transport == Transport::Tcp {
             self.advance_tcp(index, &mut out[layout.transport_start..]);
@@ -98,7 +100,7 @@ impl<'a> Segmenter<'a> {
 
     #[inline]
     fn advance_tcp(&self, index: usize, header: &mut [u8]) {
-        let sent = (index * self.segment_size) as u32;
+        let sent = low32(index * self.segment_size);
         put32(header, tcp::SEQUENCE, get32(header, tcp::SEQUENCE).wrapping_add(sent));
         if index > 0 {
             header[tcp::FLAGS] &= !tcp::CWR;

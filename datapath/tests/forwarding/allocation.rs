@@ -4,8 +4,8 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Barrier};
 
 use etherparse::PacketBuilder;
 use ipoib_datapath::{Command, Counter};
@@ -16,6 +16,7 @@ use wire::Mac;
 use crate::rig::{HOST_IP, PEER_IP, Rig, super_packet, udp_to_peer, wait_until};
 
 const ROUNDS: u64 = 100;
+const STARTUP_QUERIES: usize = 4;
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -59,21 +60,15 @@ fn exchange(rig: &mut Rig, peer: Mac) {
     }
 
     // Segments pile up while the thread is held, so that it has a batch to coalesce.
-    let pause = Arc::new(Barrier::new(2));
-    let held = Arc::clone(&pause);
-    rig.thread.send(Command::Stats(Box::new(move |_| {
-        held.wait();
-        held.wait();
-    })));
-    pause.wait();
-    for segment in 0..8 {
-        let mut packet = Vec::new();
-        let builder =
-            PacketBuilder::ipv4(PEER_IP, HOST_IP, 64).tcp(2, 1, segment * 1000, 512).ack(1);
-        builder.write(&mut packet, &[7; 1000]).unwrap();
-        rig.peer_sends(ethernet::IPV4, &packet);
-    }
-    pause.wait();
+    rig.holding(|| {
+        for segment in 0..8 {
+            let mut packet = Vec::new();
+            let builder =
+                PacketBuilder::ipv4(PEER_IP, HOST_IP, 64).tcp(2, 1, segment * 1000, 512).ack(1);
+            builder.write(&mut packet, &[7; 1000]).unwrap();
+            rig.peer_sends(ethernet::IPV4, &packet);
+        }
+    });
     let mut received = 0;
     while received < 8000 {
         received += rig.frame_for_host().1.len() - 40;
@@ -85,14 +80,16 @@ fn forwarding_does_not_allocate() {
     let mut rig = Rig::new();
     let peer = rig.connect();
     exchange(&mut rig, peer);
+    // These are the last work that a new link has, apart from forwarding.
+    rig.await_queries(STARTUP_QUERIES);
     let mut allocations_during = |work: &mut dyn FnMut(&mut Rig)| {
         let before = allocations(&rig);
         work(&mut rig);
         allocations(&rig) - before
     };
-    let one_question = (0..5).map(|_| allocations_during(&mut |_| {})).min().unwrap();
-    let rounds = (0..ROUNDS).map(|_| allocations_during(&mut |rig| exchange(rig, peer)));
-    // A new link queries its guests three times, a second apart, whatever is being forwarded.
-    assert!(rounds.filter(|&count| count != 2 * one_question).count() <= 3);
+    let one_question = allocations_during(&mut |_| {});
+    let all_rounds = allocations_during(&mut |rig| (0..ROUNDS).for_each(|_| exchange(rig, peer)));
+    // Each round holds the thread with one question.
+    assert_eq!(all_rounds, (1 + ROUNDS) * one_question);
     assert!(rig.stats().counters[Counter::RxSuperPackets] >= ROUNDS);
 }

@@ -3,6 +3,7 @@
 
 mod allocation;
 mod guests;
+mod queue_pair;
 mod rig;
 mod translation;
 mod waiting;

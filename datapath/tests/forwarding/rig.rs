@@ -1,6 +1,7 @@
+use std::cell::Cell;
 use std::os::unix::net::UnixDatagram;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use etherparse::PacketBuilder;
@@ -32,6 +33,8 @@ pub struct Rig {
     peer_queue: QueuePair,
     unread: Vec<Vec<u8>>,
     host: UnixDatagram,
+    /// How many MLD queries the host has been given.
+    queries: Cell<usize>,
     reports: Receiver<Report>,
 }
 
@@ -78,6 +81,7 @@ impl Rig {
             peer_queue,
             unread: Vec::new(),
             host,
+            queries: Cell::new(0),
             reports,
         };
         rig.report(|report| matches!(report, Report::LinkSet(_, Ok(()))).then_some(()));
@@ -111,15 +115,24 @@ impl Rig {
 
     /// The next frame that is not one of the node's multicast queries.
     pub fn frame_for_host(&self) -> (ethernet::Header, Vec<u8>) {
-        let mut buffer = vec![0; 70_000];
-        loop {
-            let len = self.host.recv(&mut buffer).expect("no frame came");
-            let frame = &buffer[VnetHeader::LEN..len];
-            let header = ethernet::Header::parse(frame).unwrap();
-            if header.ether_type == ethernet::ARP || !header.destination.is_multicast() {
-                return (header, frame[ethernet::Header::LEN..].to_vec());
-            }
+        std::iter::repeat_with(|| self.frame_or_query()).flatten().next().unwrap()
+    }
+
+    pub fn await_queries(&self, count: usize) {
+        while self.queries.get() < count {
+            assert_eq!(self.frame_or_query(), None);
         }
+    }
+
+    fn frame_or_query(&self) -> Option<(ethernet::Header, Vec<u8>)> {
+        let mut buffer = vec![0; 70_000];
+        let len = self.host.recv(&mut buffer).expect("no frame came");
+        let frame = &buffer[VnetHeader::LEN..len];
+        let header = ethernet::Header::parse(frame).unwrap();
+        let is_query = header.ether_type != ethernet::ARP && header.destination.is_multicast();
+        self.queries
+            .set(self.queries.get() + usize::from(is_query && header.ether_type == ethernet::IPV6));
+        (!is_query).then(|| (header, frame[ethernet::Header::LEN..].to_vec()))
     }
 
     pub fn peer_sends(&self, ether_type: u16, packet: &[u8]) {
@@ -188,6 +201,19 @@ impl Rig {
         assert!(self.datagram_for_peer().ends_with(b"first"));
         mac
     }
+
+    /// Keeps the packet thread inside a callback while `meanwhile` runs.
+    pub fn holding(&self, meanwhile: impl FnOnce()) {
+        let pause = Arc::new(Barrier::new(2));
+        let held = Arc::clone(&pause);
+        self.thread.send(Command::Stats(Box::new(move |_| {
+            held.wait();
+            held.wait();
+        })));
+        pause.wait();
+        meanwhile();
+        pause.wait();
+    }
 }
 
 fn open(adapter: &Adapter) -> QueuePair {
@@ -222,7 +248,7 @@ pub fn udp_from_peer(to: [u8; 4], payload: &[u8]) -> Vec<u8> {
 /// A TCP super-packet of `segments` times `size` bytes, as the kernel hands it over.
 pub fn super_packet(peer: Mac, segments: usize, size: u16) -> (VnetHeader, Vec<u8>) {
     let payload: Vec<_> =
-        (0..segments * usize::from(size)).map(|byte| (byte % 251) as u8).collect();
+        (0..segments * usize::from(size)).map(|byte| u8::try_from(byte % 251).unwrap()).collect();
     let mut frame = Vec::new();
     let builder = PacketBuilder::ethernet2(HOST_MAC.0, peer.0)
         .ipv4(HOST_IP, PEER_IP, 64)

@@ -65,7 +65,8 @@ fn what_exceeds_the_mtu_is_answered_and_never_sent() {
         else {
             panic!("not ICMP");
         };
-        let too_big = DestUnreachableHeader::FragmentationNeeded { next_hop_mtu: MTU as u16 };
+        let too_big =
+            DestUnreachableHeader::FragmentationNeeded { next_hop_mtu: MTU.try_into().unwrap() };
         assert_eq!(icmp.icmp_type(), Icmpv4Type::DestinationUnreachable(too_big));
     }
     rig.await_drops(DropReason::TxOverMtu, 2);

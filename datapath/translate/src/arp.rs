@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use crate::{Hardware, Malformed, ethernet, field, require, word};
+use crate::{Hardware, Malformed, ethernet, field, require, to_u8, word};
 
 const OPERATION: usize = 6;
 const SENDER: usize = 8;
@@ -34,14 +34,14 @@ pub struct Arp<H> {
 
 impl<H: Hardware> Arp<H> {
     /// The hardware and protocol types, and their lengths.
-    const FORMAT: [u8; OPERATION] = {
+    fn format() -> [u8; OPERATION] {
         let [high, low] = ethernet::IPV4.to_be_bytes();
-        [0, H::TYPE, high, low, H::LEN as u8, IP_LEN as u8]
-    };
+        [0, H::TYPE, high, low, to_u8(H::LEN), to_u8(IP_LEN)]
+    }
 
     /// Reads a request or a reply. One for another kind of link is invalid.
     pub fn parse(packet: &[u8]) -> Result<Self, Malformed> {
-        require(field(packet, 0)? == Self::FORMAT, Malformed::Invalid)?;
+        require(field(packet, 0)? == Self::format(), Malformed::Invalid)?;
         let operation = match word(packet, OPERATION)? {
             1 => Operation::Request,
             2 => Operation::Reply,
@@ -58,7 +58,7 @@ impl<H: Hardware> Arp<H> {
 
     /// Appends the packet.
     pub fn write(&self, out: &mut Vec<u8>) {
-        out.extend(Self::FORMAT);
+        out.extend(Self::format());
         out.extend([0, self.operation as u8]);
         self.sender.write(out);
         out.extend(self.sender_ip.octets());

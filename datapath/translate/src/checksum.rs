@@ -7,8 +7,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use etherparse::checksum::Sum16BitWords;
 
-use crate::ip::protocol;
-use crate::{Malformed, require};
+use crate::numbers::protocol;
+use crate::{Malformed, require, to_u16};
 
 /// The checksum of bytes that have no pseudo-header: an IPv4 header, ICMP or IGMP.
 pub fn plain(bytes: &[u8]) -> [u8; 2] {
@@ -16,12 +16,12 @@ pub fn plain(bytes: &[u8]) -> [u8; 2] {
 }
 
 pub fn udp(source: Ipv4Addr, destination: Ipv4Addr, datagram: &[u8]) -> [u8; 2] {
-    let len = (datagram.len() as u16).to_be_bytes();
+    let len = to_u16(datagram.len()).to_be_bytes();
     of(&[&source.octets(), &destination.octets(), &[0, protocol::UDP], &len, datagram])
 }
 
 pub fn icmpv6(source: Ipv6Addr, destination: Ipv6Addr, message: &[u8]) -> [u8; 2] {
-    let len = (message.len() as u32).to_be_bytes();
+    let len = u32::from(to_u16(message.len())).to_be_bytes();
     of(&[&source.octets(), &destination.octets(), &len, &[0, protocol::ICMPV6], message])
 }
 

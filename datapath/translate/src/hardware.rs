@@ -6,11 +6,28 @@ use wire::{Gid, LinkAddr, Mac, Qpn};
 
 use crate::{Malformed, field};
 
-/// A link-layer address: [`Mac`] or [`LinkAddr`].
+/// A link-layer address: [`Mac`], [`LinkAddr`] or [`FlaggedLinkAddr`].
 pub trait Hardware: Copy + Debug + Default + Eq + Codec {}
 
 impl Hardware for Mac {}
 impl Hardware for LinkAddr {}
+impl Hardware for FlaggedLinkAddr {}
+
+/// All 20 bytes of an IPoIB address. Datagram mode ignores the first (RFC 4391, 9.1.1), but a
+/// program such as `arping` expects its own address back just as it sent it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FlaggedLinkAddr {
+    /// Which connected modes the interface offers (RFC 4755, 3.1).
+    pub flags: u8,
+    /// The other 19 bytes.
+    pub address: LinkAddr,
+}
+
+impl From<LinkAddr> for FlaggedLinkAddr {
+    fn from(address: LinkAddr) -> Self {
+        Self { flags: 0, address }
+    }
+}
 
 /// What a receive completion says about a datagram's sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,14 +89,35 @@ impl Codec for LinkAddr {
         out.extend(self.to_bytes());
     }
 
+    fn read_option(body: &[u8], origin: Option<Origin>) -> Result<Self, Malformed> {
+        FlaggedLinkAddr::read_option(body, origin).map(|flagged| flagged.address)
+    }
+}
+
+impl Codec for FlaggedLinkAddr {
+    const TYPE: u8 = LinkAddr::TYPE;
+    const LEN: usize = LinkAddr::LEN;
+    const OPTION_PADDING: usize = LinkAddr::OPTION_PADDING;
+
+    fn read(bytes: &[u8], offset: usize) -> Result<Self, Malformed> {
+        let [flags] = field(bytes, offset)?;
+        Ok(Self { flags, address: LinkAddr::read(bytes, offset)? })
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        let mut bytes = self.address.to_bytes();
+        bytes[0] = self.flags;
+        out.extend(bytes);
+    }
+
     /// RFC 4391, 9.3 puts the padding before the address, and dnsmasq puts it after. Both ends
     /// can be zero at once: a low QPN starts with zeros, and a GUID may end in them.
     fn read_option(body: &[u8], origin: Option<Origin>) -> Result<Self, Malformed> {
         let standard = Self::read(body, Self::OPTION_PADDING)?;
         let shifted = Self::read(body, 0)?;
-        let is_sender = |address| origin.is_some_and(|origin| origin.is(address));
+        let is_sender = |read: Self| origin.is_some_and(|origin| origin.is(read.address));
         // Subnet prefixes are link-local or site-local, unless an administrator chose another.
-        let has_usual_prefix = |address: Self| matches!(address.gid.0, [0xfe, 0x80 | 0xc0, ..]);
+        let has_usual_prefix = |read: Self| matches!(read.address.gid.0, [0xfe, 0x80 | 0xc0, ..]);
 
         if !body.ends_with(&[0, 0]) || is_sender(standard) {
             return Ok(standard);

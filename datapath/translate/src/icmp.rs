@@ -4,7 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use etherparse::{Ipv6ExtensionSlice, Ipv6ExtensionsSlice};
 
-use crate::ip::{Envelope, V4, V6, protocol};
+use crate::ip::{Envelope, V4, V6};
+use crate::numbers::protocol;
 
 const HOP_LIMIT: u8 = 64;
 const ICMP_HEADER_LEN: usize = 8;

@@ -2,15 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use crate::{Malformed, checksum, dhcp, ethernet, field, require, word};
-
-pub(crate) mod protocol {
-    pub const HOP_BY_HOP: u8 = 0;
-    pub const ICMP: u8 = 1;
-    pub const IGMP: u8 = 2;
-    pub const UDP: u8 = 17;
-    pub const ICMPV6: u8 = 58;
-}
+use crate::numbers::port::{DHCP_CLIENT, DHCP_SERVER};
+use crate::numbers::protocol;
+use crate::{Malformed, checksum, ethernet, field, require, to_u8, to_u16, word};
 
 /// Which translation a packet needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,13 +99,12 @@ impl<'a> V4<'a> {
 
     #[inline]
     fn kind(&self) -> Kind {
-        use dhcp::{CLIENT_PORT, SERVER_PORT};
         let is_whole = self.fragment & (Self::MORE_FRAGMENTS | Self::OFFSET_MASK) == 0;
         match (self.protocol, self.payload) {
             (protocol::IGMP, _) if is_whole => Kind::Membership,
             (
                 protocol::UDP,
-                [0, CLIENT_PORT, 0, SERVER_PORT, ..] | [0, SERVER_PORT, 0, CLIENT_PORT, ..],
+                [0, DHCP_CLIENT, 0, DHCP_SERVER, ..] | [0, DHCP_SERVER, 0, DHCP_CLIENT, ..],
             ) if is_whole => Kind::Dhcp,
             _ => Kind::Data,
         }
@@ -119,7 +112,7 @@ impl<'a> V4<'a> {
 
     /// Sets the total length and the header's checksum of a packet that was built here.
     pub fn finish(packet: &mut [u8]) {
-        let len = packet.len() as u16;
+        let len = to_u16(packet.len());
         packet[2..4].copy_from_slice(&len.to_be_bytes());
         packet[10..12].fill(0);
         let sum = checksum::plain(&packet[..usize::from(packet[0] & 0x0f) * 4]);
@@ -193,7 +186,7 @@ impl Envelope<Ipv4Addr> {
     pub fn write(&self, protocol: u8, parts: &[&[u8]], out: &mut Vec<u8>) {
         let start = out.len();
         let header_len = V4::HEADER_LEN + self.options.len();
-        out.extend([0x40 | (header_len / 4) as u8, Self::INTERNETWORK_CONTROL, 0, 0, 0, 0]);
+        out.extend([0x40 | to_u8(header_len / 4), Self::INTERNETWORK_CONTROL, 0, 0, 0, 0]);
         out.extend(V4::DONT_FRAGMENT.to_be_bytes());
         out.extend([self.hop_limit, protocol, 0, 0]);
         out.extend(self.source.octets());
@@ -222,7 +215,7 @@ impl Envelope<Ipv6Addr> {
 
     /// Sets the payload length and the ICMPv6 checksum of a packet that has this envelope.
     pub fn finish(&self, packet: &mut [u8]) {
-        let payload_len = (packet.len() - V6::HEADER_LEN) as u16;
+        let payload_len = to_u16(packet.len() - V6::HEADER_LEN);
         packet[4..6].copy_from_slice(&payload_len.to_be_bytes());
         let message = &mut packet[V6::HEADER_LEN + self.options.len()..];
         message[2..4].fill(0);
@@ -230,5 +223,3 @@ impl Envelope<Ipv6Addr> {
         message[2..4].copy_from_slice(&sum);
     }
 }
-
-pub(crate) use wire::ipoib::ALL_NODES;

@@ -19,8 +19,9 @@ pub mod icmp;
 pub mod ip;
 pub mod membership;
 pub mod ndp;
+mod numbers;
 
-pub use hardware::{Hardware, Origin};
+pub use hardware::{FlaggedLinkAddr, Hardware, Origin};
 
 /// Why a packet cannot be translated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -46,6 +47,16 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> Result<[u8; N], Malform
 #[inline]
 fn word(bytes: &[u8], offset: usize) -> Result<u16, Malformed> {
     field(bytes, offset).map(u16::from_be_bytes)
+}
+
+/// A number for an 8-bit field. Callers have bounded it; one beyond the field saturates.
+fn to_u8(number: impl TryInto<u8>) -> u8 {
+    number.try_into().unwrap_or(u8::MAX)
+}
+
+/// A number for a 16-bit field, in the manner of [`to_u8`].
+fn to_u16(number: impl TryInto<u16>) -> u16 {
+    number.try_into().unwrap_or(u16::MAX)
 }
 
 /// Fails with `error` unless `condition` holds.

@@ -3,8 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use crate::ip::{ALL_NODES, Envelope, Kind, V4, V6, protocol};
-use crate::{Malformed, checksum, field, require, word};
+use wire::ipoib::ALL_NODES;
+
+use crate::ip::{Envelope, Kind, V4, V6};
+use crate::numbers::protocol;
+use crate::{Malformed, checksum, field, require, to_u8, to_u16, word};
 
 const IGMP_QUERY: u8 = 0x11;
 const IGMP_V1_REPORT: u8 = 0x12;
@@ -163,7 +166,7 @@ pub struct Timing {
 impl Timing {
     /// A query's last fields: no flag, the robustness, the interval and no sources.
     fn tail(self) -> [u8; 4] {
-        [ROBUSTNESS, time_code(self.interval.as_secs().into(), 4) as u8, 0, 0]
+        [ROBUSTNESS, to_u8(time_code(self.interval.as_secs().into(), 4)), 0, 0]
     }
 }
 
@@ -175,7 +178,7 @@ pub fn igmp_query(group: Option<Ipv4Addr>, timing: Timing, out: &mut Vec<u8>) ->
     let source = Ipv4Addr::UNSPECIFIED;
     // Listeners may take a code of 0 for IGMPv1.
     let tenths = time_code(timing.max_response.as_millis() / 100, 4).max(1);
-    let head = [IGMP_QUERY, tenths as u8, 0, 0];
+    let head = [IGMP_QUERY, to_u8(tenths), 0, 0];
     let group = group.unwrap_or(Ipv4Addr::UNSPECIFIED).octets();
     let envelope = Envelope { source, destination, hop_limit: 1, options: &ROUTER_ALERT_V4 };
     envelope.write(protocol::IGMP, &[&head, &group, &timing.tail()], out);
@@ -205,10 +208,10 @@ pub fn mld_query(
 fn time_code(value: u128, mantissa_bits: u32) -> u16 {
     let first_float = 1 << (mantissa_bits + 3);
     if value < first_float {
-        return value as u16;
+        return to_u16(value);
     }
     let value = value.min((first_float << 8) - 1);
     let exponent = value.ilog2() - mantissa_bits - 3;
     let mantissa = value >> (exponent + 3) & ((1 << mantissa_bits) - 1);
-    (first_float | u128::from(exponent) << mantissa_bits | mantissa) as u16
+    to_u16(first_float | u128::from(exponent) << mantissa_bits | mantissa)
 }

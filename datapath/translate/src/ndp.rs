@@ -3,9 +3,11 @@
 use std::net::Ipv6Addr;
 
 use wire::Mac;
+use wire::ipoib::ALL_NODES;
 
-use crate::ip::{ALL_NODES, Envelope, V6, protocol};
-use crate::{Hardware, Malformed, Origin, checksum, field, require};
+use crate::ip::{Envelope, V6};
+use crate::numbers::protocol;
+use crate::{Hardware, Malformed, Origin, checksum, field, require, to_u8};
 
 /// No router has forwarded a packet that still has this hop limit.
 const HOP_LIMIT: u8 = 255;
@@ -161,11 +163,21 @@ impl<'a, H: Hardware> Message<'a, H> {
 /// From the unspecified address it is a DAD probe, which carries no MAC.
 pub fn solicitation(source: Ipv6Addr, target: Ipv6Addr, mac: Mac, out: &mut Vec<u8>) -> Ipv6Addr {
     let group = wire::ipoib::solicited_node(target);
-    let option = mac_option(OPTION_SOURCE, mac);
-    let option: &[u8] = if source.is_unspecified() { &[] } else { &option };
-    let fixed = [Kind::NeighbourSolicitation as u8, 0, 0, 0, 0, 0, 0, 0];
-    envelope(source, group).write(&[&fixed, &target.octets(), option], out);
+    write_solicitation(envelope(source, group), target, mac, out);
     group
+}
+
+/// Appends an Ethernet-form solicitation that is addressed to `target` itself, as for checking on
+/// a known neighbour (RFC 4861, 7.3.3).
+pub fn unicast_solicitation(source: Ipv6Addr, target: Ipv6Addr, mac: Mac, out: &mut Vec<u8>) {
+    write_solicitation(envelope(source, target), target, mac, out);
+}
+
+fn write_solicitation(envelope: Envelope<Ipv6Addr>, target: Ipv6Addr, mac: Mac, out: &mut Vec<u8>) {
+    let option = mac_option(OPTION_SOURCE, mac);
+    let option: &[u8] = if envelope.source.is_unspecified() { &[] } else { &option };
+    let fixed = [Kind::NeighbourSolicitation as u8, 0, 0, 0, 0, 0, 0, 0];
+    envelope.write(&[&fixed, &target.octets(), option], out);
 }
 
 /// Appends an Ethernet-form unsolicited advertisement that overrides what neighbours know of
@@ -191,7 +203,7 @@ fn address_option_len<H: Hardware>() -> usize {
 }
 
 fn write_address_option<H: Hardware>(code: u8, address: H, out: &mut Vec<u8>) {
-    out.extend([code, (address_option_len::<H>() / OPTION_UNIT) as u8]);
+    out.extend([code, to_u8(address_option_len::<H>() / OPTION_UNIT)]);
     out.resize(out.len() + H::OPTION_PADDING, 0);
     address.write(out);
 }

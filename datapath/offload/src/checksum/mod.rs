@@ -100,7 +100,8 @@ fn portable(bytes: &[u8]) -> Sum {
         right += widen(second);
     }
     let total = left + right;
-    Sum(total as u64) + Sum((total >> 64) as u64)
+    let [one, other]: [u64; 2] = zerocopy::transmute!(total);
+    Sum(one) + Sum(other)
 }
 
 /// Sums fewer than 8 bytes.

@@ -6,14 +6,12 @@ mod rules;
 use std::ops::Range;
 
 use crate::VnetHeader;
-use crate::headers::{Layout, Transport, put16, tcp};
+use crate::headers::{Transport, low16, put16, tcp};
 use crate::segment::gso_type;
 use crate::vnet::ETHERNET_LEN;
 pub use acks::supersedes;
-use rules::{Candidate, Flow};
-
-/// The most packets in one run: the kernel's limit for UDP.
-pub const MAX_RUN: usize = 64;
+pub use rules::MAX_RUN;
+use rules::{Candidate, Flow, Merged};
 
 /// The most runs that grow at once. It bounds the search that each packet makes.
 const MAX_OPEN: usize = 16;
@@ -45,16 +43,6 @@ struct RunState {
     first: usize,
     first_link: usize,
     merged: Option<Merged>,
-}
-
-/// What a run of several packets adds up to.
-#[derive(Clone, Copy, Debug)]
-struct Merged {
-    layout: Layout,
-    packets: usize,
-    len: usize,
-    segment_size: usize,
-    last_flags: u8,
 }
 
 /// A packet that follows another in its run.
@@ -189,10 +177,10 @@ impl<'a> Run<'a> {
         VnetHeader {
             flags: VnetHeader::NEEDS_CSUM,
             gso_type: gso_type(&layout),
-            hdr_len: (ETHERNET_LEN + layout.payload_start) as u16,
-            gso_size: segment_size as u16,
-            csum_start: (ETHERNET_LEN + layout.transport_start) as u16,
-            csum_offset: layout.transport.checksum_offset() as u16,
+            hdr_len: low16(ETHERNET_LEN + layout.payload_start),
+            gso_size: low16(segment_size),
+            csum_start: low16(ETHERNET_LEN + layout.transport_start),
+            csum_offset: low16(layout.transport.checksum_offset()),
         }
     }
 }

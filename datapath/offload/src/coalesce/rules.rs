@@ -2,9 +2,13 @@
 
 use std::ops::Range;
 
-use super::{MAX_RUN, Merged};
 use crate::checksum::Sum;
-use crate::headers::{Layout, Transport, Version, get16, get32, ipv4, ipv6, tcp, udp};
+use crate::headers::{
+    Layout, Transport, Version, get16, get32, ipv4, ipv6, low16, low32, tcp, udp,
+};
+
+/// The most packets in one run: the kernel's limit for UDP.
+pub const MAX_RUN: usize = 64;
 
 /// An IPv6 header and a TCP header full of options.
 const MAX_HEADERS: usize = ipv6::LEN + 60;
@@ -86,6 +90,16 @@ impl<'a> Candidate<'a> {
     }
 }
 
+/// What a run of several packets adds up to.
+#[derive(Clone, Copy, Debug)]
+pub struct Merged {
+    pub layout: Layout,
+    pub packets: usize,
+    pub len: usize,
+    pub segment_size: usize,
+    pub last_flags: u8,
+}
+
 /// A run that can still grow: a copy of its first headers, and its totals.
 #[derive(Debug)]
 pub struct Flow {
@@ -148,7 +162,7 @@ impl Flow {
             Version::V4 => {
                 // The ID of a packet that cannot be fragmented means nothing (RFC 6864).
                 let any_id = get16(&self.headers, ipv4::FRAGMENT) & ipv4::DONT_FRAGMENT != 0;
-                let id = get16(&self.headers, ipv4::ID).wrapping_add(self.totals.packets as u16);
+                let id = get16(&self.headers, ipv4::ID).wrapping_add(low16(self.totals.packets));
                 self.same(next, 0..ipv4::TOTAL_LENGTH)
                     && self.same(next, ipv4::FRAGMENT..ipv4::CHECKSUM)
                     && (any_id || get16(next.packet, ipv4::ID) == id)
@@ -165,7 +179,7 @@ impl Flow {
         let Merged { layout, len, .. } = self.totals;
         let header = layout.transport_start..layout.payload_start;
         let (ours, theirs) = (&self.headers[header.clone()], &next.packet[header]);
-        let sequence = get32(ours, tcp::SEQUENCE).wrapping_add((len - layout.payload_start) as u32);
+        let sequence = get32(ours, tcp::SEQUENCE).wrapping_add(low32(len - layout.payload_start));
         get32(theirs, tcp::SEQUENCE) == sequence
             && ours[tcp::ACKNOWLEDGMENT..tcp::FLAGS] == theirs[tcp::ACKNOWLEDGMENT..tcp::FLAGS]
             && ours[tcp::FLAGS] == theirs[tcp::FLAGS] & !tcp::LAST_ONLY

@@ -195,7 +195,7 @@ proptest! {
     ) {
         let flow = |number: usize| {
             let burst = Packet::new(number & 1 == 0, number & 2 == 0, 4000);
-            Packet { source: number as u8, dont_fragment: false, ..burst }.segments(10).into_iter()
+            Packet { source: u8::try_from(number).unwrap(), dont_fragment: false, ..burst }.segments(10).into_iter()
         };
         let mut senders: Vec<_> = (0..flows).map(flow).collect();
         let (mut owners, mut packets) = (Vec::new(), Vec::new());

@@ -21,13 +21,13 @@ prop_compose! {
     fn burst()(
         (ipv6, udp, dont_fragment, psh, fin) in any::<(bool, bool, bool, bool, bool)>(),
         size in prop_oneof![1..100_usize, 100..=4052_usize],
-        segments in 1.0..64.0_f64,
+        hundredths in 100..6400_usize,
         id in prop_oneof![any::<u16>(), 65_500..=u16::MAX],
         sequence in prop_oneof![any::<u32>(), u32::MAX - 5000..=u32::MAX],
         traffic_class: u8,
         option_words in 0..=10_usize,
     ) -> (Packet, usize) {
-        let len = ((size as f64 * segments) as usize).min(65_400);
+        let len = (size * hundredths / 100).min(65_400);
         let mut packet = Packet { id, dont_fragment, traffic_class, ..Packet::new(ipv6, udp, len) };
         (packet.tcp.sequence_number, packet.tcp.psh, packet.tcp.fin) = (sequence, psh, fin);
         packet.tcp.set_options_raw(&vec![1; option_words * 4]).unwrap();

@@ -43,7 +43,7 @@ impl Packet {
             ip_options: 0,
             udp,
             tcp,
-            payload: (0..payload_len).map(|at| (at % 251) as u8).collect(),
+            payload: (0..251).cycle().take(payload_len).collect(),
         }
     }
 
@@ -92,12 +92,12 @@ impl Packet {
         let (start, field) = (self.transport_start(), self.checksum_field());
         let mut pseudo_header = bytes[if self.ipv6 { 8..40 } else { 12..20 }].to_vec();
         pseudo_header.extend([0, self.protocol().0]);
-        pseudo_header.extend(((bytes.len() - start) as u16).to_be_bytes());
+        pseudo_header.extend(word(bytes.len() - start).to_be_bytes());
         bytes[field..field + 2].copy_from_slice(&plain_sum(&pseudo_header).to_be_bytes());
         let header = VnetHeader {
             flags: 1,
-            csum_start: (ETHERNET_LEN + start) as u16,
-            csum_offset: (field - start) as u16,
+            csum_start: word(ETHERNET_LEN + start),
+            csum_offset: word(field - start),
             ..VnetHeader::default()
         };
         (header, bytes)
@@ -111,8 +111,8 @@ impl Packet {
             (false, false) => 1 | u8::from(self.tcp.cwr) << 7,
             (false, true) => 4 | u8::from(self.tcp.cwr) << 7,
         };
-        header.gso_size = size as u16;
-        header.hdr_len = (ETHERNET_LEN + self.header_len()) as u16;
+        header.gso_size = word(size);
+        header.hdr_len = word(ETHERNET_LEN + self.header_len());
         (header, bytes)
     }
 
@@ -122,9 +122,9 @@ impl Packet {
         let empty = Self { payload: Vec::new(), ..self.clone() };
         let segment = |(index, payload): (usize, &[u8])| {
             let mut segment = Self { payload: payload.to_vec(), ..empty.clone() };
-            segment.id = self.id.wrapping_add(index as u16);
+            segment.id = self.id.wrapping_add(word(index));
             let tcp = &mut segment.tcp;
-            tcp.sequence_number = tcp.sequence_number.wrapping_add((index * size) as u32);
+            tcp.sequence_number = tcp.sequence_number.wrapping_add(word(index * size).into());
             tcp.cwr &= index == 0;
             tcp.psh &= index == count - 1;
             tcp.fin &= index == count - 1;
@@ -146,7 +146,7 @@ impl Packet {
         let mut header = Ipv4Header {
             dscp: IpDscp::try_new(self.traffic_class >> 2).unwrap(),
             ecn: IpEcn::try_new(self.traffic_class & 3).unwrap(),
-            total_len: (self.header_len() + self.payload.len()) as u16,
+            total_len: word(self.header_len() + self.payload.len()),
             identification: self.id,
             dont_fragment: self.dont_fragment,
             time_to_live: self.hop_limit,
@@ -165,7 +165,7 @@ impl Packet {
         Ipv6Header {
             traffic_class: self.traffic_class,
             flow_label: Ipv6FlowLabel::try_new(self.flow_label).unwrap(),
-            payload_length: (self.header_len() + self.payload.len()).saturating_sub(40) as u16,
+            payload_length: word((self.header_len() + self.payload.len()).saturating_sub(40)),
             next_header: match self.ip_options {
                 0 => self.protocol(),
                 _ => IpNumber::IPV6_DESTINATION_OPTIONS,
@@ -184,4 +184,8 @@ pub fn plain_sum(bytes: &[u8]) -> u16 {
         let (sum, carry) = sum.overflowing_add(word);
         sum + u16::from(carry)
     })
+}
+
+fn word(value: usize) -> u16 {
+    value.try_into().unwrap()
 }

@@ -3,12 +3,13 @@
 use std::net::Ipv4Addr;
 use std::ops::Range;
 
-use wire::Mac;
+use wire::{LinkAddr, Mac};
 
-use super::{CLIENT_PORT, ClientId, SERVER_PORT};
+use super::client_id::ClientId;
 use crate::hardware::Codec;
 use crate::ip::{Kind, V4};
-use crate::{Malformed, checksum, field, require, word};
+use crate::numbers::port::{DHCP_CLIENT, DHCP_SERVER};
+use crate::{Malformed, checksum, field, require, to_u8, to_u16, word};
 
 const UDP_HEADER_LEN: usize = 8;
 
@@ -17,6 +18,7 @@ const HLEN: usize = 2;
 const XID: usize = 4;
 const FLAGS: usize = 10;
 const CIADDR: usize = 12;
+const GIADDR: usize = 24;
 const CHADDR: usize = 28;
 const SNAME: Range<usize> = 44..108;
 const FILE: Range<usize> = 108..236;
@@ -58,12 +60,16 @@ impl Chaddr {
     pub fn of_mac(mac: Mac) -> Self {
         let mut bytes = [0; 16];
         bytes[..Mac::LEN].copy_from_slice(&mac.0);
-        Self { htype: Mac::TYPE, hlen: Mac::LEN as u8, bytes }
+        Self { htype: Mac::TYPE, hlen: to_u8(Mac::LEN), bytes }
     }
 
     pub fn mac(&self) -> Option<Mac> {
         let is_ethernet = self.htype == Mac::TYPE && usize::from(self.hlen) == Mac::LEN;
         Mac::read(&self.bytes, 0).ok().filter(|_| is_ethernet)
+    }
+
+    pub fn is_infiniband(&self) -> bool {
+        self.htype == LinkAddr::TYPE
     }
 
     pub fn is_blank(&self) -> bool {
@@ -93,6 +99,8 @@ pub struct Message<'a> {
     pub op: Op,
     /// Whether `ciaddr` is set, so that the client can answer ARP.
     pub has_address: bool,
+    /// Whether `giaddr` is set, so that the client is on another link.
+    pub is_relayed: bool,
     pub destination: Ipv4Addr,
     pub fields: Fields,
     pub client_id: Option<ClientId>,
@@ -116,8 +124,8 @@ impl<'a> Message<'a> {
         }
         require(bootp.len() <= MAX_LEN, Malformed::Invalid)?;
         let op = match (datagram[1], bootp[0]) {
-            (CLIENT_PORT, 1) => Op::Request,
-            (SERVER_PORT, 2) => Op::Reply,
+            (DHCP_CLIENT, 1) => Op::Request,
+            (DHCP_SERVER, 2) => Op::Reply,
             _ => return Err(Malformed::Invalid),
         };
         let chaddr =
@@ -127,6 +135,7 @@ impl<'a> Message<'a> {
         Ok(Some(Self {
             op,
             has_address: field(bootp, CIADDR)? != [0; 4],
+            is_relayed: field(bootp, GIADDR)? != [0; 4],
             destination: ip.destination,
             fields: Fields { xid, chaddr, broadcast: bootp[FLAGS] & FLAG_BROADCAST != 0 },
             client_id: read_client_id(bootp, &options)?,
@@ -149,7 +158,7 @@ impl<'a> Message<'a> {
 
         let (header, datagram) = out[start..].split_at_mut(self.ip.header.len());
         header[V4::DESTINATION..][..4].copy_from_slice(&self.destination.octets());
-        let len = datagram.len() as u16;
+        let len = to_u16(datagram.len());
         datagram[4..6].copy_from_slice(&len.to_be_bytes());
         datagram[6..8].fill(0);
         let sum = checksum::udp(self.ip.source, self.destination, datagram);
@@ -182,7 +191,7 @@ impl<'a> Message<'a> {
         for option in options.chain([&[OPTION_END][..]]) {
             let is_place = matches!(option[0], OPTION_CLIENT_ID | OPTION_RELAY_AGENT | OPTION_END);
             if let Some(id) = client_id.take_if(|_| is_place) {
-                out.extend([OPTION_CLIENT_ID, id.len() as u8]);
+                out.extend([OPTION_CLIENT_ID, to_u8(id.len())]);
                 out.extend(id);
             }
             if option[0] != OPTION_CLIENT_ID {
@@ -190,6 +199,19 @@ impl<'a> Message<'a> {
             }
         }
     }
+}
+
+/// The `ciaddr` of a request, if it has one, and its `chaddr`, if that is a MAC.
+pub fn client_of_request(packet: &[u8]) -> Option<(Ipv4Addr, Option<Mac>)> {
+    let message = Message::parse(packet).ok()??;
+    let address = field(message.bootp, CIADDR).ok()?.into();
+    let is_wanted = matches!(message.op, Op::Request) && message.has_address;
+    is_wanted.then(|| (address, message.fields.chaddr.mac()))
+}
+
+/// Whether a packet of [`Kind::Dhcp`] is from a client.
+pub fn is_request(packet: &[u8]) -> bool {
+    V4::parse(packet).is_ok_and(|ip| ip.payload.starts_with(&[0, DHCP_CLIENT]))
 }
 
 fn find_options(bootp: &[u8]) -> Result<Vec<Range<usize>>, Malformed> {

@@ -5,7 +5,11 @@
 //!
 //! Requests are rewritten and remembered, and their replies are turned back: those of local
 //! clients by transaction ID, those of a local server or relay by a `chaddr` invented for the
-//! remote client. The two tables are separate, so a host may be both.
+//! remote client. The two tables are separate, so a host may be both. A remote client that fills
+//! `chaddr` in, as boot firmware does with its GUID, keeps it.
+//!
+//! A router's packets must pass untouched, and only the caller knows which addresses are local.
+//! [`client_of_request`] and [`is_request`] help it to tell.
 
 mod client_id;
 mod message;
@@ -18,13 +22,11 @@ use wire::{LinkAddr, Mac};
 
 pub use client_id::ClientId;
 use message::{Chaddr, Fields, Message, Op};
+pub use message::{client_of_request, is_request};
 use recent::Recent;
 
 use crate::Malformed;
 use crate::hardware::Codec;
-
-pub(crate) const SERVER_PORT: u8 = 67;
-pub(crate) const CLIENT_PORT: u8 = 68;
 
 /// The identifier that the host's own DHCP client has on the fabric.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -83,7 +85,7 @@ pub struct Translator {
     identity: Identity,
     /// By the transaction ID on the fabric.
     local: Recent<u32, LocalRequest>,
-    /// By the invented `chaddr`.
+    /// By the invented `chaddr`, or by the like digest of the one that the client sent.
     remote: Recent<Mac, RemoteRequest>,
 }
 
@@ -110,6 +112,9 @@ impl Translator {
     ) -> Result<ToFabric, Malformed> {
         let Some(message) = Message::parse(packet)? else { return Ok(ToFabric::Unchanged) };
         Ok(match message.op {
+            Op::Request if message.is_relayed || message.fields.chaddr.is_infiniband() => {
+                ToFabric::Unchanged
+            }
             Op::Request => self.send_request(now, message, source_mac, out),
             Op::Reply => self.send_reply(now, message, out),
         })
@@ -124,6 +129,7 @@ impl Translator {
     ) -> Result<ToHost, Malformed> {
         let Some(message) = Message::parse(packet)? else { return Ok(ToHost::Unchanged) };
         Ok(match message.op {
+            Op::Request if message.is_relayed => ToHost::Unchanged,
             Op::Request => self.deliver_request(now, message, out),
             Op::Reply => self.deliver_reply(now, message, out),
         })
@@ -166,7 +172,8 @@ impl Translator {
         let mut xid = request.fields.xid;
         if request.mac != self.host_mac {
             // Clones of one guest draw the same numbers, and may sit behind different ports.
-            xid ^= request.id_on_fabric.digest() as u32;
+            let [.., a, b, c, d] = request.id_on_fabric.digest().to_be_bytes();
+            xid ^= u32::from_be_bytes([a, b, c, d]);
         }
         let is_anothers = |known: &LocalRequest| {
             (known.mac, known.fields.xid, &known.id_on_fabric)
@@ -196,20 +203,30 @@ impl Translator {
 
     fn deliver_request(&mut self, now: Instant, mut message: Message, out: &mut Vec<u8>) -> ToHost {
         let Message { fields, has_address, .. } = message;
-        let name = message.client_id.clone().or_else(|| fields.chaddr.as_client_id());
+        let name = fields.chaddr.as_client_id().or_else(|| message.client_id.clone());
         let (Some(name), None) = (name, fields.chaddr.mac()) else { return ToHost::Unchanged };
         let mac = name.invent_mac();
-        message.fields.chaddr = Chaddr::of_mac(mac);
-        // Otherwise the server would put the invented MAC in its host's ARP table.
+        self.remote.insert(now, mac, RemoteRequest { fields, has_address });
+        if fields.chaddr.is_blank() {
+            // Many servers on an Ethernet refuse a request that names no hardware address.
+            message.fields.chaddr = Chaddr::of_mac(mac);
+        } else if has_address || fields.broadcast {
+            return ToHost::Unchanged;
+        }
+        // Otherwise the server would put `chaddr` in its host's ARP table (RFC 2131, 4.1).
         message.fields.broadcast |= !has_address;
         message.write(out);
-        self.remote.insert(now, mac, RemoteRequest { fields, has_address });
         ToHost::Rewritten
     }
 
     fn send_reply(&self, now: Instant, mut message: Message, out: &mut Vec<u8>) -> ToFabric {
-        let request = message.fields.chaddr.mac().and_then(|mac| self.remote.get(now, &mac));
+        let chaddr = message.fields.chaddr;
+        let key = chaddr.mac().or_else(|| chaddr.as_client_id().map(|name| name.invent_mac()));
+        let request = key.and_then(|mac| self.remote.get(now, &mac));
         let Some(request) = request else { return ToFabric::Unchanged };
+        if request.has_address && chaddr.mac().is_none() {
+            return ToFabric::Unchanged;
+        }
         message.fields = Fields { xid: message.fields.xid, ..request.fields };
         if !request.has_address {
             message.destination = Ipv4Addr::BROADCAST;

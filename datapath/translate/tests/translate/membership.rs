@@ -18,7 +18,7 @@ fn igmp(message: &str) -> Vec<u8> {
     let mut message = hex(message);
     let sum = checksum(&message);
     message[2..4].copy_from_slice(&sum);
-    let len = message.len() as u16;
+    let len = u16::try_from(message.len()).unwrap();
     let header = Ipv4Header::new(len, 1, IpNumber::IGMP, [10, 0, 0, 1], [224, 0, 0, 22]).unwrap();
     let mut packet = Vec::new();
     header.write(&mut packet).unwrap();

@@ -57,7 +57,7 @@ pub fn captured_of(name: &str, kind: Kind) -> Vec<Captured> {
 /// Spaces are ignored.
 pub fn hex(text: &str) -> Vec<u8> {
     let digits: Vec<_> = text.chars().filter_map(|digit| digit.to_digit(16)).collect();
-    digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect()
+    digits.chunks(2).map(|pair| u8::try_from(pair[0] << 4 | pair[1]).unwrap()).collect()
 }
 
 pub fn v6(text: &str) -> Ipv6Addr {
@@ -79,9 +79,9 @@ pub fn checksum(bytes: &[u8]) -> [u8; 2] {
 /// An IPv6 packet with hop limit 255 around an ICMPv6 message, whose checksum is filled in.
 pub fn icmpv6(source: &str, destination: &str, hop_by_hop: &[u8], message: &[u8]) -> Vec<u8> {
     let addresses = [v6(source).octets(), v6(destination).octets()].concat();
-    let len = (message.len() as u16).to_be_bytes();
+    let len = u16::try_from(message.len()).unwrap().to_be_bytes();
     let sum = checksum(&[&addresses, &len[..], &[0, 58], &message[..2], &message[4..]].concat());
-    let [high, low] = ((hop_by_hop.len() + message.len()) as u16).to_be_bytes();
+    let [high, low] = u16::try_from(hop_by_hop.len() + message.len()).unwrap().to_be_bytes();
     let head = [0x60, 0, 0, 0, high, low, if hop_by_hop.is_empty() { 58 } else { 0 }, 255];
     [&head[..], &addresses, hop_by_hop, &message[..2], &sum, &message[4..]].concat()
 }

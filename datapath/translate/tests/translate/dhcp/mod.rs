@@ -54,7 +54,7 @@ impl Dhcp {
 
     fn build(&self) -> Vec<u8> {
         let mut bootp = vec![0; 236];
-        bootp[..3].copy_from_slice(&[self.op, self.htype, self.chaddr.len() as u8]);
+        bootp[..3].copy_from_slice(&[self.op, self.htype, self.chaddr.len().try_into().unwrap()]);
         bootp[4..8].copy_from_slice(&self.xid.to_be_bytes());
         bootp[10] = u8::from(self.broadcast) << 7;
         bootp[12..16].copy_from_slice(&self.ciaddr);

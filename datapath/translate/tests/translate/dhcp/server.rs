@@ -66,13 +66,37 @@ fn a_renewal_is_answered_by_unicast_and_refused_by_broadcast() {
 }
 
 #[test]
-fn a_client_with_its_guid_in_chaddr_needs_no_identifier() {
+fn a_client_with_its_guid_in_chaddr_keeps_it_with_or_without_an_identifier() {
+    for options in [DISCOVER, "35 01 01 3d 09 20 001405a1b2c30021"] {
+        let (mut node, chaddr) = (Node::new(), GUID_2.0.to_be_bytes().to_vec());
+        let request = Dhcp { chaddr, options: hex(options), ..remote_discover() };
+        assert_eq!(node.receive(&request.build()), (Ok(ToHost::Unchanged), vec![]));
+        assert_eq!(node.answer(&request.echo()), (ToFabric::Broadcast, request.echo()));
+
+        let without_flag = Dhcp { broadcast: false, ..request.clone() };
+        assert_eq!(node.serve(&without_flag), request);
+        assert_eq!(node.answer(&request.echo()), (ToFabric::Broadcast, without_flag.echo()));
+
+        let renewal = Dhcp { ciaddr: LEASED, destination: LEASED, ..without_flag };
+        assert_eq!(node.receive(&renewal.build()), (Ok(ToHost::Unchanged), vec![]));
+        assert_eq!(node.send(&renewal.echo().build(), MAC), (Ok(ToFabric::Unchanged), vec![]));
+    }
+}
+
+#[test]
+fn a_relayed_request_and_one_in_the_fabrics_own_form_are_left_alone() {
+    let relayed = |request: Dhcp| {
+        let mut packet = request.build();
+        // This sets `giaddr`, and says that there is no UDP checksum.
+        packet[28 + 24] = 10;
+        packet[26..28].fill(0);
+        packet
+    };
     let mut node = Node::new();
-    let with_id = |options: &str| Dhcp { options: hex(options), ..remote_discover() };
-    let request = Dhcp { chaddr: GUID_2.0.to_be_bytes().to_vec(), ..with_id(DISCOVER) };
-    let served = node.serve(&request);
-    assert_eq!(node.answer(&served.echo()).1, request.echo());
-    assert_eq!(served.chaddr, node.serve(&with_id("3d 09 20 001405a1b2c30021")).chaddr);
+    assert_eq!(node.receive(&relayed(remote_discover())), (Ok(ToHost::Unchanged), vec![]));
+    for request in [relayed(Dhcp::discover(GUEST, "")), remote_discover().build()] {
+        assert_eq!(node.send(&request, MAC), (Ok(ToFabric::Unchanged), vec![]));
+    }
 }
 
 #[test]
@@ -100,7 +124,7 @@ proptest! {
         ciaddr in prop_oneof![Just([0; 4]), Just(LEASED)],
     ) {
         let mut request = Dhcp { xid, broadcast, ciaddr, ..Dhcp::discover(mac, "") };
-        request.options.extend(id.into_iter().flat_map(|id| [vec![61, id.len() as u8], id].concat()));
+        request.options.extend(id.into_iter().flat_map(|id| [vec![61, id.len().try_into().unwrap()], id].concat()));
         let mut node = Node::new();
         let sent = node.request(&request);
         prop_assert_eq!((sent.htype, sent.chaddr.len(), sent.broadcast), (32, 0, ciaddr == [0; 4]));

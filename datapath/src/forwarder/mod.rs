@@ -1,0 +1,288 @@
+//! An IPoIB node with an Ethernet host behind it: what becomes of each packet.
+//!
+//! The [`Forwarder`] sees no descriptor, clock or adapter, and makes no pass over a payload. Its
+//! calls are short, so several workers can share it. After a call, drain
+//! [`Forwarder::poll_output`]; before sleeping, read [`Forwarder::next_deadline`].
+
+mod inbound;
+mod outbound;
+mod outbox;
+mod router;
+mod service;
+mod stations;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use translate::{dhcp, ethernet};
+use wire::{AddressVector, Lid, LinkAddr, Mac, Mgid};
+
+use crate::machines::dad::DadProbes;
+use crate::machines::prober::{self, Prober};
+use crate::machines::{STEPS_PER_TURN, earliest};
+use crate::packets::{Envelope, Inbound, Outbound};
+use crate::{
+    Counter, DropReason, Host, Link, NeighbourEntry, PathOutcome, ProbeError, ProbeReply, Request,
+    Stats,
+};
+use inbound::Ingress;
+use outbound::Egress;
+pub use outbound::{Provenance, Transmission};
+use outbox::Outbox;
+pub use outbox::{AddressRequest, Output};
+use router::Router;
+use service::Service;
+use stations::Stations;
+
+/// `A` is an address handle, which the forwarder only keeps and lends.
+pub struct Forwarder<A> {
+    link: Option<Link>,
+    /// The last link, which says what a new one has changed.
+    last_link: Option<Link>,
+    router: Router<A>,
+    stations: Stations,
+    dhcp: dhcp::Translator,
+    dad_probes: DadProbes,
+    prober: Prober<ProbeReply>,
+    /// The packet that an outbound translation makes.
+    translated: Vec<u8>,
+    out: Outbox,
+}
+
+impl<A> Default for Forwarder<A> {
+    fn default() -> Self {
+        let (router, stations, dhcp, dad_probes, prober, translated, out) = Default::default();
+        Self {
+            link: None,
+            last_link: None,
+            router,
+            stations,
+            dhcp,
+            dad_probes,
+            prober,
+            translated,
+            out,
+        }
+    }
+}
+
+/// Packets.
+impl<A> Forwarder<A> {
+    #[inline]
+    pub fn link(&self) -> Option<Link> {
+        self.link
+    }
+
+    /// Routes the frame at the start of `buffer`, and translates it there if it needs that. Gives
+    /// `None` if the frame has been consumed, kept for later, or dropped and counted.
+    #[inline]
+    pub fn route_frame(
+        &mut self,
+        now: Instant,
+        from: Provenance,
+        frame: &Outbound,
+        buffer: &mut [u8],
+    ) -> Option<Transmission<'_, A>> {
+        let Self { link, router, stations, dhcp, dad_probes, translated, out, .. } = self;
+        let link = link.as_ref();
+        Egress { now, link, router, stations, dhcp, dad_probes, translated, out }
+            .route(from, frame, buffer)
+    }
+
+    /// The next frame that is to be routed ahead of what the TAP's `queue` has. The forwarder's
+    /// own frames leave by queue 0.
+    #[inline]
+    pub fn next_waiting(&mut self, queue: usize) -> Option<Vec<u8>> {
+        self.router.waiting.next_ready(queue).map(|frame| frame.bytes)
+    }
+
+    /// Whether [`Forwarder::next_waiting`] has a frame.
+    #[inline]
+    pub fn has_waiting(&self, queue: usize) -> bool {
+        self.router.waiting.has_ready(queue)
+    }
+
+    /// The header for a run of `packets` that need no translation, of which `inbound` is the
+    /// first. Gives `None` if they have been dropped and counted.
+    #[inline]
+    pub fn header_for(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        inbound: &Inbound<'_>,
+        packets: usize,
+    ) -> Option<ethernet::Header> {
+        self.ingress(now, envelope).header_for(inbound, packets)
+    }
+
+    /// Puts a packet's Ethernet form in `translated`, and gives its header. Gives `None` if the
+    /// packet has been consumed, or dropped and counted.
+    pub fn translate(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        inbound: &Inbound<'_>,
+        translated: &mut Vec<u8>,
+    ) -> Option<ethernet::Header> {
+        let link = self.out.counters.count(self.link.ok_or(DropReason::RxNoLink))?;
+        translated.clear();
+        let delivery = self.ingress(now, envelope).translate(&link, inbound, translated);
+        self.out.counters.count(delivery)?
+    }
+
+    #[inline]
+    fn ingress<'a>(&'a mut self, now: Instant, envelope: &'a Envelope) -> Ingress<'a, A> {
+        let Self { router, stations, dhcp, prober, out, .. } = self;
+        Ingress { now, envelope, router, stations, dhcp, prober, out }
+    }
+
+    /// Who sent a datagram. The GID is zero where it is unknown.
+    pub fn sender_of(&self, envelope: &Envelope) -> LinkAddr {
+        let known = || Some(self.router.peers.address_of_source((envelope.lid, envelope.qpn))?.gid);
+        LinkAddr { qpn: envelope.qpn, gid: envelope.sender.or_else(known).unwrap_or_default() }
+    }
+}
+
+/// News from the control plane and the queue pair.
+impl<A> Forwarder<A> {
+    /// Starts or changes the link, once the QP has its keys.
+    pub fn start_link(&mut self, now: Instant, link: Link) {
+        let last = self.last_link.replace(link);
+        if let Some(last) = last {
+            if last.partition != link.partition {
+                self.end_link();
+                self.router.peers.forget_paths();
+            }
+            self.router.peers.change_prefix(last.address.gid.prefix(), link.address.gid.prefix());
+            // The LID, SL or traffic class of any path may have changed with ours.
+            self.router.peers.refresh_paths();
+        }
+        self.out.service = Service::of(link.address);
+        let before = self.link.replace(link);
+        if before.is_none_or(|before| (before.address, before.lid) != (link.address, link.lid)) {
+            self.stations
+                .start_link(now, last.is_some_and(|last| last.address.gid != link.address.gid));
+        }
+    }
+
+    pub fn end_link(&mut self) {
+        self.link = None;
+        self.router.end_link(&mut self.out);
+        self.stations.end_link();
+    }
+
+    /// Ends the link, and drops every address handle.
+    pub fn lose_queue_pair(&mut self) {
+        self.end_link();
+        self.router.peers.forget_paths();
+        self.dad_probes.detached_all();
+    }
+
+    pub fn attached(&mut self, now: Instant, mgid: Mgid, mlid: Lid) {
+        self.dad_probes.attached(now, mgid, mlid);
+    }
+
+    pub fn detached(&mut self, mgid: Mgid, mlid: Lid) {
+        self.dad_probes.detached(mgid, mlid);
+    }
+
+    pub fn set_host(&mut self, now: Instant, host: Host) {
+        self.dhcp.set_identity(host.mac, host.dhcp_identity.clone());
+        self.stations.set_host(now, host);
+    }
+
+    pub fn expect_guests(&mut self, now: Instant, guests: Vec<(IpAddr, Mac)>) {
+        self.stations.expect_guests(now, guests);
+    }
+
+    pub fn handle_path(&mut self, now: Instant, peer: LinkAddr, outcome: PathOutcome) {
+        self.router.handle_path(now, peer, outcome, &mut self.out);
+    }
+
+    pub fn refresh_paths(&mut self) {
+        self.router.peers.refresh_paths();
+    }
+
+    pub fn handle_group_route(&mut self, now: Instant, mgid: Mgid, vector: Option<AddressVector>) {
+        self.router.handle_group_route(now, mgid, vector, &mut self.out);
+    }
+
+    pub fn forget_group(&mut self, mgid: Mgid) {
+        self.router.forget_group(mgid, &mut self.out);
+    }
+
+    /// Takes the answer to [`Output::MakeAddress`]. `None` says that the adapter refused.
+    pub fn handle_address(&mut self, now: Instant, request: AddressRequest, handle: Option<A>) {
+        self.router.handle_address(now, request, handle);
+    }
+
+    pub fn handle_request(&mut self, now: Instant, request: Request) {
+        match request {
+            Request::SetGuestsOnly(guests_only) => self.stations.guests_only = guests_only,
+            Request::Watch(watcher) => self.out.watcher = Some(watcher),
+            Request::Neighbours(reply) => reply(self.neighbours(now).collect()),
+            Request::Probe(_, reply) if self.link.is_none() => reply(Err(ProbeError::LinkDown)),
+            Request::Probe(target, reply) => {
+                if let Err(reply) = self.prober.start(now, target, reply) {
+                    reply(Err(ProbeError::Busy));
+                }
+            }
+        }
+    }
+}
+
+/// Outputs and timers.
+impl<A> Forwarder<A> {
+    #[inline]
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.out.outputs.pop_front()
+    }
+
+    /// When [`Forwarder::handle_timeout`] is due. An idle interface without guests has no timer.
+    #[inline]
+    pub fn next_deadline(&self) -> Option<Instant> {
+        earliest([
+            self.router.next_deadline(),
+            self.stations.next_deadline(),
+            self.dad_probes.next_deadline(),
+            self.prober.next_deadline(),
+        ])
+    }
+
+    /// Does a bounded part of what is due. If more is left, the next deadline has already passed.
+    #[cold]
+    pub fn handle_timeout(&mut self, now: Instant) {
+        let Self { router, out, .. } = self;
+        router.handle_timeout(now, out);
+        self.stations.handle_timeout(now, out, |frame, out| router.send(frame, out));
+        for frame in std::iter::from_fn(|| self.dad_probes.poll(now)).take(STEPS_PER_TURN) {
+            router.send(frame, out);
+        }
+        while let Some(step) = self.prober.poll(now) {
+            match step {
+                prober::Step::Ask(ip) => router.send(out.service.question(ip, None), out),
+                prober::Step::Finish(reply, answers) => reply(Ok(answers)),
+            }
+        }
+    }
+
+    pub fn neighbours(&self, now: Instant) -> impl Iterator<Item = NeighbourEntry> {
+        self.router.peers.list(now).chain(self.stations.list(now))
+    }
+
+    /// The tables' sizes, and what the forwarder itself has counted.
+    pub fn stats(&self) -> Stats {
+        let mut counters = self.out.counters.clone();
+        counters[Counter::PeersEvicted] = self.router.peers.evicted();
+        let tables = [
+            ("peers", self.router.peers.len()),
+            ("groups_sent_to", self.router.groups.len()),
+            ("guest_addresses", self.stations.guests.len()),
+            ("guest_groups", self.stations.querier.len()),
+            ("waiting_frames", self.router.waiting.len()),
+        ];
+        Stats { counters, tables: tables.map(|(name, len)| (name, len as u64)).into() }
+    }
+}

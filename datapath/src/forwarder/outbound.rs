@@ -1,0 +1,281 @@
+//! What becomes of a frame from the TAP.
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use translate::arp::{Arp, Operation};
+use translate::dhcp::{self, ToFabric};
+use translate::ip::Kind;
+use translate::membership::{self, Interest};
+use translate::{FlaggedLinkAddr, ethernet, ndp};
+use wire::ipoib::ALL_NODES;
+use wire::{LinkAddr, Mac};
+
+use super::outbox::{Destination, Outbox};
+use super::router::{Parcel, Router};
+use super::stations::{Claim, Stations};
+use crate::DropReason::{self, TxMalformed, TxNoLink, TxNotForFabric, TxOverMtu, TxReflected};
+use crate::counters::Isolation;
+use crate::limits::Priority;
+use crate::machines::dad::DadProbes;
+use crate::machines::groups::Room;
+use crate::machines::waiting::Frame;
+use crate::packets::{Outbound, PACKET_START};
+use crate::{Link, macs};
+
+/// Where a frame comes from.
+#[derive(Clone, Copy, Debug)]
+pub struct Provenance {
+    /// The TAP queue.
+    pub queue: usize,
+    /// Whether it comes from `Forwarder::next_waiting`.
+    pub has_waited: bool,
+}
+
+/// Where the packet at [`PACKET_START`] is to be sent.
+#[derive(Debug)]
+pub struct Transmission<'a, A> {
+    pub address: &'a A,
+    pub source: LinkAddr,
+    pub remote: LinkAddr,
+    /// The packet's length, which a translation has changed.
+    pub len: usize,
+}
+
+/// Whom a frame is for, and whether it has been translated.
+struct Plan {
+    mac: Mac,
+    ip: IpAddr,
+    is_translated: bool,
+}
+
+/// A plan, or `None` for a frame that needs nothing more.
+type Planned = Result<Option<Plan>, DropReason>;
+
+/// The tables that a frame from the TAP may touch.
+pub struct Egress<'a, A> {
+    pub now: Instant,
+    pub link: Option<&'a Link>,
+    pub router: &'a mut Router<A>,
+    pub stations: &'a mut Stations,
+    pub dhcp: &'a mut dhcp::Translator,
+    pub dad_probes: &'a mut DadProbes,
+    pub translated: &'a mut Vec<u8>,
+    pub out: &'a mut Outbox,
+}
+
+impl<'a, A> Egress<'a, A> {
+    #[inline]
+    pub fn route(
+        mut self,
+        from: Provenance,
+        frame: &Outbound,
+        buffer: &mut [u8],
+    ) -> Option<Transmission<'a, A>> {
+        let link = self.out.counters.count(self.link.ok_or(TxNoLink))?;
+        let bytes = &buffer[..PACKET_START + frame.len];
+        let parcel = self.parcel(link, from, frame, bytes);
+        let (parcel, is_translated) = self.out.counters.count(parcel)??;
+        let routed = self.router.route(self.now, &parcel, self.out);
+        let (address, remote) = self.out.counters.count(routed)??;
+        let mut len = frame.len;
+        if is_translated {
+            len = self.translated.len();
+            buffer[PACKET_START..][..len].copy_from_slice(self.translated);
+        }
+        Some(Transmission { address, source: link.address, remote, len })
+    }
+
+    #[inline]
+    fn parcel<'f>(
+        &mut self,
+        link: &Link,
+        from: Provenance,
+        frame: &Outbound,
+        bytes: &'f [u8],
+    ) -> Result<Option<(Parcel<'f>, bool)>, DropReason> {
+        let priority = match frame.ip {
+            Some(ip) if ip.kind == Kind::NeighbourDiscovery => Priority::Essential,
+            Some(ip) if ip.destination.is_multicast() => Priority::Multicast,
+            Some(_) => Priority::Ordinary,
+            None => Priority::Essential,
+        };
+        let queue = from.queue;
+        if !from.has_waited
+            && priority != Priority::Essential
+            && self.router.waiting.has_ready(queue)
+        {
+            // Another worker has released earlier frames since this one was read.
+            let frame = Frame { queue, priority, bytes: bytes.to_vec() };
+            return self.router.waiting.follow(frame).map(|()| None);
+        }
+        let Some(plan) = self.plan(link, from, frame, bytes)? else { return Ok(None) };
+        let (destination, room) = if macs::is_peer_kind(plan.mac) {
+            (Destination::Peer(plan.mac), Room::Common)
+        } else if plan.mac.is_multicast() && plan.ip.is_multicast() {
+            let room = match priority {
+                _ if plan.ip == ALL_NODES => Room::Guaranteed,
+                Priority::Essential => Room::Reserve,
+                Priority::Multicast | Priority::Ordinary => Room::Common,
+            };
+            // The MAC has lost bits of the group that the MGID needs (RFC 4391, 4).
+            (Destination::Group(link.partition.group(plan.ip)), room)
+        } else if plan.mac == Mac::BROADCAST {
+            (Destination::Group(link.partition.broadcast()), Room::Guaranteed)
+        } else if plan.mac == self.out.service.mac {
+            return Ok(None);
+        } else {
+            return Err(TxNotForFabric);
+        };
+        if if plan.is_translated { self.translated.len() } else { frame.largest } > link.mtu {
+            if let Some(reply) =
+                self.out.service.too_big(frame.header, &bytes[PACKET_START..], link.mtu)
+            {
+                self.out.write_to_host(reply);
+            }
+            return Err(TxOverMtu);
+        }
+        let parcel = Parcel { destination, next_hop: plan.ip, priority, room, queue, frame: bytes };
+        Ok(Some((parcel, plan.is_translated)))
+    }
+
+    #[inline]
+    fn plan(&mut self, link: &Link, from: Provenance, frame: &Outbound, bytes: &[u8]) -> Planned {
+        let (header, packet) = (frame.header, &bytes[PACKET_START..]);
+        if self.came_from_fabric(header.source) {
+            return Err(TxReflected);
+        }
+        if self.stations.guests_only && header.source == self.stations.host.mac {
+            self.out.counters[Isolation::TxGuestsOnly] += 1;
+            return Ok(None);
+        }
+        let Some(ip) = frame.ip else { return self.plan_arp(link, header, packet) };
+        match ip.kind {
+            Kind::NeighbourDiscovery => return self.plan_ndp(link, from, header, bytes),
+            Kind::Dhcp => return self.plan_dhcp(header, ip.destination, packet),
+            Kind::Membership => self.snoop(header.source, packet)?,
+            Kind::Data => {}
+        }
+        self.stations.handle_traffic(self.now, ip.source, header.source, self.out);
+        Ok(Some(Plan { mac: header.destination, ip: ip.destination, is_translated: false }))
+    }
+
+    #[inline]
+    fn came_from_fabric(&self, source: Mac) -> bool {
+        macs::is_peer_kind(source)
+            && (source == macs::UNKNOWN_SENDER || self.router.peers.get(source).is_some())
+    }
+
+    #[cold]
+    fn snoop(&mut self, listener: Mac, packet: &[u8]) -> Result<(), DropReason> {
+        for (group, interest) in membership::parse(packet).map_err(|_| TxMalformed)? {
+            self.stations.handle_interest(self.now, listener, group, interest, self.out);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn plan_arp(&mut self, link: &Link, header: ethernet::Header, packet: &[u8]) -> Planned {
+        let arp = Arp::<Mac>::parse(packet).map_err(|_| TxMalformed)?;
+        let Arp { operation, sender_ip, target_ip, .. } = arp;
+        let (ip, mac, is_answer) = (sender_ip.into(), header.source, operation == Operation::Reply);
+        self.stations.handle_claim(
+            self.now,
+            Claim { ip, mac, is_answer, is_router: None },
+            self.out,
+        );
+        if !is_answer {
+            self.note_probe_of(header.destination);
+            if mac != self.out.service.mac && self.stations.owner(ip) != Some(mac) {
+                self.stations.askers.note(
+                    self.now,
+                    target_ip.into(),
+                    (!arp.is_probe()).then_some(ip),
+                    mac,
+                );
+            }
+        }
+        let target = arp.target.and_then(|mac| self.address_on_fabric(link, header, mac));
+        self.translated.clear();
+        Arp { operation, sender: link.address.into(), sender_ip, target, target_ip }
+            .write(self.translated);
+        Ok(Some(Plan { mac: header.destination, ip: target_ip.into(), is_translated: true }))
+    }
+
+    #[cold]
+    fn plan_ndp(
+        &mut self,
+        link: &Link,
+        from: Provenance,
+        header: ethernet::Header,
+        frame: &[u8],
+    ) -> Planned {
+        let message =
+            ndp::Message::<Mac>::parse(&frame[PACKET_START..], None).map_err(|_| TxMalformed)?;
+        let (mac, group) = (header.source, message.destination.into());
+        let (claimed, is_router) = match (message.kind, message.target) {
+            (_, Some(target)) if message.is_dad_probe() && !from.has_waited => {
+                if frame.len() > PACKET_START + link.mtu {
+                    return Err(TxOverMtu);
+                }
+                let groups = [group, ALL_NODES.into()].map(|group| link.partition.group(group));
+                self.dad_probes.hold(self.now, groups, frame)?;
+                self.stations.askers.note(self.now, target.into(), None, mac);
+                self.stations.handle_interest(self.now, mac, group, Interest::Listening, self.out);
+                return Ok(None);
+            }
+            (ndp::Kind::NeighbourAdvertisement, Some(target)) => {
+                (target, Some(message.is_from_router()))
+            }
+            _ => (message.source, None),
+        };
+        let claim = Claim { ip: claimed.into(), mac, is_answer: is_router.is_some(), is_router };
+        self.stations.handle_claim(self.now, claim, self.out);
+        if message.kind == ndp::Kind::NeighbourSolicitation {
+            self.note_probe_of(header.destination);
+        }
+        let address = message.address.and_then(|mac| self.address_on_fabric(link, header, mac));
+        self.translated.clear();
+        message.rewrite(address, link.mtu, self.translated);
+        Ok(Some(Plan { mac: header.destination, ip: group, is_translated: true }))
+    }
+
+    #[cold]
+    fn plan_dhcp(&mut self, header: ethernet::Header, ip: IpAddr, packet: &[u8]) -> Planned {
+        // A client behind a router names neither the router's MAC nor one of its addresses.
+        let is_routed = dhcp::client_of_request(packet).is_some_and(|(address, mac)| {
+            ![mac, self.stations.holder(address.into())].contains(&Some(header.source))
+        });
+        if is_routed {
+            return Ok(Some(Plan { mac: header.destination, ip, is_translated: false }));
+        }
+        self.translated.clear();
+        let verdict = self.dhcp.to_fabric(self.now, packet, header.source, self.translated);
+        let verdict = verdict.map_err(|_| TxMalformed)?;
+        let is_broadcast =
+            verdict == ToFabric::Broadcast || self.dhcp.is_invented(self.now, header.destination);
+        let mac = if is_broadcast { Mac::BROADCAST } else { header.destination };
+        Ok(Some(Plan { mac, ip, is_translated: verdict != ToFabric::Unchanged }))
+    }
+
+    /// What a MAC inside a packet stands for: a peer, or anyone behind our own QP.
+    fn address_on_fabric(
+        &self,
+        link: &Link,
+        header: ethernet::Header,
+        mac: Mac,
+    ) -> Option<FlaggedLinkAddr> {
+        if macs::is_peer_kind(mac) && mac != header.source {
+            let peer = self.router.peers.get(mac)?;
+            Some(FlaggedLinkAddr { flags: peer.flags, address: peer.address })
+        } else {
+            (!mac.is_multicast()).then_some(link.address.into())
+        }
+    }
+
+    fn note_probe_of(&mut self, mac: Mac) {
+        if let Some(peer) = self.router.peers.get_mut(mac) {
+            peer.note_probe();
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! What the forwarder wants done. It is the only way in which its parts affect the world.
+
+use std::collections::VecDeque;
+
+use wire::{AddressVector, Mac, Mgid, Qpn};
+
+use super::service::Service;
+use crate::{Counters, Notice, Report, Watcher};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Peer(Mac),
+    Group(Mgid),
+}
+
+/// Asks for the address handle of a destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AddressRequest {
+    pub destination: Destination,
+    pub vector: AddressVector,
+    pub qpn: Qpn,
+}
+
+#[derive(Debug)]
+pub enum Output {
+    /// Pass this to the control plane.
+    Report(Report),
+    /// Write this frame, which starts with its virtio-net header, to the TAP.
+    ToHost(Vec<u8>),
+    /// Make an address handle, and give the outcome to `Forwarder::handle_address`.
+    MakeAddress(AddressRequest),
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    pub outputs: VecDeque<Output>,
+    pub counters: Counters,
+    pub service: Service,
+    pub watcher: Option<Watcher>,
+}
+
+impl Outbox {
+    pub fn report(&mut self, report: Report) {
+        self.outputs.push_back(Output::Report(report));
+    }
+
+    pub fn write_to_host(&mut self, frame: Vec<u8>) {
+        self.outputs.push_back(Output::ToHost(frame));
+    }
+
+    pub fn notify(&mut self, notice: Notice) {
+        if let Some(watcher) = &mut self.watcher {
+            watcher(notice);
+        }
+    }
+}

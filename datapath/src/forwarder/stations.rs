@@ -1,0 +1,349 @@
+//! The TAP's side: the host and its guests, their addresses and their groups.
+
+use std::iter::from_fn;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use foldhash::HashSet;
+use translate::membership::{Interest, Timing};
+use wire::{LinkAddr, Mac};
+
+use super::outbox::Outbox;
+use crate::counters::Incident;
+use crate::machines::announcer::{self, Announcer};
+use crate::machines::askers::Askers;
+use crate::machines::conflicts::{Conflict, Conflicts};
+use crate::machines::guests::{self, Evidence, Guests};
+use crate::machines::pacer::Pacer;
+use crate::machines::querier::{self, Querier};
+use crate::machines::throttle::Throttle;
+use crate::machines::{STEPS_PER_TURN, earliest};
+use crate::{Counter, Host, Neighbour, NeighbourEntry, Notice, Report};
+
+/// A burst of the host's membership reports shares one look at the kernel's list.
+const HOST_GROUPS_DELAY: Duration = Duration::from_millis(10);
+
+/// What ARP or neighbour discovery from behind the TAP says about an address.
+#[derive(Clone, Copy, Debug)]
+pub struct Claim {
+    pub ip: IpAddr,
+    pub mac: Mac,
+    /// Whether it is an ARP reply or an advertisement, rather than a question's sender field.
+    pub is_answer: bool,
+    pub is_router: Option<bool>,
+}
+
+#[derive(Default)]
+pub struct Stations {
+    pub host: Host,
+    host_addresses: HashSet<IpAddr>,
+    pub guests_only: bool,
+    has_link: bool,
+    pub guests: Guests,
+    pub querier: Querier,
+    pub askers: Askers,
+    announcer: Announcer,
+    conflicts: Conflicts,
+    searches: Throttle<IpAddr>,
+    host_groups_due: Option<Instant>,
+    guest_list: Pacer,
+}
+
+impl Stations {
+    pub fn set_host(&mut self, now: Instant, host: Host) {
+        let old = std::mem::replace(&mut self.host, host);
+        let addresses = self.host.addresses.iter().copied().collect();
+        let old_addresses = std::mem::replace(&mut self.host_addresses, addresses);
+        for &ip in old_addresses.difference(&self.host_addresses) {
+            self.announcer.stop(ip);
+            self.conflicts.forget(ip);
+        }
+        for ip in self.host_addresses.difference(&old_addresses).copied().collect::<Vec<_>>() {
+            self.forget_guest(now, ip);
+            self.askers.end_probe(ip);
+            // Peers may still hold the link address that it had on ib0, or on another host.
+            self.confirm_and_announce(now, ip);
+        }
+        if old.is_standby != self.host.is_standby {
+            self.conflicts.note_failover(now);
+            self.announcer.stop_all();
+        }
+        if old.is_standby && !self.host.is_standby {
+            self.guests.doubt_all(now);
+            self.draw_traffic(now);
+        } else if self.host.is_bridged && !old.is_bridged {
+            self.draw_traffic(now);
+        }
+    }
+
+    pub fn start_link(&mut self, now: Instant, has_new_gid: bool) {
+        if !std::mem::replace(&mut self.has_link, true) {
+            // A guest's address may have moved to another host while we could not hear.
+            self.guests.doubt_all(now);
+        }
+        if has_new_gid {
+            self.announcer.note_new_gid(now);
+        }
+        self.draw_traffic(now);
+    }
+
+    pub fn end_link(&mut self) {
+        self.has_link = false;
+        self.announcer.stop_all();
+    }
+
+    /// Makes every address and group known anew, since traffic should now come through us.
+    fn draw_traffic(&mut self, now: Instant) {
+        let guests = self.guests.claimed().map(|(ip, _)| ip);
+        for ip in self.host_addresses.iter().copied().chain(guests).collect::<Vec<_>>() {
+            self.confirm_and_announce(now, ip);
+        }
+        self.querier.restart(now);
+    }
+
+    fn confirm_and_announce(&mut self, now: Instant, ip: IpAddr) {
+        if self.has_link && !self.host.is_standby {
+            self.announcer.ask(now, ip);
+        }
+    }
+
+    pub fn expect_guests(&mut self, now: Instant, guests: Vec<(IpAddr, Mac)>) {
+        for (ip, mac) in guests {
+            if self.could_be_a_guests(ip) && self.guests.expect(now, ip, mac) {
+                self.confirm_and_announce(now, ip);
+                self.guest_list.note_change(now);
+            }
+        }
+    }
+
+    fn could_be_a_guests(&self, ip: IpAddr) -> bool {
+        !ip.is_unspecified() && !ip.is_multicast() && !self.host_addresses.contains(&ip)
+    }
+
+    #[inline]
+    fn is_guest(&self, mac: Mac, out: &Outbox) -> bool {
+        mac != self.host.mac && mac != out.service.mac && !mac.is_multicast()
+    }
+
+    /// Where packets for `ip` go.
+    #[inline]
+    pub fn owner(&self, ip: IpAddr) -> Option<Mac> {
+        if self.host_addresses.contains(&ip) {
+            return Some(self.host.mac);
+        }
+        self.guests.get(ip).map(|guest| guest.mac)
+    }
+
+    /// Who has `ip` as its own, and does not just route for it.
+    pub fn holder(&self, ip: IpAddr) -> Option<Mac> {
+        self.owner(ip)
+            .filter(|_| self.guests.get(ip).is_none_or(|g| g.claim != guests::Claim::None))
+    }
+
+    /// Gives the owner of `ip`. If that is unknown we ask, for the next packet's sake.
+    #[inline]
+    pub fn find_owner(&mut self, now: Instant, ip: IpAddr, out: &mut Outbox) -> Option<Mac> {
+        let owner = self.owner(ip);
+        if owner.is_none() {
+            self.search(now, ip, out);
+        }
+        owner
+    }
+
+    #[cold]
+    fn search(&mut self, now: Instant, ip: IpAddr, out: &mut Outbox) {
+        if self.searches.admit(now, ip) {
+            self.ask(now, ip, None, out);
+        }
+    }
+
+    fn ask(&self, now: Instant, ip: IpAddr, owner: Option<Mac>, out: &mut Outbox) {
+        // Whoever is probing for the address would take our probe for a rival's (RFC 5227, 2.1.1).
+        if ip.is_ipv6() || self.askers.find(now, ip, None).is_none() {
+            // The host is solicited as peers do it, since its filter may match the group.
+            let owner = owner.filter(|&mac| ip.is_ipv4() || mac != self.host.mac);
+            out.write_to_host(out.service.question(ip, owner));
+        }
+    }
+
+    /// Learns from a packet's source address, which a router has only borrowed.
+    #[inline]
+    pub fn handle_traffic(&mut self, now: Instant, ip: IpAddr, mac: Mac, out: &mut Outbox) {
+        if self.is_guest(mac, out)
+            && self.could_be_a_guests(ip)
+            && self.guests.learn(now, ip, mac, Evidence::Traffic)
+        {
+            self.querier.keep_querying(now);
+            self.search(now, ip, out);
+        }
+    }
+
+    pub fn handle_claim(&mut self, now: Instant, claim: Claim, out: &mut Outbox) {
+        let Claim { ip, mac, is_answer, is_router } = claim;
+        if mac == out.service.mac || ip.is_unspecified() {
+            return;
+        }
+        self.askers.end_probe(ip);
+        if mac == self.host.mac {
+            self.forget_guest(now, ip);
+        } else if self.is_guest(mac, out)
+            && self.could_be_a_guests(ip)
+            && self.guests.learn(now, ip, mac, Evidence::Claim { is_router })
+        {
+            // It may have moved here, or outlived a QP, with peers none the wiser.
+            self.confirm_and_announce(now, ip);
+            self.querier.keep_querying(now);
+            self.guest_list.note_change(now);
+        }
+        if is_answer {
+            self.announcer.handle_answer(now, ip);
+            self.querier.handle_answer(now);
+            if let Some(conflict) = self.conflicts.handle_answer(now, ip) {
+                report_conflict(ip, conflict, out);
+            }
+        }
+    }
+
+    /// An interface on the fabric says that `ip` is its own.
+    pub fn handle_peers_claim(
+        &mut self,
+        now: Instant,
+        ip: IpAddr,
+        peer: LinkAddr,
+        out: &mut Outbox,
+    ) {
+        // A bond's spare hears the claims of its active port.
+        if self.host.is_standby {
+            self.forget_guest(now, ip);
+        } else if self.host_addresses.contains(&ip) {
+            self.conflicts.handle_claim(now, ip, peer);
+        } else if ip.is_ipv6() && self.askers.find(now, ip, None) == Some(self.host.mac) {
+            // The host's duplicate address detection is about to fail (RFC 4862, 5.4.4).
+            report_conflict(ip, self.conflicts.record(now, ip, peer), out);
+        } else {
+            self.forget_guest(now, ip);
+        }
+    }
+
+    fn forget_guest(&mut self, now: Instant, ip: IpAddr) {
+        if self.guests.forget(ip) {
+            self.announcer.stop(ip);
+            self.guest_list.note_change(now);
+        }
+    }
+
+    pub fn handle_interest(
+        &mut self,
+        now: Instant,
+        listener: Mac,
+        group: IpAddr,
+        interest: Interest,
+        out: &mut Outbox,
+    ) {
+        if !self.is_guest(listener, out) {
+            // The kernel's own list is complete, so this only prompts a look at it.
+            self.host_groups_due.get_or_insert(now + HOST_GROUPS_DELAY);
+            return;
+        }
+        match interest {
+            Interest::Listening if self.querier.handle_report(now, group) => {
+                out.report(Report::GuestJoined(group));
+            }
+            Interest::MaybeLeft if self.querier.handle_leave(now, group) => {
+                out.write_to_host(match group {
+                    IpAddr::V4(group) => out.service.igmp_query(Some(group), querier::TIMING),
+                    IpAddr::V6(group) => out.service.mld_query(Some(group), querier::TIMING),
+                });
+            }
+            _ => {}
+        }
+    }
+
+    pub fn list(&self, now: Instant) -> impl Iterator<Item = NeighbourEntry> {
+        self.guests.iter().map(move |(ip, guest)| NeighbourEntry {
+            neighbour: Neighbour::Guest {
+                mac: guest.mac,
+                ip,
+                is_claimed: guest.claim != guests::Claim::None,
+            },
+            silence: now - guest.last_heard,
+            ips: Default::default(),
+        })
+    }
+
+    #[inline]
+    pub fn next_deadline(&self) -> Option<Instant> {
+        earliest([
+            // Without a link no guest can answer, so none is given up.
+            self.guests.next_deadline().filter(|_| self.has_link),
+            self.querier.next_deadline(),
+            self.announcer.next_deadline(),
+            self.conflicts.next_deadline(),
+            self.host_groups_due,
+            self.guest_list.next_deadline(),
+        ])
+    }
+
+    /// Does what has become due, and passes the frames that are for the fabric to `send`.
+    pub fn handle_timeout(
+        &mut self,
+        now: Instant,
+        out: &mut Outbox,
+        mut send: impl FnMut(Vec<u8>, &mut Outbox),
+    ) {
+        while let Some(step) = self.announcer.poll(now) {
+            match step {
+                // A broadcast for each address would be flooded to every guest.
+                announcer::Step::Ask(ip) => self.ask(now, ip, self.owner(ip), out),
+                announcer::Step::Announce(ip) => {
+                    let is_router =
+                        self.guests.get(ip).map_or(self.host.is_router, |guest| guest.is_router);
+                    out.counters[Counter::Announcements] += 1;
+                    send(out.service.announcement(ip, is_router), out);
+                }
+            }
+        }
+        for _ in 0..STEPS_PER_TURN {
+            if let Some(ip) = self.conflicts.poll(now) {
+                self.ask(now, ip, Some(self.host.mac), out);
+            }
+            match self.has_link.then(|| self.guests.poll(now)).flatten() {
+                Some(guests::Step::Ask(ip, mac)) => self.ask(now, ip, Some(mac), out),
+                Some(guests::Step::Forgotten(ip)) => {
+                    self.announcer.stop(ip);
+                    self.guest_list.note_change(now);
+                }
+                None => {}
+            }
+        }
+        let has_link = self.has_link;
+        let expects_guests = has_link && (self.host.is_bridged || self.guests.len() > 0);
+        for step in from_fn(|| self.querier.poll(now, expects_guests)).take(STEPS_PER_TURN) {
+            match step {
+                querier::Step::Query(timing) if has_link => query_all(timing, out),
+                querier::Step::Query(_) => {}
+                querier::Step::Left(group) => out.report(Report::GuestLeft(group)),
+            }
+        }
+        if self.host_groups_due.take_if(|due| *due <= now).is_some() {
+            out.report(Report::HostGroupsChanged);
+        }
+        if self.guest_list.next_deadline().is_some_and(|due| due <= now) {
+            let guests: Vec<_> = self.guests.claimed().collect();
+            self.guest_list.note_sent(now, guests.len());
+            out.notify(Notice::Guests(guests));
+        }
+    }
+}
+
+fn query_all(timing: Timing, out: &mut Outbox) {
+    out.write_to_host(out.service.igmp_query(None, timing));
+    out.write_to_host(out.service.mld_query(None, timing));
+}
+
+fn report_conflict(ip: IpAddr, Conflict { rival, is_news }: Conflict, out: &mut Outbox) {
+    out.counters[Incident::AddressConflicts] += 1;
+    if is_news {
+        out.notify(Notice::AddressConflict { ip, rival });
+    }
+}

@@ -1,0 +1,115 @@
+//! The daemon speaks only for addresses that the host answers for, and notices their rivals.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::mpsc;
+
+use translate::{ethernet, ndp};
+use wire::{LinkAddr, Mac};
+
+use super::rig::*;
+use crate::machines::clock::at;
+use crate::{Notice, ProbeError, Request};
+
+const SHARED: [u8; 4] = [10, 0, 0, 50];
+const V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 50);
+
+#[test]
+fn a_new_address_is_announced_only_if_the_host_answers_for_it() {
+    for ip in [IpAddr::from(SHARED), V6.into()] {
+        for (answers, announcements) in [(true, 3), (false, 0)] {
+            let mut rig = Rig::new();
+            rig.answering.extend(answers.then_some((ip, HOST_MAC)));
+            rig.set_addresses(&[HOST_IP.into(), ip]);
+            rig.advance(60_000);
+            assert_eq!(rig.take_announced(), vec![ip; announcements]);
+        }
+    }
+}
+
+#[test]
+fn the_host_is_solicited_at_its_group_and_a_guest_by_unicast_at_both_layers() {
+    let (mut rig, guest) = (Rig::new(), Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 7));
+    rig.set_addresses(&[V6.into()]);
+    rig.forwarder.expect_guests(at(rig.time), vec![(guest.into(), GUEST_MAC)]);
+    rig.advance(0);
+    let destinations = rig.to_host.iter().map(|(header, packet)| {
+        (header.destination, ndp::Message::<Mac>::parse(packet, None).unwrap().destination)
+    });
+    let group = (Mac([0x33, 0x33, 0xff, 0, 0, 50]), "ff02::1:ff00:32".parse().unwrap());
+    assert_eq!(destinations.collect::<Vec<_>>(), [(GUEST_MAC, guest), group]);
+}
+
+#[test]
+fn a_hidden_address_stays_unspoken_at_a_new_link_and_when_the_host_asks_in_its_name() {
+    let mut rig = Rig::new();
+    rig.set_addresses(&[HOST_IP.into(), SHARED.into()]);
+    rig.forwarder.end_link();
+    rig.forwarder.start_link(at(rig.time), link());
+    rig.host_sends(
+        [HOST_MAC, Mac::BROADCAST],
+        ethernet::ARP,
+        &arp_request(HOST_MAC, SHARED, PEER_IP),
+    );
+    rig.advance(60_000);
+    assert_eq!(rig.take_announced(), [IpAddr::from(HOST_IP); 3]);
+}
+
+#[test]
+fn an_idle_interface_has_no_timer() {
+    let mut rig = Rig::new();
+    let peer = rig.meet(PEER, PEER_IP);
+    rig.host_sends([HOST_MAC, peer], ethernet::IPV4, &udp([HOST_IP, PEER_IP], [1, 2], b""));
+    rig.advance(61_000);
+    assert_eq!((rig.to_fabric.len(), rig.forwarder.next_deadline()), (1, None));
+}
+
+#[test]
+fn a_rival_for_an_answered_address_is_a_conflict_and_one_for_a_hidden_address_is_not() {
+    let mut rig = Rig::new();
+    rig.set_addresses(&[HOST_IP.into(), SHARED.into()]);
+    for ip in [SHARED, HOST_IP, HOST_IP] {
+        rig.meet(PEER, ip);
+        rig.advance(2000);
+    }
+    assert_eq!(rig.count("address_conflicts"), 2);
+    let conflict = Notice::AddressConflict { ip: HOST_IP.into(), rival: PEER };
+    assert_eq!(rig.notices.try_iter().collect::<Vec<_>>(), [conflict]);
+}
+
+#[test]
+fn a_peer_that_fails_the_hosts_duplicate_address_detection_is_named() {
+    let (mut rig, mut probe, mut ethernet_form, mut defence) = (Rig::new(), vec![], vec![], vec![]);
+    let group = ndp::solicitation(Ipv6Addr::UNSPECIFIED, V6, HOST_MAC, &mut probe);
+    rig.host_sends([HOST_MAC, Mac::of_group(group.into())], ethernet::IPV6, &probe);
+    ndp::advertisement(V6, GUEST_MAC, false, &mut ethernet_form);
+    ndp::Message::<Mac>::parse(&ethernet_form, None).unwrap().rewrite(
+        Some(PEER),
+        2044,
+        &mut defence,
+    );
+    assert!(rig.peer_sends(PEER, true, ethernet::IPV6, &defence).is_some());
+    assert_eq!(rig.notices.try_recv(), Ok(Notice::AddressConflict { ip: V6.into(), rival: PEER }));
+}
+
+fn probe(rig: &mut Rig) -> mpsc::Receiver<Result<Vec<LinkAddr>, ProbeError>> {
+    let (reply, outcome) = mpsc::channel();
+    rig.request(Request::Probe(PEER_IP.into(), Box::new(move |answers| drop(reply.send(answers)))));
+    outcome
+}
+
+#[test]
+fn a_probe_collects_every_port_that_answers_and_the_host_sees_none_of_it() {
+    let (mut rig, ports) = (Rig::new(), [PEER, address(3, 0x50)]);
+    let outcome = probe(&mut rig);
+    rig.advance(900);
+    for port in ports {
+        assert_eq!(
+            rig.peer_sends(port, false, ethernet::ARP, &arp_reply(port, PEER_IP, OWN, [0; 4])),
+            None
+        );
+    }
+    rig.advance(300);
+    assert_eq!((outcome.try_recv(), rig.to_fabric.len()), (Ok(Ok(ports.into())), 3));
+    rig.forwarder.end_link();
+    assert_eq!(probe(&mut rig).try_recv(), Ok(Err(ProbeError::LinkDown)));
+}

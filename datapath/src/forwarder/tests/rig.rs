@@ -1,0 +1,217 @@
+use std::net::IpAddr;
+use std::sync::mpsc;
+
+use etherparse::PacketBuilder;
+use offload::VnetHeader;
+use translate::arp::{Arp, Operation};
+use translate::{Hardware, ethernet, ndp};
+use wire::ipoib::{self, Partition};
+use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, PKey, Qpn};
+
+use crate::forwarder::{Forwarder, Output, Provenance};
+use crate::machines::clock::at;
+use crate::packets::{Envelope, Inbound, Outbound, PACKET_START, frame_head};
+use crate::{Host, Link, Notice, PathOutcome, Report, Request};
+
+pub const HOST_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
+pub const GUEST_MAC: Mac = Mac([2, 0, 0, 0, 0, 7]);
+pub const HOST_IP: [u8; 4] = [10, 0, 0, 1];
+pub const PEER_IP: [u8; 4] = [10, 0, 0, 2];
+pub const GUEST_IP: [u8; 4] = [10, 0, 0, 7];
+pub const OWN: LinkAddr = address(1, 0x48);
+pub const PEER: LinkAddr = address(2, 0x48);
+
+pub const fn address(port: u64, qpn: u32) -> LinkAddr {
+    LinkAddr { qpn: Qpn(qpn), gid: Gid::new(Gid::DEFAULT_PREFIX, Guid(port)) }
+}
+
+pub fn link() -> Link {
+    let partition = Partition::new(PKey::DEFAULT);
+    Link { address: OWN, lid: Lid(1), partition, keys: Default::default(), mtu: 2044 }
+}
+
+pub struct Rig {
+    pub forwarder: Forwarder<()>,
+    /// Milliseconds since the start.
+    pub time: u64,
+    pub sa_answers: bool,
+    /// The addresses that a station behind the TAP answers the forwarder's questions for.
+    pub answering: Vec<(IpAddr, Mac)>,
+    pub to_host: Vec<(ethernet::Header, Vec<u8>)>,
+    pub to_fabric: Vec<(LinkAddr, Vec<u8>)>,
+    pub reports: Vec<Report>,
+    pub notices: mpsc::Receiver<Notice>,
+}
+
+impl Rig {
+    /// A forwarder whose link has been up for a while, and whose host has [`HOST_IP`].
+    pub fn new() -> Self {
+        let (watcher, notices) = mpsc::channel();
+        let (forwarder, to_host, to_fabric, reports) = Default::default();
+        let answering = vec![(HOST_IP.into(), HOST_MAC)];
+        let mut rig = Self {
+            forwarder,
+            time: 0,
+            sa_answers: true,
+            answering,
+            to_host,
+            to_fabric,
+            reports,
+            notices,
+        };
+        rig.request(Request::Watch(Box::new(move |notice| drop(watcher.send(notice)))));
+        rig.set_addresses(&[HOST_IP.into()]);
+        rig.forwarder.start_link(at(0), link());
+        rig.advance(120_000);
+        (rig.to_host, rig.to_fabric, rig.reports) = Default::default();
+        rig
+    }
+
+    pub fn request(&mut self, request: Request) {
+        self.forwarder.handle_request(at(self.time), request);
+    }
+
+    pub fn set_addresses(&mut self, addresses: &[IpAddr]) {
+        let host = Host { mac: HOST_MAC, addresses: addresses.to_vec(), ..Host::default() };
+        self.forwarder.set_host(at(self.time), host);
+    }
+
+    pub fn advance(&mut self, milliseconds: u64) {
+        let end = self.time + milliseconds;
+        while let Some(due) = self.forwarder.next_deadline().filter(|&due| due <= at(end)) {
+            self.time = self.time.max((due - at(0)).as_micros().div_ceil(1000).try_into().unwrap());
+            self.forwarder.handle_timeout(at(self.time));
+            self.settle();
+        }
+        self.time = end;
+    }
+
+    fn settle(&mut self) {
+        let now = at(self.time);
+        loop {
+            match self.forwarder.poll_output() {
+                Some(Output::MakeAddress(request)) => {
+                    self.forwarder.handle_address(now, request, Some(()))
+                }
+                Some(Output::Report(Report::NeedPath(peer))) if self.sa_answers => {
+                    let vector = AddressVector { dlid: lid_of(peer), ..Default::default() };
+                    self.forwarder.handle_path(now, peer, PathOutcome::Found(vector));
+                }
+                Some(Output::Report(Report::NeedGroup(mgid))) if self.sa_answers => {
+                    self.forwarder.handle_group_route(now, mgid, Some(AddressVector::default()));
+                }
+                Some(Output::Report(report)) => self.reports.push(report),
+                Some(Output::ToHost(frame)) => {
+                    let header = ethernet::Header::parse(&frame[VnetHeader::LEN..]).unwrap();
+                    self.to_host.push((header, frame[PACKET_START..].to_vec()));
+                    self.answer(header, &frame[PACKET_START..]);
+                }
+                None => match self.forwarder.next_waiting(0) {
+                    Some(frame) => self.route(frame, true),
+                    None => return,
+                },
+            }
+        }
+    }
+
+    fn answer(&mut self, header: ethernet::Header, question: &[u8]) {
+        let arp = Arp::<Mac>::parse(question).ok().map(|arp| IpAddr::from(arp.target_ip));
+        let asked =
+            arp.or_else(|| Some(ndp::Message::<Mac>::parse(question, None).ok()?.target?.into()));
+        let hears = |mac| header.destination == mac || header.destination.is_multicast();
+        match self.answering.iter().find(|&&(ip, mac)| Some(ip) == asked && hears(mac)) {
+            Some(&(IpAddr::V4(ip), mac)) => {
+                let reply = arp_reply(mac, ip.octets(), header.source, [0; 4]);
+                self.host_sends([mac, header.source], ethernet::ARP, &reply);
+            }
+            Some(&(IpAddr::V6(ip), mac)) => {
+                let mut packet = Vec::new();
+                ndp::advertisement(ip, mac, false, &mut packet);
+                self.host_sends([mac, header.source], ethernet::IPV6, &packet);
+            }
+            None => {}
+        }
+    }
+
+    fn route(&mut self, mut buffer: Vec<u8>, has_waited: bool) {
+        let frame = Outbound::parse(&mut buffer).unwrap();
+        buffer.resize(4096, 0);
+        let from = Provenance { queue: 0, has_waited };
+        if let Some(to) = self.forwarder.route_frame(at(self.time), from, &frame, &mut buffer) {
+            self.to_fabric.push((to.remote, buffer[PACKET_START..][..to.len].to_vec()));
+        }
+    }
+
+    pub fn host_sends(&mut self, [source, destination]: [Mac; 2], ether_type: u16, packet: &[u8]) {
+        let head =
+            frame_head(VnetHeader::default(), ethernet::Header { destination, source, ether_type });
+        self.route([&head, packet].concat(), false);
+        self.settle();
+    }
+
+    /// Returns what the TAP is given for the packet.
+    pub fn peer_sends(
+        &mut self,
+        from: LinkAddr,
+        to_group: bool,
+        ether_type: u16,
+        packet: &[u8],
+    ) -> Option<(ethernet::Header, Vec<u8>)> {
+        let group = to_group.then(|| link().partition.broadcast().into());
+        let envelope =
+            Envelope { lid: lid_of(from), qpn: from.qpn, sender: group.map(|_| from.gid), group };
+        let datagram = [&ipoib::header(ether_type), packet].concat();
+        let (now, inbound) = (at(self.time), Inbound::parse(&datagram, 2044).unwrap());
+        let mut delivered = packet.to_vec();
+        let header = if inbound.needs_translation() {
+            self.forwarder.translate(now, &envelope, &inbound, &mut delivered)
+        } else {
+            self.forwarder.header_for(now, &envelope, &inbound, 1)
+        };
+        self.settle();
+        header.map(|header| (header, delivered))
+    }
+
+    /// Has a peer claim `ip`, and returns the MAC that it is given.
+    pub fn meet(&mut self, peer: LinkAddr, ip: [u8; 4]) -> Mac {
+        self.peer_sends(peer, true, ethernet::ARP, &arp_request(peer, ip, ip)).unwrap().0.source
+    }
+
+    /// Takes the addresses that have been announced on the fabric, once for each announcement.
+    pub fn take_announced(&mut self) -> Vec<IpAddr> {
+        let announced = |(_, packet): (_, Vec<u8>)| match Arp::<LinkAddr>::parse(&packet) {
+            Ok(arp) => arp.is_gratuitous().then_some(arp.sender_ip.into()),
+            Err(_) => Some(ndp::Message::<LinkAddr>::parse(&packet, None).ok()?.target?.into()),
+        };
+        self.to_fabric.drain(..).filter_map(announced).collect()
+    }
+
+    pub fn count(&self, name: &str) -> u64 {
+        let counters = self.forwarder.stats().counters;
+        counters.work().chain(counters.drops()).find(|&(known, _)| known == name).unwrap().1
+    }
+}
+
+fn lid_of(peer: LinkAddr) -> Lid {
+    Lid(peer.gid.guid().0.try_into().unwrap())
+}
+
+pub fn arp_request<H: Hardware>(sender: H, from: [u8; 4], about: [u8; 4]) -> Vec<u8> {
+    let (operation, mut packet) = (Operation::Request, Vec::new());
+    Arp { operation, sender, sender_ip: from.into(), target: None, target_ip: about.into() }
+        .write(&mut packet);
+    packet
+}
+
+pub fn arp_reply<H: Hardware>(sender: H, from: [u8; 4], target: H, to: [u8; 4]) -> Vec<u8> {
+    let (operation, target, mut packet) = (Operation::Reply, Some(target), Vec::new());
+    Arp { operation, sender, sender_ip: from.into(), target, target_ip: to.into() }
+        .write(&mut packet);
+    packet
+}
+
+pub fn udp([from, to]: [[u8; 4]; 2], ports: [u16; 2], payload: &[u8]) -> Vec<u8> {
+    let mut packet = Vec::new();
+    PacketBuilder::ipv4(from, to, 64).udp(ports[0], ports[1]).write(&mut packet, payload).unwrap();
+    packet
+}

@@ -1,0 +1,79 @@
+//! When the SA is asked for the path to one peer.
+
+use std::time::{Duration, Instant};
+
+use wire::Lid;
+
+use crate::machines::route::Route;
+use crate::{PathOutcome, PathState};
+
+/// The least time between two queries for one path.
+const QUERY_INTERVAL: Duration = Duration::from_millis(500);
+
+#[derive(Debug)]
+pub struct Path<A> {
+    pub route: Route<A>,
+    /// Whether the SA is to be asked at the next use, from `next_query` on.
+    is_stale: bool,
+    next_query: Option<Instant>,
+    is_querying: bool,
+}
+
+impl<A> Default for Path<A> {
+    fn default() -> Self {
+        Self { route: Route::default(), is_stale: true, next_query: None, is_querying: false }
+    }
+}
+
+impl<A> Path<A> {
+    pub fn dlid(&self) -> Option<Lid> {
+        self.route.vector().map(|vector| vector.dlid)
+    }
+
+    pub fn is_querying(&self) -> bool {
+        self.is_querying
+    }
+
+    #[inline]
+    pub fn needs_query(&self, now: Instant) -> bool {
+        self.is_stale && !self.is_querying && self.next_query.is_none_or(|next| now >= next)
+    }
+
+    pub fn start_query(&mut self) {
+        (self.is_stale, self.is_querying) = (false, true);
+    }
+
+    pub fn end_query(&mut self, now: Instant, outcome: PathOutcome) {
+        (self.is_querying, self.next_query) = (false, Some(now + QUERY_INTERVAL));
+        self.is_stale |= !matches!(outcome, PathOutcome::Found(_));
+        match outcome {
+            PathOutcome::Found(vector) => self.route.set(Some(vector)),
+            PathOutcome::Refused => self.route.set(None),
+            PathOutcome::Unanswered => {}
+        }
+    }
+
+    /// Has the SA asked again at the next use. The path stays in use meanwhile.
+    pub fn doubt(&mut self) {
+        self.is_stale = true;
+    }
+
+    /// Has the SA asked again at the next use, however lately it was asked.
+    pub fn refresh(&mut self) {
+        (self.is_stale, self.next_query) = (true, None);
+    }
+
+    pub fn forget(&mut self) {
+        *self = Self { is_querying: self.is_querying, ..Self::default() };
+    }
+
+    pub fn state(&self) -> PathState {
+        match (self.route.vector(), self.is_querying, self.next_query) {
+            (Some(_), false, _) => PathState::Resolved,
+            (Some(_), true, _) => PathState::Refreshing,
+            (None, true, _) => PathState::Resolving,
+            (None, false, Some(_)) => PathState::Failed,
+            (None, false, None) => PathState::Unused,
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The first worker's other job: the control plane's orders, and the answers of QP control.
+
+use std::sync::mpsc::Receiver;
+use std::time::Instant;
+
+use super::mailbox::{Answer, Epoch, Job, Maintenance, Order};
+use super::shared::{Shared, State};
+use crate::{Command, Counter, Link, Report};
+
+/// The most orders, and the most answers, between two batches of packets.
+const BATCH: usize = 32;
+
+pub struct Dispatcher {
+    orders: Receiver<Order>,
+    answers: Receiver<(Epoch, Answer)>,
+    /// While the QP takes new keys, later orders wait: they are meant for the new link. They also
+    /// wait for a repair, so that they never meet a QP that is half reset.
+    awaits_keys: bool,
+}
+
+impl Dispatcher {
+    pub fn new(orders: Receiver<Order>, answers: Receiver<(Epoch, Answer)>) -> Self {
+        Self { orders, answers, awaits_keys: false }
+    }
+
+    /// Takes a batch of each, and returns whether more may be waiting.
+    pub fn run(&mut self, now: Instant, shared: &Shared, state: &mut State) -> bool {
+        let (mut answers, mut orders) = (0, 0);
+        while answers < BATCH
+            && let Ok((epoch, answer)) = self.answers.try_recv()
+        {
+            self.handle_answer(now, epoch, answer, shared, state);
+            answers += 1;
+        }
+        while orders < BATCH
+            && !self.awaits_keys
+            && state.maintenance != Some(Maintenance::Repair)
+            && let Ok(order) = self.orders.try_recv()
+        {
+            match order {
+                Order::Command(command) => self.obey(now, command, shared, state),
+                Order::Request(request) => state.forwarder.handle_request(now, request),
+            }
+            shared.drain_outputs(state);
+            orders += 1;
+        }
+        answers == BATCH || orders == BATCH
+    }
+
+    fn obey(&mut self, now: Instant, command: Command, shared: &Shared, state: &mut State) {
+        let forwarder = &mut state.forwarder;
+        match command {
+            Command::SetQueuePair(new) => shared.replace_queue_pair(state, new, None),
+            Command::SetLink(Some(link)) => {
+                // What is meant for the old partition must not leave with the new one's key.
+                if forwarder.link().is_some_and(|old| old.partition != link.partition) {
+                    forwarder.end_link();
+                }
+                self.awaits_keys = true;
+                state.start(Job::SetKeys(link));
+            }
+            Command::SetLink(None) => forwarder.end_link(),
+            Command::SetHost(host) => forwarder.set_host(now, host),
+            Command::Attach(mgid, mlid) => state.start(Job::Attach(mgid, mlid)),
+            Command::Detach(mgid, mlid) => state.start(Job::Detach(mgid, mlid)),
+            Command::GroupRoute(mgid, vector) => forwarder.handle_group_route(now, mgid, vector),
+            Command::ForgetGroup(mgid) => forwarder.forget_group(mgid),
+            Command::Path(peer, outcome) => forwarder.handle_path(now, peer, outcome),
+            Command::RefreshPaths => forwarder.refresh_paths(),
+            Command::ExpectGuests(guests) => forwarder.expect_guests(now, guests),
+            Command::CheckQueuePair => state.start(Job::NoteError),
+            Command::Observe(observer) => shared.observers.add(observer),
+            Command::Neighbours(reply) => {
+                reply(forwarder.neighbours(now).map(|entry| entry.neighbour).collect());
+            }
+            Command::Stats(reply) => {
+                let mut stats = forwarder.stats();
+                stats.counters += &state.counters;
+                reply(stats);
+            }
+        }
+    }
+
+    fn handle_answer(
+        &mut self,
+        now: Instant,
+        epoch: Epoch,
+        answer: Answer,
+        shared: &Shared,
+        state: &mut State,
+    ) {
+        let is_current = epoch == state.epoch;
+        match answer {
+            Answer::Destroyed(report) => state.report(report),
+            Answer::KeysSet(link, outcome) => {
+                let outcome = if is_current { outcome } else { Err(fabric::Error::DeviceGone) };
+                self.start_link(now, link, outcome, shared, state);
+            }
+            Answer::Attached(mgid, mlid, outcome) => {
+                if is_current && outcome.is_ok() {
+                    state.forwarder.attached(now, mgid, mlid);
+                }
+                state.report(Report::Attached(mgid, mlid, outcome));
+            }
+            _ if !is_current => {}
+            Answer::Detached(mgid, mlid) => state.forwarder.detached(mgid, mlid),
+            Answer::AddressMade(request, made) => {
+                state.forwarder.handle_address(now, request, made);
+            }
+            Answer::ErrorNoted => {}
+            Answer::Maintained(Ok(was_repaired)) => {
+                state.counters[Counter::QpRepairs] += u64::from(was_repaired);
+                state.maintenance = None;
+                shared.wake_all();
+            }
+            Answer::Maintained(Err(cause)) => shared.replace_queue_pair(state, None, Some(cause)),
+        }
+    }
+
+    fn start_link(
+        &mut self,
+        now: Instant,
+        link: Link,
+        keys_set: fabric::Result<()>,
+        shared: &Shared,
+        state: &mut State,
+    ) {
+        self.awaits_keys = false;
+        match keys_set {
+            Ok(()) => state.forwarder.start_link(now, link),
+            Err(_) => state.forwarder.end_link(),
+        }
+        shared.drain_outputs(state);
+        state.report(Report::LinkSet(link, keys_set));
+        // A reset has emptied the send queue, for which workers may be waiting.
+        shared.wake_all();
+    }
+}

@@ -1,0 +1,56 @@
+//! What the threads of an interface send each other.
+
+use fabric::{Address, QpControl, ReceiveRing, SendRing};
+use wire::{Lid, Mgid};
+
+use crate::forwarder::AddressRequest;
+use crate::{Command, Link, Report, Request};
+
+/// One worker's share of a queue pair.
+pub type Rings = (SendRing, ReceiveRing);
+
+/// Counts the queue pairs of an interface, so that nothing of one is used with the next.
+pub type Epoch = u64;
+
+/// From the control plane to the first worker.
+pub enum Order {
+    Command(Command),
+    Request(Request),
+}
+
+/// From a worker to QP control.
+pub enum Job {
+    /// Destroys the present queue pair, once each of its `rings` has been handed in.
+    Replace {
+        successor: Option<Box<QpControl>>,
+        epoch: Epoch,
+        rings: usize,
+        /// What to tell the control plane then.
+        obituary: Option<Report>,
+    },
+    SetKeys(Link),
+    MakeAddress(AddressRequest),
+    NoteError,
+    Maintain(Maintenance),
+    Attach(Mgid, Lid),
+    Detach(Mgid, Lid),
+}
+
+/// What a worker has found that the QP needs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Maintenance {
+    DestroyAddresses,
+    Repair,
+}
+
+/// From QP control to the first worker.
+pub enum Answer {
+    Destroyed(Report),
+    KeysSet(Link, fabric::Result<()>),
+    AddressMade(AddressRequest, Option<Address>),
+    ErrorNoted,
+    /// Whether the QP had to be repaired.
+    Maintained(fabric::Result<bool>),
+    Attached(Mgid, Lid, fabric::Result<()>),
+    Detached(Mgid, Lid),
+}

@@ -1,0 +1,31 @@
+//! The threads of one interface.
+//!
+//! | Thread | Does | May sleep in |
+//! |---|---|---|
+//! | Each worker (`packets`) | Reads one queue of the TAP, posts, polls, and writes to the TAP | `epoll_wait` |
+//! | The first worker, besides | Takes orders from the mailbox, and waits for the CQ and the timer | |
+//! | QP control (`qp-control`) | Attaches, detaches, modifies the QP, and makes and destroys address handles | Any verb |
+//!
+//! The workers share one forwarder. Its lock is held to decide about a packet, and not while a
+//! super-packet is segmented or anything is posted, polled or coalesced.
+
+mod dispatcher;
+mod doorbell;
+mod handle;
+mod linger;
+mod mailbox;
+mod nap;
+mod observers;
+mod options;
+mod prefetch;
+mod pulse;
+mod qp_control;
+mod receive;
+mod scheduling;
+mod shared;
+mod sleep;
+mod transmit;
+mod worker;
+
+pub use handle::PacketThread;
+pub use options::{PacketOptions, Tuning};

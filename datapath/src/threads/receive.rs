@@ -1,0 +1,157 @@
+//! From a batch of datagrams to the TAP.
+//!
+//! Packets stay where the adapter put them. Each write gathers a new Ethernet header and one
+//! packet, or a run of packets that the kernel takes as one.
+
+use std::io::IoSlice;
+use std::time::Instant;
+
+use fabric::Received;
+use offload::{Coalescer, MAX_RUN, Run, VnetHeader};
+use translate::ethernet;
+use wire::{Grh, LinkAddr, Qpn, ipoib};
+
+use super::prefetch::{AHEAD, prefetch};
+use super::shared::Shared;
+use crate::DropReason::{self, RxMalformed, RxNoLink, RxOwnMulticast, RxTapRefused};
+use crate::limits::RING_SIZES;
+use crate::packets::{Envelope, Inbound, frame_head};
+use crate::{Counter, Counters, Datagram, Link, Offloads, Tap};
+
+/// Where a receive buffer's ARP or IP packet starts.
+const PACKET_START: usize = Grh::LEN + ipoib::HEADER_LEN;
+
+/// Chooses the worker for the datagram in a receive buffer.
+#[inline]
+pub fn flow_of(buffer: &[u8]) -> usize {
+    buffer.get(PACKET_START..).map_or(0, offload::flow_hash)
+}
+
+pub struct Receiver {
+    coalescer: Coalescer,
+    drops_superseded_acks: bool,
+    /// The packet that a translation makes.
+    translated: Vec<u8>,
+}
+
+impl Receiver {
+    pub fn new(tap: &Tap, drops_superseded_acks: bool) -> Self {
+        let coalescer =
+            Coalescer::new(RING_SIZES.poll_batch, tap.offloads() == Offloads::TcpAndUdp);
+        Self { coalescer, drops_superseded_acks, translated: Vec::new() }
+    }
+
+    pub fn deliver(
+        &mut self,
+        now: Instant,
+        batch: &mut Received<'_>,
+        shared: &Shared,
+        counters: &mut Counters,
+    ) {
+        let (count, tap) = (batch.completions().len(), &*shared.tap);
+        let Some(link) = shared.lock().forwarder.link() else {
+            counters[RxNoLink] += count as u64;
+            return;
+        };
+        let coalescing = count > 1 && tap.offloads() != Offloads::Off;
+        self.coalescer.clear();
+        for index in 0..count {
+            if index + AHEAD < count {
+                prefetch(batch.bytes(index + AHEAD));
+            }
+            let buffer = batch.bytes(index);
+            let envelope = Envelope::open(&batch.completions()[index], buffer);
+            let outcome = admit(&link, &envelope, buffer, shared, counters).and_then(|inbound| {
+                if inbound.needs_translation() {
+                    let out = &mut self.translated;
+                    let header = shared.lock().forwarder.translate(now, &envelope, &inbound, out);
+                    write_packet(tap, header, out)
+                } else if coalescing {
+                    self.coalescer.push(index, inbound.packet);
+                    Ok(())
+                } else {
+                    let header = shared.lock().forwarder.header_for(now, &envelope, &inbound, 1);
+                    write_packet(tap, header, inbound.packet)
+                }
+            });
+            counters.count(outcome);
+        }
+        let mut runs = self.coalescer.runs().peekable();
+        while let Some(run) = runs.next() {
+            let packet = |run: &Run<'_>| &batch.bytes(run.first())[PACKET_START..];
+            if self.drops_superseded_acks
+                && runs.peek().is_some_and(|next| offload::supersedes(packet(next), packet(&run)))
+            {
+                counters[Counter::RxAcksSuperseded] += 1;
+                continue;
+            }
+            counters[Counter::RxSuperPackets] += u64::from(run.packets() > 1);
+            if let Err(reason) = write_run(now, &link, batch, &run, shared) {
+                counters[reason] += run.packets() as u64;
+            }
+        }
+    }
+}
+
+/// Counts a datagram, shows it to the observers, and reads its headers.
+#[inline]
+fn admit<'a>(
+    link: &Link,
+    envelope: &Envelope,
+    buffer: &'a [u8],
+    shared: &Shared,
+    counters: &mut Counters,
+) -> Result<Inbound<'a>, DropReason> {
+    if envelope.is_from(link.address) {
+        return Err(RxOwnMulticast);
+    }
+    let datagram = buffer.get(Grh::LEN..).ok_or(RxMalformed)?;
+    counters[Counter::RxPackets] += 1;
+    counters[Counter::RxBytes] += datagram.len() as u64;
+    if !shared.observers.is_empty() {
+        let source = shared.lock().forwarder.sender_of(envelope);
+        let destination =
+            envelope.group.map_or(link.address, |gid| LinkAddr { qpn: Qpn::MULTICAST, gid });
+        let parts = [datagram, &[]];
+        shared.observers.show(&Datagram { outbound: false, source, destination, parts });
+    }
+    Inbound::parse(datagram, link.mtu)
+}
+
+/// There is no header for a packet that the forwarder has consumed, or has dropped and counted.
+#[inline]
+fn write_packet(
+    tap: &Tap,
+    header: Option<ethernet::Header>,
+    packet: &[u8],
+) -> Result<(), DropReason> {
+    let Some(header) = header else { return Ok(()) };
+    let head = frame_head(VnetHeader::default(), header);
+    tap.write(&mut [IoSlice::new(&head), IoSlice::new(packet)]).map_err(|_| RxTapRefused)
+}
+
+fn write_run(
+    now: Instant,
+    link: &Link,
+    batch: &mut Received<'_>,
+    run: &Run<'_>,
+    shared: &Shared,
+) -> Result<(), DropReason> {
+    let tap = &*shared.tap;
+    let first = batch.bytes(run.first());
+    let envelope = Envelope::open(&batch.completions()[run.first()], first);
+    let inbound = Inbound::parse(&first[Grh::LEN..], link.mtu)?;
+    let header = shared.lock().forwarder.header_for(now, &envelope, &inbound, run.packets());
+    let (Some(header), 2..) = (header, run.packets()) else {
+        return write_packet(tap, header, inbound.packet);
+    };
+    let packet = PACKET_START..PACKET_START + inbound.packet.len();
+    let head = frame_head(run.finish(&mut batch.bytes_mut(run.first())[packet.clone()]), header);
+
+    let mut parts = [IoSlice::new(&head); 1 + MAX_RUN];
+    parts[1] = IoSlice::new(&batch.bytes(run.first())[packet]);
+    for (part, (index, payload)) in parts[2..].iter_mut().zip(run.rest()) {
+        *part = IoSlice::new(&batch.bytes(index)[PACKET_START..][payload]);
+    }
+    tap.write(&mut parts[..=run.packets()]).map_err(|_| RxTapRefused)
+}

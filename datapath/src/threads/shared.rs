@@ -1,0 +1,185 @@
+//! What the workers of an interface have in common.
+
+use std::io::{self, IoSlice};
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use fabric::{Address, QueuePair};
+use wire::Qpn;
+
+use super::doorbell::Doorbell;
+use super::mailbox::{Epoch, Job, Maintenance, Rings};
+use super::observers::Observers;
+use super::pulse::Pulse;
+use super::sleep::{Poller, Source, Timer};
+use crate::forwarder::{Forwarder, Output};
+use crate::machines::earliest;
+use crate::{Counters, DropReason, Report, Tap};
+
+pub type Reporter = Box<dyn Fn(Report) + Send>;
+
+pub struct Shared {
+    pub tap: Arc<Tap>,
+    pub seats: Box<[Seat]>,
+    pub observers: Observers,
+    pub is_stopping: AtomicBool,
+    pub old_rings: Sender<Rings>,
+    state: Mutex<State>,
+}
+
+/// What other threads see of a worker.
+pub struct Seat {
+    pub doorbell: Arc<Doorbell>,
+    pub poller: Poller,
+    pub pulse: Pulse,
+}
+
+pub struct State {
+    pub forwarder: Forwarder<Address>,
+    /// What the workers have counted up to their last turns.
+    pub counters: Counters,
+    pub epoch: Epoch,
+    /// The present queue pair, and how many workers it has rings for.
+    queue_pair: Option<(Qpn, usize)>,
+    /// For each worker, the present queue pair's rings until it takes them.
+    pub new_rings: Vec<Option<Rings>>,
+    /// What QP control has been asked for, and has yet to answer.
+    pub maintenance: Option<Maintenance>,
+    /// For each worker, whether it knows of the frames that are ready for it.
+    is_told: Box<[bool]>,
+    timer: Timer,
+    jobs: Sender<Job>,
+    report: Reporter,
+}
+
+impl Shared {
+    pub fn new(
+        tap: Arc<Tap>,
+        workers: usize,
+        (jobs, old_rings): (Sender<Job>, Sender<Rings>),
+        report: Reporter,
+    ) -> io::Result<Self> {
+        let seats: Box<[_]> = (0..workers).map(|_| Seat::new()).collect::<io::Result<_>>()?;
+        let timer = Timer::new()?;
+        seats[0].poller.watch(Source::Timer, &timer.fd)?;
+        let state = Mutex::new(State {
+            forwarder: Forwarder::default(),
+            counters: Counters::default(),
+            epoch: 0,
+            queue_pair: None,
+            new_rings: Vec::new(),
+            maintenance: None,
+            is_told: vec![false; workers].into(),
+            timer,
+            jobs,
+            report,
+        });
+        let (observers, is_stopping) = Default::default();
+        Ok(Self { tap, seats, observers, is_stopping, old_rings, state })
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn wake_all(&self) {
+        self.seats.iter().for_each(|seat| seat.doorbell.ring());
+    }
+
+    /// Does what the forwarder asks for.
+    #[inline]
+    pub fn drain_outputs(&self, state: &mut State) {
+        while let Some(output) = state.forwarder.poll_output() {
+            match output {
+                Output::Report(report) => state.report(report),
+                Output::MakeAddress(request) => state.start(Job::MakeAddress(request)),
+                Output::ToHost(frame) => {
+                    let written = self.tap.write(&mut [IoSlice::new(&frame)]);
+                    state.counters.count(written.map_err(|_| DropReason::RxTapRefused));
+                }
+            }
+        }
+    }
+
+    /// Follows up whatever a worker has done with the forwarder, and runs the timers that are due.
+    /// Returns when the next one is.
+    #[inline]
+    pub fn settle(&self, now: Instant, state: &mut State, worker: usize) -> Option<Instant> {
+        let mut deadline = state.forwarder.next_deadline();
+        if deadline.is_some_and(|due| due <= now) {
+            state.forwarder.handle_timeout(now);
+            deadline = state.forwarder.next_deadline();
+        }
+        self.drain_outputs(state);
+        for (queue, seat) in self.seats.iter().enumerate() {
+            let has_waiting = state.forwarder.has_waiting(queue);
+            // A worker is told once. Two that cannot send would otherwise wake each other for ever.
+            let was_told = std::mem::replace(&mut state.is_told[queue], has_waiting);
+            if has_waiting && !was_told && queue != worker {
+                seat.doorbell.ring();
+            }
+        }
+        let deadline = earliest([deadline, self.observers.check_on(now)]);
+        state.timer.fire_by(now, deadline);
+        deadline
+    }
+
+    /// Ends the link, gives QP control the present queue pair to destroy, and the workers the new.
+    pub fn replace_queue_pair(
+        &self,
+        state: &mut State,
+        successor: Option<Box<QueuePair>>,
+        failure: Option<fabric::Error>,
+    ) {
+        state.forwarder.lose_queue_pair();
+        self.drain_outputs(state);
+        let (successor, rings) = successor.map(|queue_pair| queue_pair.split()).unzip();
+        let rings: Vec<_> = rings.into_iter().flatten().map(Some).collect();
+        let new = successor.as_ref().map(|control| (control.qpn(), rings.len()));
+        let old = std::mem::replace(&mut state.queue_pair, new);
+        for untaken in std::mem::replace(&mut state.new_rings, rings).into_iter().flatten() {
+            self.hand_in(untaken);
+        }
+        state.epoch += 1;
+        state.maintenance = None;
+        state.start(Job::Replace {
+            successor: successor.map(Box::new),
+            epoch: state.epoch,
+            rings: old.map_or(0, |(_, rings)| rings),
+            obituary: old.zip(failure).map(|((qpn, _), cause)| Report::QueuePairFailed(qpn, cause)),
+        });
+        self.wake_all();
+    }
+
+    pub fn hand_in(&self, rings: Rings) {
+        // QP control outlives the workers.
+        let _ = self.old_rings.send(rings);
+    }
+}
+
+impl Seat {
+    fn new() -> io::Result<Self> {
+        let (doorbell, poller) = (Arc::new(Doorbell::new()?), Poller::new()?);
+        poller.watch(Source::Doorbell, &doorbell)?;
+        Ok(Self { doorbell, poller, pulse: Pulse::default() })
+    }
+
+    /// Whether the worker has moved since the last call, or sleeps with nothing to wake for.
+    pub fn is_alive(&self) -> bool {
+        self.pulse.has_beaten() || self.doorbell.is_asleep() && !self.poller.has_work()
+    }
+}
+
+impl State {
+    pub fn report(&self, report: Report) {
+        (self.report)(report);
+    }
+
+    pub fn start(&self, job: Job) {
+        // QP control outlives the workers.
+        let _ = self.jobs.send(job);
+    }
+}

@@ -1,0 +1,152 @@
+//! From a frame to its datagrams.
+//!
+//! A frame stays where the TAP put it. The IPoIB header overwrites the end of its Ethernet
+//! header; a segment is a new header, written after the frame, and a slice of the frame.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use fabric::{Address, SendSpace};
+use offload::{Segmenter, VnetHeader};
+use wire::ipoib;
+
+use super::mailbox::Epoch;
+use super::observers::Observers;
+use super::shared::Shared;
+use crate::DropReason::{self, TxMalformed};
+use crate::forwarder::{Provenance, Transmission};
+use crate::limits::{FRAME_BYTES, MAX_SEGMENTS};
+use crate::packets::{Outbound, PACKET_START};
+use crate::{Counter, Counters, Datagram};
+
+const DATAGRAM_START: usize = PACKET_START - ipoib::HEADER_LEN;
+
+/// Sends the frames of one TAP queue. Each method returns whether frames that have waited are ready.
+pub struct Transmitter {
+    queue: usize,
+}
+
+impl Transmitter {
+    pub fn new(queue: usize) -> Self {
+        Self { queue }
+    }
+
+    /// Sends the next frame that has waited, if there is one.
+    pub fn send_waiting(
+        &self,
+        now: Instant,
+        epoch: Epoch,
+        space: &mut SendSpace<'_>,
+        shared: &Shared,
+        counters: &mut Counters,
+    ) -> bool {
+        let Some(frame) = shared.lock().forwarder.next_waiting(self.queue) else { return false };
+        space.bytes()[..frame.len()].copy_from_slice(&frame);
+        let from = Provenance { queue: self.queue, has_waited: true };
+        forward(now, epoch, from, space, frame.len(), shared, counters);
+        true
+    }
+
+    /// Sends the frame in the first `len` bytes of `space`.
+    #[inline]
+    pub fn send(
+        &self,
+        now: Instant,
+        epoch: Epoch,
+        space: &mut SendSpace<'_>,
+        len: usize,
+        shared: &Shared,
+        counters: &mut Counters,
+    ) -> bool {
+        let from = Provenance { queue: self.queue, has_waited: false };
+        forward(now, epoch, from, space, len, shared, counters)
+    }
+}
+
+fn forward(
+    now: Instant,
+    epoch: Epoch,
+    from: Provenance,
+    space: &mut SendSpace<'_>,
+    len: usize,
+    shared: &Shared,
+    counters: &mut Counters,
+) -> bool {
+    let buffer = &mut space.bytes()[..FRAME_BYTES];
+    let parsed = buffer.get_mut(..len).ok_or(TxMalformed).and_then(Outbound::parse);
+    let Some(frame) = counters.count(parsed) else { return false };
+    let mut state = shared.lock();
+    if state.epoch != epoch {
+        // The forwarder's addresses belong to a queue pair that this worker has yet to take up.
+        counters[DropReason::TxNoLink] += 1;
+        return false;
+    }
+    let Some(to) = state.forwarder.route_frame(now, from, &frame, buffer) else {
+        return state.forwarder.has_waiting(from.queue);
+    };
+    let (observers, ipoib_header) = (&shared.observers, ipoib::header(frame.header.ether_type));
+    if frame.offloads.is_gso() {
+        // The other workers may route their frames while this one is checksummed.
+        let (address, Transmission { source, remote, len, .. }) = (&to.address.clone(), to);
+        drop(state);
+        let to = Transmission { address, source, remote, len };
+        let outcome =
+            Sender { counters, observers, space, to, ipoib_header }.send_segments(&frame.offloads);
+        counters.count(outcome);
+    } else {
+        Sender { counters, observers, space, to, ipoib_header }.send_packet();
+    }
+    false
+}
+
+/// Turns the packet at [`PACKET_START`] of a space into datagrams for one destination.
+struct Sender<'a, 'ring> {
+    counters: &'a mut Counters,
+    observers: &'a Observers,
+    space: &'a mut SendSpace<'ring>,
+    to: Transmission<'a, Address>,
+    ipoib_header: [u8; ipoib::HEADER_LEN],
+}
+
+impl Sender<'_, '_> {
+    #[inline]
+    fn send_packet(&mut self) {
+        self.space.bytes()[DATAGRAM_START..PACKET_START].copy_from_slice(&self.ipoib_header);
+        self.send([DATAGRAM_START..PACKET_START + self.to.len, 0..0]);
+    }
+
+    fn send_segments(&mut self, offloads: &VnetHeader) -> Result<(), DropReason> {
+        let headers_start = PACKET_START + self.to.len;
+        let (frame, headers) = self.space.bytes().split_at_mut(headers_start);
+        let segments = Segmenter::new(offloads, &frame[PACKET_START..]).map_err(|_| TxMalformed)?;
+        let (count, stride) = (segments.count(), ipoib::HEADER_LEN + segments.header_len());
+        let mut payloads = [const { 0..0 }; MAX_SEGMENTS];
+        for (index, out) in headers.chunks_exact_mut(stride).take(count).enumerate() {
+            let (ipoib_header, out) = out.split_at_mut(ipoib::HEADER_LEN);
+            ipoib_header.copy_from_slice(&self.ipoib_header);
+            payloads[index] = segments.write_header(index, out).ok_or(TxMalformed)?;
+        }
+        for (index, payload) in payloads[..count].iter().enumerate() {
+            let header = headers_start + index * stride;
+            self.send([
+                header..header + stride,
+                PACKET_START + payload.start..PACKET_START + payload.end,
+            ]);
+        }
+        self.counters[Counter::TxSuperPackets] += 1;
+        Ok(())
+    }
+
+    #[inline]
+    fn send(&mut self, parts: [Range<usize>; 2]) {
+        self.counters[Counter::TxPackets] += 1;
+        self.counters[Counter::TxBytes] += (parts[0].len() + parts[1].len()) as u64;
+        if !self.observers.is_empty() {
+            let bytes = &*self.space.bytes();
+            let parts = parts.clone().map(|part| &bytes[part]);
+            let (source, destination) = (self.to.source, self.to.remote);
+            self.observers.show(&Datagram { outbound: true, source, destination, parts });
+        }
+        self.space.send(self.to.address, parts);
+    }
+}

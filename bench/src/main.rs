@@ -3,21 +3,67 @@
 //! A *link* is two hosts and what joins them, a *test* is traffic over a link, and a *case* is one
 //! of each. Every round runs every case once.
 
-mod links;
+mod link;
 mod measure;
 mod micro;
+mod modes;
 mod options;
 mod probe;
 mod process;
 mod report;
 mod rounds;
+mod stages;
 mod system;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
-use options::{Cli, Mode};
+use clap::{Parser, Subcommand};
+use modes::pair::Hosts;
+use options::{Daemon, Options, Output};
+use probe::Probe;
+
+/// Measures ipoibd beside its baselines
+#[derive(Parser)]
+#[command(bin_name = "bench/run")]
+struct Cli {
+    #[command(subcommand)]
+    mode: Mode,
+}
+
+#[derive(Subcommand)]
+enum Mode {
+    /// On the software fabric, beside veth pairs and socat
+    Host {
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// On the lab's emulated adapters, beside Linux's ib_ipoib
+    Lab {
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Between this host and another, over interfaces that are already up
+    Pair {
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        hosts: Hosts,
+    },
+    /// The micro-benchmarks of every crate
+    Micro {
+        #[command(flatten)]
+        output: Output,
+        /// Only those whose names match this regular expression
+        filter: Option<String>,
+    },
+    #[command(subcommand, hide = true)]
+    Probe(Probe),
+}
 
 fn main() -> ExitCode {
     match run(Cli::parse().mode) {
@@ -34,9 +80,9 @@ fn run(mode: Mode) -> Result<()> {
         process::catch_signals()?;
     }
     match mode {
-        Mode::Host { options, daemon } => links::host::run(&options, &daemon),
-        Mode::Lab { options, daemon } => links::lab::run(&options, &daemon),
-        Mode::Pair { options, hosts } => links::pair::run(&options, &hosts),
+        Mode::Host { options, daemon } => modes::host::run(&options, &daemon),
+        Mode::Lab { options, daemon } => modes::lab::run(&options, &daemon),
+        Mode::Pair { options, hosts } => modes::pair::run(&options, &hosts),
         Mode::Micro { output, filter } => micro::run(&output, filter.as_deref()),
         Mode::Probe(probe) => probe.run(),
     }

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde_json::Value;
 
-use crate::links::{End, Link};
-use crate::options::Options;
+use crate::link::{End, Link};
 use crate::process::{PATIENCE, Process, sleep};
+use crate::stages::Stages;
 use crate::system::{CpuClock, process_cpu_seconds, resident_mebibytes};
 
 const UDP_IPV4_HEADERS: usize = 28;
@@ -31,6 +31,10 @@ pub enum Test {
     TcpBoth,
     /// One IPv6 stream
     TcpIpv6,
+    /// The segments that one BBR stream sends again
+    Retransmits,
+    /// The CPU time of each stage of one stream, and the ceiling that it projects for many workers
+    Stages,
     /// Datagrams of the full MTU, as received
     Udp,
     /// Datagrams of 64 bytes, as received
@@ -72,14 +76,23 @@ impl Test {
         Self::RttLoaded,
     ];
 
-    pub fn measure(self, link: &Link, options: &Options) -> Result<Samples> {
-        // The TCP tests are compared with each other, so slow start must weigh the same in each.
-        let is_long = matches!(
-            self,
-            Self::Tcp | Self::TcpBack | Self::Tcp8 | Self::TcpBoth | Self::TcpIpv6 | Self::Idle
-        );
-        let seconds = options.seconds.unwrap_or(if is_long { 2 } else { 1 });
-        let trial = Trial { link, seconds, congestion: options.congestion.as_deref() };
+    fn default_seconds(self) -> u32 {
+        match self {
+            Self::Retransmits => 4,
+            // The TCP tests are compared with each other, so slow start must weigh the same in each.
+            Self::Tcp | Self::TcpBack | Self::Tcp8 | Self::TcpBoth | Self::TcpIpv6 => 2,
+            Self::Stages | Self::Idle => 2,
+            _ => 1,
+        }
+    }
+
+    pub fn measure(
+        self,
+        link: &Link,
+        seconds: Option<u32>,
+        congestion: Option<&str>,
+    ) -> Result<Samples> {
+        let trial = Trial { link, seconds: seconds.unwrap_or(self.default_seconds()), congestion };
         let rate = |name, bits: f64| vec![sample(name, "Gbit/s", bits / 1e9)];
         let full_size = link.mtu - UDP_IPV4_HEADERS;
         Ok(match self {
@@ -89,6 +102,8 @@ impl Test {
             Self::Tcp8 => rate("tcp-8", trial.tcp("--parallel 8")?),
             Self::TcpBoth => rate("tcp-both", trial.tcp("--bidir")?),
             Self::TcpIpv6 => rate("tcp-ipv6", trial.tcp_ipv6()?),
+            Self::Retransmits => trial.retransmits()?,
+            Self::Stages => trial.stages()?,
             Self::Udp => rate("udp", trial.udp(full_size)?),
             Self::Udp64 => {
                 let packets = trial.udp(SMALL_PAYLOAD)? / (8 * SMALL_PAYLOAD) as f64;
@@ -153,11 +168,53 @@ impl Trial<'_> {
     fn tcp_with_cpu(&self) -> Result<Samples> {
         let iperf = self.start_tcp(self.link.receiver.ipv4.into(), "")?;
         let clock = CpuClock::start()?;
-        let received = iperf.finish()?;
-        Ok(vec![
+        let (received, forwarding) = self.finish_with_forwarder_time(iperf)?;
+        let gigabytes = received.bytes / 1e9;
+        let mut samples = vec![
             sample("tcp", "Gbit/s", received.bits_per_second / 1e9),
-            sample("tcp-cpu", "CPU s/GB", clock.busy_seconds()? / (received.bytes / 1e9)),
-        ])
+            sample("tcp-cpu", "CPU s/GB", clock.busy_seconds()? / gigabytes),
+        ];
+        if !self.link.forwarders.is_empty() {
+            samples.push(sample("tcp-forwarder", "GB/CPU s", gigabytes / forwarding));
+        }
+        Ok(samples)
+    }
+
+    /// Also returns the CPU seconds that the link's forwarding processes take until then.
+    fn finish_with_forwarder_time(&self, iperf: Iperf) -> Result<(Received, f64)> {
+        let forwarders = || self.link.forwarders.iter().copied();
+        let seconds = || forwarders().map(process_cpu_seconds).sum::<Result<f64>>();
+        let before = seconds()?;
+        Ok((iperf.finish()?, seconds()? - before))
+    }
+
+    fn retransmits(&self) -> Result<Samples> {
+        let iperf = self.start_iperf(self.link.receiver.ipv4.into(), "--congestion bbr")?;
+        Ok(vec![sample("retransmits", "segments", iperf.finish()?.retransmits)])
+    }
+
+    fn stages(&self) -> Result<Samples> {
+        let iperf = self.start_tcp(self.link.receiver.ipv4.into(), "")?;
+        let (received, forwarding) = self.finish_with_forwarder_time(iperf)?;
+        let total = forwarding / (received.bytes / 1e9);
+        let stages @ Stages { segment, post, copy, poll, coalesce } =
+            Stages::measure(self.link.mtu)?;
+        let times = [
+            ("stage-taps-and-rest", total - (segment + post + copy + poll + coalesce)),
+            ("stage-segment", segment),
+            ("stage-post", post),
+            ("stage-fabric-copy", copy),
+            ("stage-poll", poll),
+            ("stage-coalesce", coalesce),
+        ];
+        let mut samples =
+            Vec::from(times.map(|(name, time)| sample(name, "CPU ms/GB", time * 1e3)));
+        samples.push(sample("serial-share", "%", stages.serial_share(total) * 1e2));
+        let cores =
+            [("projected-4-cores", 4), ("projected-8-cores", 8), ("projected-16-cores", 16)];
+        let project = |(name, cores)| sample(name, "Gbit/s", stages.projection(total, cores));
+        samples.extend(cores.map(project));
+        Ok(samples)
     }
 
     fn udp(&self, size: usize) -> Result<f64> {
@@ -203,7 +260,7 @@ impl Trial<'_> {
     }
 
     fn idle(&self) -> Result<Samples> {
-        let pid = self.link.forwarder.context("no process forwards for this link")?;
+        let &pid = self.link.forwarders.last().context("no process forwards for this link")?;
         let (before, start) = (process_cpu_seconds(pid)?, Instant::now());
         sleep(self.time())?;
         let share = (process_cpu_seconds(pid)? - before) / start.elapsed().as_secs_f64();
@@ -236,11 +293,12 @@ impl Iperf {
     }
 }
 
-/// What iperf3's receivers counted, in both directions.
+/// What iperf3's receivers counted in both directions, and what its sender had to send again.
 #[derive(Debug, PartialEq)]
 struct Received {
     bytes: f64,
     bits_per_second: f64,
+    retransmits: f64,
 }
 
 impl Received {
@@ -251,7 +309,11 @@ impl Received {
             let sums = ["sum_received", "sum_received_bidir_reverse"];
             sums.iter().filter_map(|sum| report["end"][sum][field].as_f64()).sum()
         };
-        let received = Self { bytes: total("bytes"), bits_per_second: total("bits_per_second") };
+        let received = Self {
+            bytes: total("bytes"),
+            bits_per_second: total("bits_per_second"),
+            retransmits: report["end"]["sum_sent"]["retransmits"].as_f64().unwrap_or_default(),
+        };
         ensure!(received.bytes > 0.0, "iperf3 reports nothing received, or is older than 3.11");
         Ok(received)
     }
@@ -264,10 +326,10 @@ mod tests {
     #[test]
     fn only_what_was_received_counts() {
         let json = r#"{"end": {
-            "sum_sent": {"bytes": 900, "bits_per_second": 7200},
+            "sum_sent": {"bytes": 900, "bits_per_second": 7200, "retransmits": 3},
             "sum_received": {"bytes": 10, "bits_per_second": 80.5},
             "sum_received_bidir_reverse": {"bytes": 20, "bits_per_second": 160}}}"#;
-        let expected = Received { bytes: 30.0, bits_per_second: 240.5 };
+        let expected = Received { bytes: 30.0, bits_per_second: 240.5, retransmits: 3.0 };
         assert_eq!(Received::parse(json).unwrap(), expected);
     }
 

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::options::Output;
 use crate::process::{Process, words};
-use crate::report::{Report, Setting};
+use crate::report::{self, Report, Setting};
 
 const SETTING: Setting = Setting {
     mode: "micro",
@@ -21,7 +21,7 @@ const ROUNDS: u32 = 5;
 pub fn run(output: &Output, filter: Option<&str>) -> Result<()> {
     let mut command = words("cargo bench --quiet --workspace --bench * -- --color never");
     command.extend(filter.map(String::from));
-    let mut report = Report::new(&SETTING, output)?;
+    let mut report = Report::new(&SETTING, &output.directory)?;
     for round in 1..=ROUNDS {
         eprintln!("micro: round {round}/{ROUNDS}");
         let cargo = Process::spawn_with(&command, |command| {
@@ -33,7 +33,7 @@ pub fn run(output: &Output, filter: Option<&str>) -> Result<()> {
             report.add(&path[0], "ns", &path[1..].join(" "), nanoseconds);
         }
     }
-    report.publish()
+    report::publish(report)
 }
 
 /// The path and median of each row in divan's trees.
@@ -56,8 +56,8 @@ fn medians(output: &str) -> Vec<(Vec<String>, f64)> {
 
 fn nanoseconds(cell: &str) -> Option<f64> {
     let (number, unit) = cell.trim().split_once(' ')?;
-    let power = ["ps", "ns", "µs", "ms", "s"].iter().position(|known| *known == unit)?;
-    Some(number.parse::<f64>().ok()? * 1000_f64.powi(power as i32 - 1))
+    let (power, _) = (-1..).zip(["ps", "ns", "µs", "ms", "s"]).find(|(_, known)| *known == unit)?;
+    Some(number.parse::<f64>().ok()? * 1000_f64.powi(power))
 }
 
 #[cfg(test)]

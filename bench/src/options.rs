@@ -1,55 +1,11 @@
-//! The command line.
+//! The options that the modes share.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{Args, value_parser};
 
-use crate::links::pair::Hosts;
 use crate::measure::Test;
-use crate::probe::Probe;
-
-/// Measures ipoibd beside its baselines
-#[derive(Parser)]
-#[command(bin_name = "bench/run")]
-pub struct Cli {
-    #[command(subcommand)]
-    pub mode: Mode,
-}
-
-#[derive(Subcommand)]
-pub enum Mode {
-    /// On the software fabric, beside veth pairs and socat
-    Host {
-        #[command(flatten)]
-        options: Options,
-        #[command(flatten)]
-        daemon: Daemon,
-    },
-    /// On the lab's emulated adapters, beside Linux's ib_ipoib
-    Lab {
-        #[command(flatten)]
-        options: Options,
-        #[command(flatten)]
-        daemon: Daemon,
-    },
-    /// Between this host and another, over interfaces that are already up
-    Pair {
-        #[command(flatten)]
-        options: Options,
-        #[command(flatten)]
-        hosts: Hosts,
-    },
-    /// The micro-benchmarks of every crate
-    Micro {
-        #[command(flatten)]
-        output: Output,
-        /// Only those whose names match this regular expression
-        filter: Option<String>,
-    },
-    #[command(subcommand, hide = true)]
-    Probe(Probe),
-}
 
 #[derive(Args)]
 pub struct Options {
@@ -62,7 +18,7 @@ pub struct Options {
     /// How many times to run each case
     #[arg(short, long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     pub rounds: u32,
-    /// The length of each run [default: 2 for the TCP tests and idle, else 1]
+    /// The length of each run [default: 4 for retransmits, 2 for TCP and idle, else 1]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..=3600))]
     pub seconds: Option<u32>,
     /// TCP's congestion control [default: the system's]
@@ -82,7 +38,7 @@ pub struct Output {
     pub directory: PathBuf,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Daemon {
     /// The ipoibd to measure [default: the one beside this program]
     #[arg(long = "daemon", value_name = "PATH")]
@@ -90,9 +46,17 @@ pub struct Daemon {
     /// One more argument for ipoibd; repeats
     #[arg(long = "daemon-arg", value_name = "ARGUMENT", allow_hyphen_values = true)]
     arguments: Vec<String>,
+    /// An earlier build of ipoibd, to measure turn about as the link `previous`
+    #[arg(long, value_name = "PATH")]
+    previous: Option<PathBuf>,
 }
 
 impl Daemon {
+    /// The earlier build, which gets none of the user's arguments.
+    pub fn previous(&self) -> Option<Self> {
+        Some(Self { program: Some(self.previous.clone()?), arguments: Vec::new(), previous: None })
+    }
+
     /// The command that runs ipoibd with these space-separated arguments, and the user's.
     pub fn command(&self, arguments: &str) -> Result<Vec<String>> {
         let beside = std::env::current_exe()?.with_file_name("ipoibd");

@@ -5,11 +5,11 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use crate::links::Link;
+use crate::link::Link;
 use crate::measure::{Sample, Test};
 use crate::options::Options;
 use crate::process::interrupted;
-use crate::report::{Report, Setting, figure};
+use crate::report::{self, Report, Setting, figure};
 
 /// A link that could be made, and the tests for it.
 pub struct Plan<Recipe> {
@@ -55,7 +55,7 @@ pub fn run<R>(
     plans: &[Plan<R>],
     make: impl Fn(u8, &R) -> Result<Link>,
 ) -> Result<()> {
-    let mut report = Report::new(setting, &options.output)?;
+    let mut report = Report::new(setting, &options.output.directory)?;
     if let Some(algorithm) = &options.congestion {
         report.machine.congestion_control.clone_from(algorithm);
     }
@@ -74,7 +74,7 @@ pub fn run<R>(
     };
     measure(Test::value_variants().iter().map(cases_of).collect(), options, &mut report)?;
     drop(links);
-    report.publish()
+    report::publish(report)
 }
 
 #[derive(Clone, Copy)]
@@ -91,7 +91,7 @@ fn measure(mut groups: Vec<Vec<Case>>, options: &Options, report: &mut Report) -
         for cases in &mut groups {
             for case @ Case { test, name, link } in std::mem::take(cases) {
                 let title = format!("{test} on {name}");
-                match test.measure(link, options) {
+                match test.measure(link, options.seconds, options.congestion.as_deref()) {
                     Ok(samples) => {
                         let (seconds, rounds) = (start.elapsed().as_secs(), options.rounds);
                         eprint!("{seconds:4} s  round {round}/{rounds}  {title:32}");

@@ -51,7 +51,7 @@ fn mend_transport(
     addresses: Range<usize>,
 ) -> Option<()> {
     let (header, message) = packet.split_at_mut_checked(start)?;
-    let len = (message.len() as u16).to_be_bytes();
+    let len = u16::try_from(message.len()).ok()?.to_be_bytes();
     let addresses = Sum16BitWords::new().add_slice(&header[addresses]);
     let pseudo_header = addresses.add_2bytes([0, protocol]).add_2bytes(len);
     match protocol {

@@ -1,12 +1,13 @@
 #![no_main]
 
-use translate::Hardware;
 use translate::arp::Arp;
+use translate::{FlaggedLinkAddr, Hardware};
 use wire::{LinkAddr, Mac};
 
 libfuzzer_sys::fuzz_target!(|packet: &[u8]| {
     round_trip::<Mac>(packet);
     round_trip::<LinkAddr>(packet);
+    round_trip::<FlaggedLinkAddr>(packet);
 });
 
 fn round_trip<H: Hardware>(packet: &[u8]) {

@@ -30,7 +30,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Arrival>)| {
 impl Arrival {
     fn build(&self, sequences: &mut [u32; 4]) -> Vec<u8> {
         let sequence = &mut sequences[usize::from(self.is_v6) * 2 + usize::from(self.is_udp)];
-        let payload = vec![*sequence as u8; usize::from(self.payload_len).pow(2) / 16];
+        let payload = vec![sequence.to_le_bytes()[0]; usize::from(self.payload_len).pow(2) / 16];
         let ip = match self.is_v6 {
             true => PacketBuilder::ipv6([1; 16], [2; 16], 64),
             false => PacketBuilder::ipv4([1; 4], [2; 4], 64),
@@ -41,7 +41,7 @@ impl Arrival {
             false => ip.tcp(1, 2, *sequence, 1000).ack(1).write(&mut packet, &payload),
         }
         .expect("the payload fits");
-        *sequence = sequence.wrapping_add(payload.len() as u32);
+        *sequence = sequence.wrapping_add(payload.len().try_into().unwrap());
 
         if let Some((at, value)) = self.damage {
             let at = usize::from(at) % packet.len();

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use ipoibd_fuzz::{is_sound, mended, raw_and_mended};
-use translate::dhcp::{ClientId, Identity, ToFabric, ToHost, Translator};
+use translate::dhcp::{self, ClientId, Identity, ToFabric, ToHost, Translator};
 use wire::{Guid, Mac};
 
 const HOST: Mac = Mac([2, 0, 0, 0, 0, 1]);
@@ -14,6 +14,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mut near, mut far) = (Translator::new(), Translator::new());
     near.set_identity(HOST, Identity::Fixed(ClientId::mellanox(Guid(1))));
     for packet in raw_and_mended(input) {
+        assert!(dhcp::client_of_request(&packet).is_none() || dhcp::is_request(&packet));
         let mut out = Vec::new();
         match near.to_host(now, &packet, &mut out) {
             Ok(ToHost::Unchanged) | Err(_) => assert_eq!(out, []),

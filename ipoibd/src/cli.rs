@@ -1,18 +1,22 @@
-//! The command line. Help, man pages and completions all come from these definitions.
+//! The list of commands. Each defines its own arguments, from which help, man pages and
+//! completions all come.
 
-use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use clap::error::{ContextKind, ContextValue};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use tracing::Level;
-use wire::{Mtu, PKey, QKey, Rate};
 
-use crate::config::{DEFAULT_SOCKET, DeviceChoice, Source, value};
-use crate::control::GroupName;
-use crate::{commands, doctor, logging, output};
+use crate::commands::{
+    self, AddArgs, CaptureArgs, CheckConfigArgs, DiagnoseArgs, Generated, JoinArgs, ReloadArgs,
+    RemoveArgs, ReportArgs, StatsArgs, WaitArgs,
+};
+use crate::config::{Source, value};
+use crate::demo::DemoArgs;
+use crate::doctor::{self, DoctorArgs};
+use crate::{logging, output};
 
 /// IP over InfiniBand in userspace
 ///
@@ -20,15 +24,15 @@ use crate::{commands, doctor, logging, output};
 /// (RFC 4391, datagram mode). Start with `ipoibd doctor`, or without an adapter, `ipoibd demo`.
 #[derive(Debug, Parser)]
 #[command(name = "ipoibd", version)]
-pub(crate) struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Command,
 }
 
 #[derive(Debug, Subcommand)]
-pub enum Command {
+enum Command {
     /// Run interfaces in the foreground, logging to standard error
-    Run(RunArgs),
+    Run(Box<RunArgs>),
     /// Show hosts talking over a software fabric; needs no adapter
     Demo(DemoArgs),
     /// Show each interface, and why it is down
@@ -42,177 +46,62 @@ pub enum Command {
     Stats(StatsArgs),
     /// Hold a multicast membership until interrupted, printing each event
     Join(JoinArgs),
-    /// Wait until every interface is up
+    /// Wait until the interfaces are up
     Wait(WaitArgs),
+    /// Have the daemon read its files again, and wait until it has applied them
+    Reload(ReloadArgs),
+    /// Give the daemon one more interface, which lasts until it is removed or the host reboots
+    Add(Box<AddArgs>),
+    /// Remove an interface that `add` made
+    Remove(RemoveArgs),
     /// Say what stops IPoIB from working here, and what to do
     Doctor(DoctorArgs),
+    /// Say why a peer cannot be reached, step by step, and what to do
+    Diagnose(DiagnoseArgs),
     /// Write the IPoIB and subnet administration traffic as pcapng
     Capture(CaptureArgs),
     /// Check a configuration file and print its settings in normal form
-    CheckConfig {
-        /// The TOML file
-        file: PathBuf,
-    },
+    CheckConfig(CheckConfigArgs),
     /// Write the man pages or the shell completions into a directory
     #[command(hide = true)]
     Generate { what: Generated, directory: PathBuf },
 }
 
 #[derive(Debug, Args)]
-pub struct RunArgs {
+struct RunArgs {
     /// The least severe messages to log
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     #[arg(value_parser = PossibleValuesParser::new(["error", "warn", "info", "debug"])
         .try_map(|level| level.parse::<Level>()))]
-    pub log_level: Level,
+    log_level: Level,
     #[command(flatten)]
-    pub source: Source,
-}
-
-#[derive(Clone, Debug, Args)]
-pub struct DemoArgs {
-    /// Run no traffic, and keep the hosts until interrupted
-    #[arg(long)]
-    pub keep: bool,
-    /// How many hosts to make
-    #[arg(long, value_name = "N", default_value_t = 2)]
-    #[arg(value_parser = clap::value_parser!(u8).range(2..=254))]
-    pub hosts: u8,
-    /// Name the namespaces P1 to PN
-    #[arg(long, value_name = "P", value_parser = value::namespace_prefix)]
-    pub prefix: Option<String>,
-    /// The broadcast group's MTU
-    #[arg(long, value_name = "BYTES", default_value = "2048")]
-    #[arg(value_parser = PossibleValuesParser::new(["2048", "4096"])
-        .try_map(|bytes| value::ib_mtu(&bytes)))]
-    pub ib_mtu: Mtu,
-    /// Segment and coalesce TCP in the daemon
-    #[arg(long, value_name = "on|off", default_value = "on")]
-    #[arg(action = ArgAction::Set, value_parser = value::switch)]
-    pub offload: bool,
-}
-
-#[derive(Debug, Args)]
-pub struct DaemonArgs {
-    /// The daemon's control socket
-    #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
-    #[arg(value_parser = value::socket_path)]
-    pub socket: PathBuf,
-}
-
-#[derive(Debug, Args)]
-pub struct ReportArgs {
-    /// Print one JSON document
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub daemon: DaemonArgs,
-}
-
-#[derive(Debug, Args)]
-pub struct StatsArgs {
-    /// Show rates every second, or every SECONDS; with --json, print the totals on a line each time
-    #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "1")]
-    #[arg(value_parser = value::seconds)]
-    pub watch: Option<Duration>,
-    #[command(flatten)]
-    pub report: ReportArgs,
-}
-
-#[derive(Debug, Args)]
-pub struct JoinArgs {
-    /// An MGID, an IP group or `broadcast`; the prefix `mgid:` or `ip:` settles which
-    pub group: GroupName,
-    /// The interface, if the daemon has several
-    #[arg(long, short, value_name = "NAME")]
-    pub interface: Option<String>,
-    /// Join only to send
-    #[arg(long)]
-    pub send_only: bool,
-    /// Do not attach the interface's queue pair
-    #[arg(long)]
-    pub no_attach: bool,
-    /// Create an MGID or the broadcast group if it is absent, as is always done for an IP
-    /// group; the MGID :: has one chosen
-    #[arg(long)]
-    pub create: bool,
-    /// The group's Q_Key [default: the link's]
-    #[arg(long, value_name = "KEY", value_parser = value::qkey)]
-    pub qkey: Option<QKey>,
-    /// The group's MTU, such as 2048 [default: the link's]
-    #[arg(long, value_name = "BYTES", value_parser = value::ib_mtu)]
-    pub ib_mtu: Option<Mtu>,
-    /// The group's service level [default: the link's]
-    #[arg(long, value_name = "N", value_parser = value::sl)]
-    pub sl: Option<u8>,
-    /// The group's rate in Gb/s [default: the link's]
-    #[arg(long, value_name = "GBPS", value_parser = value::rate)]
-    pub rate: Option<Rate>,
-    /// Print each event as a line of JSON
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub daemon: DaemonArgs,
-}
-
-#[derive(Debug, Args)]
-pub struct WaitArgs {
-    /// Give up after this long; 0 looks once
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = value::seconds)]
-    pub timeout: Duration,
-    #[command(flatten)]
-    pub daemon: DaemonArgs,
-}
-
-#[derive(Debug, Args)]
-pub struct DoctorArgs {
-    /// The adapter, or a port's GUID [default: those of the daemon, else the first]
-    #[arg(long, value_name = "NAME|GUID", value_parser = value::device)]
-    pub device: Option<DeviceChoice>,
-    /// The adapter's port, from 1
-    #[arg(long, value_name = "N", value_parser = value::port)]
-    pub port: Option<u8>,
-    /// The partition [default: the one at index 0]
-    #[arg(long, value_name = "KEY", value_parser = value::pkey)]
-    pub pkey: Option<PKey>,
-    #[command(flatten)]
-    pub daemon: DaemonArgs,
-}
-
-#[derive(Debug, Args)]
-pub struct CaptureArgs {
-    /// The file to write, or - for standard output
-    #[arg(long, short, value_name = "FILE")]
-    pub write: PathBuf,
-    /// Stop after this many packets
-    #[arg(long, short)]
-    pub count: Option<NonZeroU64>,
-    /// Only this interface, and its port's subnet administration
-    #[arg(long, short, value_name = "NAME")]
-    pub interface: Option<String>,
-    /// Leave out subnet administration, for readers such as tcpdump that take one link type
-    #[arg(long)]
-    pub no_sa: bool,
-    #[command(flatten)]
-    pub daemon: DaemonArgs,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Generated {
-    Man,
-    Completions,
+    source: Source,
 }
 
 /// Runs the program with the process's arguments.
 pub fn main() -> ExitCode {
-    output::exit_code(execute(Cli::parse().command))
+    if crate::cni::is_invoked() {
+        return crate::cni::main();
+    }
+    execute(Cli::try_parse().unwrap_or_else(|error| shorten(error).exit()).command)
 }
 
-fn execute(command: Command) -> anyhow::Result<()> {
-    match command {
+/// clap repeats a wrong argument in full, however long it is.
+fn shorten(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidValue, ContextKind::InvalidArg, ContextKind::InvalidSubcommand]
+    {
+        if let Some(ContextValue::String(text)) = error.get(kind) {
+            error.insert(kind, ContextValue::String(value::excerpt(text)));
+        }
+    }
+    error
+}
+
+fn execute(command: Command) -> ExitCode {
+    output::exit_code(match command {
         Command::Run(args) => {
             logging::init(args.log_level);
-            crate::daemon::main(args.source)
+            return logging::finish(crate::daemon::main(args.source));
         }
         Command::Demo(args) => crate::demo::main(&args),
         Command::Status(args) => commands::status(&args),
@@ -222,8 +111,14 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Join(args) => commands::join(args),
         Command::Wait(args) => commands::wait(&args),
         Command::Doctor(args) => doctor::main(&args),
+        Command::Diagnose(args) => commands::diagnose(&args),
         Command::Capture(args) => commands::capture(args),
-        Command::CheckConfig { file } => commands::check_config(&file),
-        Command::Generate { what, directory } => commands::generate(what, &directory),
-    }
+        Command::Reload(args) => commands::reload(args),
+        Command::Add(args) => commands::add(*args),
+        Command::Remove(args) => commands::remove(args),
+        Command::CheckConfig(args) => commands::check_config(&args),
+        Command::Generate { what, directory } => {
+            commands::generate(Cli::command(), what, &directory)
+        }
+    })
 }

@@ -21,8 +21,11 @@ impl Diagnosis {
 
     /// Splits one of our libraries' messages, which give their cure after a semicolon.
     pub fn from_message(error: &dyn std::error::Error) -> Self {
-        let message = error.to_string();
-        let (cause, cure) = message.split_once("; ").unwrap_or((&message, ""));
+        Self::split(&error.to_string())
+    }
+
+    pub(crate) fn split(message: &str) -> Self {
+        let (cause, cure) = message.split_once("; ").unwrap_or((message, ""));
         Self::new(cause, cure)
     }
 }
@@ -64,6 +67,10 @@ pub fn usable_pkey(port: &PortInfo, pkey: Option<PKey>) -> Result<(u16, PKey), D
 /// Whether the port is active and knows its subnet manager.
 pub fn port_active(port: &PortInfo) -> Result<(), Diagnosis> {
     match port.state {
+        PortState::Down if port.gid.guid().0 == 0 => Err(Diagnosis::new(
+            "the port has no GUID, as a new virtual function has none",
+            "give it one on its physical function, with `ip link set ib0 vf N port_guid GUID`",
+        )),
         PortState::Down => Err(Diagnosis::new(
             "the port is down, with no physical link",
             "check the cable and the switch's port",
@@ -94,7 +101,22 @@ pub fn sa_silent(port: &PortInfo) -> Diagnosis {
     )
 }
 
+/// For a kernel interface, such as ib0, that is or was up on our port and partition.
+pub(crate) fn identity_changed(kernel_interface: &str) -> Diagnosis {
+    Diagnosis::new(
+        format!(
+            "{kernel_interface} has been up on this port and partition, so ipoibd makes its DHCP \
+             identifier and IPv6 addresses from its MAC, and a reservation for the port's GUID is \
+             missed"
+        ),
+        "keep the kernel's interface down (for NetworkManager, set \
+         `unmanaged-devices=type:infiniband`), and restart ipoibd; if both are meant to run, set \
+         `shared`",
+    )
+}
+
 /// A request for the record of `pkey`'s broadcast group. It changes nothing at the SA.
+#[deprecated = "use `mcast_core::Query::group`, which also works behind mlx4's proxy"]
 pub fn broadcast_query(pkey: PKey, tid: u64) -> Mad {
     let record = McMemberRecord { mgid: Partition::new(pkey).broadcast(), ..Default::default() };
     let header = Header {
@@ -107,7 +129,7 @@ pub fn broadcast_query(pkey: PKey, tid: u64) -> Mad {
     header.with_record(&record.to_bytes())
 }
 
-/// Why the SA answered a broadcast join, or a [`broadcast_query`], with `status`. `group` is
+/// Why the SA answered a broadcast join, or a query of that group, with `status`. `group` is
 /// what that query found, if anything.
 pub fn broadcast_refused(
     status: Status,
@@ -139,7 +161,7 @@ pub fn broadcast_refused(
 
 /// Whether the port is large and fast enough for the group.
 pub fn group_fits(port: &PortInfo, group: &McMemberRecord) -> Result<(), Diagnosis> {
-    let (mtu, ours) = (group.mtu.value, port.active_mtu.min(port.max_mtu));
+    let (mtu, ours) = (group.mtu.value.clamped(), port.active_mtu.min(port.max_mtu));
     if mtu > ours {
         return Err(Diagnosis::new(
             format!("the group's MTU is {mtu} and this port's is {ours}"),
@@ -163,4 +185,21 @@ pub fn group_fits(port: &PortInfo, group: &McMemberRecord) -> Result<(), Diagnos
         ));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use fabric_soft::{AdapterConfig, Subnet};
+    use wire::{Gid, Guid};
+
+    use super::*;
+
+    #[test]
+    fn a_virtual_function_without_a_guid_is_not_blamed_on_the_cable() {
+        let active = Subnet::default().add_adapter(AdapterConfig::default()).info();
+        let down = PortInfo { state: PortState::Down, ..active };
+        assert!(port_active(&down).unwrap_err().cure.contains("cable"));
+        let unnamed = PortInfo { gid: Gid::new(Gid::DEFAULT_PREFIX, Guid(0)), ..down };
+        assert!(port_active(&unnamed).unwrap_err().cure.contains("port_guid"));
+    }
 }

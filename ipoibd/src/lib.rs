@@ -7,6 +7,7 @@
 pub mod capture;
 #[doc(hidden)]
 pub mod cli;
+mod cni;
 mod commands;
 #[doc(hidden)]
 pub mod config;
@@ -18,11 +19,14 @@ mod demo;
 #[doc(hidden)]
 pub mod diagnosis;
 mod doctor;
+mod findings;
 mod logging;
 #[doc(hidden)]
 pub mod metrics;
 mod output;
+mod plan;
 #[doc(hidden)]
 pub mod report;
+mod resources;
 
 pub use cli::main;

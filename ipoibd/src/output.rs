@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use crate::config::PickError;
 use crate::diagnosis::Diagnosis;
+use crate::resources;
 
 /// Unlike `print!`, returns the error of a closed pipe.
 pub fn print(text: impl Display) -> io::Result<()> {
@@ -42,13 +43,29 @@ pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
     }
 }
 
+/// An error that prints `summary`, and below it each of `causes`.
+pub fn with_causes(summary: impl Display, causes: Vec<String>) -> anyhow::Error {
+    const MOST_CAUSES: usize = 50;
+    let left_out = causes.len().saturating_sub(MOST_CAUSES);
+    let rest = (left_out > 0).then(|| format!("and {left_out} more"));
+    let lines: Vec<_> = causes.into_iter().take(MOST_CAUSES).chain(rest).collect();
+    let mut lines = lines.into_iter().rev().chain([summary.to_string()]);
+    let root = Diagnosis::new(lines.next().unwrap_or_default(), "");
+    lines.fold(root.into(), anyhow::Error::context)
+}
+
+pub fn warn(text: &str) {
+    remark(format_args!("warning: {}", printable(text)));
+}
+
 /// What failed, each cause below it, and the cure.
-fn describe(error: &anyhow::Error) -> String {
+pub fn describe(error: &anyhow::Error) -> String {
     let root = error.root_cause();
     let diagnosis = root.downcast_ref::<Diagnosis>().cloned();
     let Diagnosis { cause, cure } = diagnosis
         .or_else(|| root.downcast_ref::<PickError>().cloned().map(Diagnosis::from))
         .unwrap_or_else(|| Diagnosis::from_message(root));
+    let cure = resources::cure(&format!("{error:#}")).unwrap_or(cure);
     let outer = error.chain().take(error.chain().len() - 1).map(ToString::to_string);
     let labels = ["error"].into_iter().chain(std::iter::repeat("cause"));
     let hint = (!cure.is_empty()).then_some((" hint", cure));

@@ -3,11 +3,12 @@
 //! A probe that listens prints `ready ADDRESS` first, and ends by itself when nothing comes.
 //! Results are the numbers on its last line.
 
+mod bare_loop;
 mod multicast;
 mod round_trip;
 mod stream;
+mod timeout;
 
-use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use clap::Subcommand;
 
 #[derive(Subcommand)]
 pub enum Probe {
+    BareLoop,
     Echo { local: Ipv4Addr },
     RoundTrips { echo: SocketAddr, seconds: u64 },
     MulticastReceive { local: Ipv4Addr, size: usize, seconds: u64 },
@@ -28,6 +30,7 @@ impl Probe {
     pub fn run(self) -> Result<()> {
         let time = Duration::from_secs;
         match self {
+            Self::BareLoop => bare_loop::run(),
             Self::Echo { local } => round_trip::echo(local),
             Self::RoundTrips { echo, seconds } => round_trip::measure(echo, time(seconds)),
             Self::MulticastReceive { local, size, seconds } => {
@@ -39,13 +42,5 @@ impl Probe {
             Self::StreamCheck { local } => stream::check(local),
             Self::StreamSend { checker } => stream::send(checker),
         }
-    }
-}
-
-/// Turns the end of a socket's time-out into `None`.
-fn in_time<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-        result => result.map(Some),
     }
 }

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use socket2::SockRef;
 
-use super::in_time;
+use super::timeout::in_time;
 use crate::process::PATIENCE;
 
 const GREETING: &[u8] = b"?";
 const QUIET: Duration = Duration::from_millis(50);
 
 fn payload(size: usize) -> Vec<u8> {
-    (0..size).map(|at| (at % 251) as u8).collect()
+    (0..251).cycle().take(size).collect()
 }
 
 /// Prints the bits received in each second.

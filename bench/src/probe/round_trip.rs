@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::in_time;
+use super::timeout::in_time;
 use crate::process::PATIENCE;
 use crate::report::quantile;
 

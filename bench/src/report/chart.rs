@@ -2,13 +2,14 @@
 
 use std::fmt::{Error, Write};
 
-use super::{Report, Series, figure};
+use super::figures::{Report, Series, figure};
 
-const PANELS: [(&str, &str); 4] = [
+const PANELS: [(&str, &str); 5] = [
     ("tcp", "One TCP stream"),
     ("tcp-cpu", "CPU time for that stream, less is better"),
     ("udp-64", "64-byte UDP received"),
     ("rtt", "Idle round trip, less is better"),
+    ("rtt-loaded", "Round trip beside a TCP stream, less is better"),
 ];
 const WIDTH: u32 = 760;
 const ROW: u32 = 20;

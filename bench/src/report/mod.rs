@@ -1,161 +1,29 @@
 //! The figures of one run. The table, the JSON and the chart are three views of them.
 
 mod chart;
+mod figures;
 mod table;
 pub mod targets;
-
-use std::fs;
-use std::path::PathBuf;
-
-use anyhow::{Context, Error, Result, ensure};
-use serde::Serialize;
-
-use crate::options::Output;
-use crate::system::Machine;
-use targets::{Target, Verdict};
-
-/// What a mode says about its figures.
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct Setting {
-    pub mode: &'static str,
-    pub fabric: &'static str,
-    /// The link that the others are divided by. A link named `NAME@MTU` is divided by its `@MTU`.
-    pub baseline: &'static str,
-    #[serde(skip)]
-    pub targets: &'static [Target],
-}
-
-#[derive(Default, Serialize)]
-pub struct Report {
-    #[serde(flatten)]
-    setting: Setting,
-    version: &'static str,
-    command: String,
-    pub machine: Machine,
-    series: Vec<Series>,
-    targets: Vec<Verdict>,
-    failures: Vec<String>,
-    #[serde(skip)]
-    directory: PathBuf,
-}
-
-/// One metric of one link, with a sample for each round.
-#[derive(Default, Serialize)]
-struct Series {
-    metric: String,
-    link: String,
-    unit: &'static str,
-    median: f64,
-    min: f64,
-    max: f64,
-    /// The median, over that of the baseline.
-    ratio: Option<f64>,
-    samples: Vec<f64>,
-}
-
-impl Report {
-    pub fn new(setting: &Setting, output: &Output) -> Result<Self> {
-        let directory = output.directory.clone();
-        fs::create_dir_all(&directory)
-            .with_context(|| format!("cannot make {}", directory.display()))?;
-        let words: Vec<_> =
-            ["bench/run".into()].into_iter().chain(std::env::args().skip(1)).collect();
-        Ok(Self {
-            setting: *setting,
-            version: env!("CARGO_PKG_VERSION"),
-            command: words.join(" "),
-            machine: Machine::describe()?,
-            directory,
-            ..Self::default()
-        })
-    }
-
-    pub fn add(&mut self, metric: &str, unit: &'static str, link: &str, sample: f64) {
-        let index = self.position(metric, link).unwrap_or_else(|| {
-            // The series of a metric stay together.
-            let last = self.series.iter().rposition(|series| series.metric == metric);
-            let index = last.map_or(self.series.len(), |last| last + 1);
-            let (metric, link) = (metric.into(), link.into());
-            self.series.insert(index, Series { metric, link, unit, ..Series::default() });
-            index
-        });
-        let series = &mut self.series[index];
-        series.samples.push(sample);
-        [series.min, series.median, series.max] =
-            [0.0, 0.5, 1.0].map(|q| quantile(&series.samples, q));
-    }
-
-    pub fn fail(&mut self, what: &str, error: &Error) {
-        let failure = format!("{what}: {error:#}");
-        eprintln!("failed: {failure}");
-        self.failures.push(failure);
-    }
-
-    /// Prints the table and writes the files. A failed case is an error; a missed target is not.
-    pub fn publish(mut self) -> Result<()> {
-        self.compare();
-        let table = table::render(&self)?;
-        println!("{table}");
-        let json = serde_json::to_string_pretty(&self)? + "\n";
-        let stem = self.directory.join(self.setting.mode);
-        for (extension, text) in [("txt", table), ("json", json), ("svg", chart::render(&self)?)] {
-            let path = stem.with_extension(extension);
-            fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
-        }
-        eprintln!("wrote {}.{{txt,json,svg}}", stem.display());
-        ensure!(self.failures.is_empty(), "{} of the links and cases failed", self.failures.len());
-        Ok(())
-    }
-
-    fn compare(&mut self) {
-        for index in 0..self.series.len() {
-            let Series { metric, link, median, .. } = &self.series[index];
-            let mtu = link.find('@').map_or("", |at| &link[at..]);
-            let baseline = self.median(metric, &format!("{}{mtu}", self.setting.baseline));
-            self.series[index].ratio = baseline.map(|baseline| median / baseline);
-        }
-        self.targets = self.setting.targets.iter().map(|target| target.judge(self)).collect();
-    }
-
-    fn position(&self, metric: &str, link: &str) -> Option<usize> {
-        self.series.iter().position(|series| series.metric == metric && series.link == link)
-    }
-
-    fn median(&self, metric: &str, link: &str) -> Option<f64> {
-        self.position(metric, link).map(|index| self.series[index].median)
-    }
-
-    fn by_metric(&self) -> impl Iterator<Item = &[Series]> {
-        self.series.chunk_by(|left, right| left.metric == right.metric)
-    }
-
-    /// Where the figures come from, in two lines.
-    fn heading(&self) -> [String; 2] {
-        let Machine { cpu, cores, kernel, congestion_control, .. } = &self.machine;
-        let rounds = self.series.iter().map(|series| series.samples.len()).max().unwrap_or(0);
-        [
-            format!("ipoibd {} on {}", self.version, self.setting.fabric),
-            format!(
-                "{cpu}, {cores} cores, Linux {kernel}, TCP {congestion_control}; rounds: {rounds}"
-            ),
-        ]
-    }
-}
-
-/// The value below which `share` of the samples lie, interpolated. There must be a sample.
-pub fn quantile(samples: &[f64], share: f64) -> f64 {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    let rank = share * (sorted.len() - 1) as f64;
-    let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
-    below + (above - below) * rank.fract()
-}
-
-/// A value to three significant digits, or all those before the point.
-pub fn figure(value: f64) -> String {
-    let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 4.0) as usize;
-    format!("{value:.decimals$}")
-}
-
 #[cfg(test)]
 mod tests;
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+pub use figures::{Report, Setting, figure, quantile};
+
+/// Prints the table and writes the files. A failed case is an error; a missed target is not.
+pub fn publish(mut report: Report) -> Result<()> {
+    report.compare();
+    let table = table::render(&report)?;
+    println!("{table}");
+    let json = serde_json::to_string_pretty(&report)? + "\n";
+    let stem = report.directory.join(report.setting.mode);
+    for (extension, text) in [("txt", table), ("json", json), ("svg", chart::render(&report)?)] {
+        let path = stem.with_extension(extension);
+        fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    eprintln!("wrote {}.{{txt,json,svg}}", stem.display());
+    ensure!(report.failures.is_empty(), "{} of the links and cases failed", report.failures.len());
+    Ok(())
+}

@@ -2,8 +2,8 @@
 
 use std::fmt::{Error, Write};
 
+use super::figures::{Report, Series, figure};
 use super::targets::{Bound, Verdict};
-use super::{Report, Series, figure};
 
 pub fn render(report: &Report) -> Result<String, Error> {
     let mut text = format!("\n{}\n{}\n\n", report.heading().join("\n"), report.command);
@@ -13,8 +13,9 @@ pub fn render(report: &Report) -> Result<String, Error> {
     for group in report.by_metric() {
         writeln!(text, "{} ({})", group[0].metric, group[0].unit)?;
         for Series { link, median, min, max, ratio, .. } in group {
-            let spread = if max > min { (max - min) / median * 100.0 } else { 0.0 };
-            let cells = [figure(*median), figure(*min), figure(*max), format!("{spread:.0}%")];
+            let spread = Some((max - min) / median * 100.0).filter(|spread| spread.is_finite());
+            let spread = spread.map(|spread| format!("{spread:.0}%")).unwrap_or_default();
+            let cells = [figure(*median), figure(*min), figure(*max), spread];
             let ratio = ratio.map(figure).unwrap_or_default();
             row(&mut text, &format!("  {link}"), cells.each_ref().map(String::as_str), &ratio)?;
         }

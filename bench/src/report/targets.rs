@@ -2,13 +2,21 @@
 
 use serde::Serialize;
 
-use super::Report;
 use Bound::{AtLeast, AtMost};
 use Quantity::{Links, Metrics, Value};
 
 pub const HOST: &[Target] = &[
-    Target(Links("tcp", "ipoibd", "veth-per-packet"), AtLeast(1.2)),
-    Target(Links("tcp", "ipoibd", "socat"), AtLeast(15.0)),
+    Target(Links("tcp", "ipoibd", "veth-per-packet"), AtLeast(1.3)),
+    Target(Links("tcp", "ipoibd", "previous"), AtLeast(1.0)),
+    Target(Links("udp", "ipoibd", "previous"), AtLeast(1.3)),
+    Target(Links("rtt-loaded", "ipoibd", "previous"), AtMost(0.5)),
+    Target(Links("retransmits", "ipoibd", "previous"), AtMost(0.2)),
+    Target(Links("idle-cpu", "ipoibd", "previous"), AtMost(1.0)),
+    Target(Links("memory", "ipoibd", "previous"), AtMost(1.0)),
+    Target(Links("tcp-forwarder", "ipoibd", "bare-loop"), AtLeast(0.7)),
+    Target(Links("tcp-8", "ipoibd-2-workers", "ipoibd"), AtLeast(0.85)),
+    Target(Value("serial-share", "ipoibd"), AtMost(15.0)),
+    Target(Value("serial-share", "ipoibd@4092"), AtMost(15.0)),
     Target(Metrics("ipoibd", "tcp-8", "tcp"), AtLeast(0.9)),
     Target(Metrics("ipoibd", "tcp-ipv6", "tcp"), AtLeast(0.9)),
     Target(Links("udp-64", "ipoibd", "veth-per-packet"), AtLeast(0.6)),
@@ -25,9 +33,14 @@ pub const HOST: &[Target] = &[
 ];
 
 pub const LAB: &[Target] = &[
-    Target(Links("tcp", "ipoibd", "kernel"), AtLeast(1.0)),
-    Target(Links("tcp", "ipoibd-to-kernel", "kernel"), AtLeast(1.0)),
+    Target(Links("tcp", "ipoibd", "kernel"), AtLeast(1.5)),
+    Target(Links("tcp", "ipoibd-to-kernel", "kernel"), AtLeast(1.2)),
     Target(Links("tcp", "kernel-to-ipoibd", "kernel"), AtLeast(1.0)),
+    Target(Links("udp", "ipoibd", "kernel"), AtLeast(1.0)),
+    Target(Links("udp-64", "ipoibd", "kernel"), AtLeast(1.0)),
+    Target(Links("multicast", "ipoibd", "kernel"), AtLeast(1.0)),
+    Target(Links("rtt", "ipoibd", "kernel"), AtMost(2.5)),
+    Target(Links("rtt-loaded", "ipoibd", "kernel"), AtMost(2.0)),
 ];
 
 type Name = &'static str;
@@ -62,18 +75,18 @@ pub struct Verdict {
 }
 
 impl Target {
-    pub(super) fn judge(&self, report: &Report) -> Verdict {
+    pub(super) fn judge(&self, median: impl Fn(&str, &str) -> Option<f64>) -> Verdict {
         let Self(quantity, bound) = *self;
         let ratio = |over: Option<f64>, under: Option<f64>| Some(over? / under?);
         let (name, value) = match quantity {
-            Value(metric, link) => (format!("{metric}: {link}"), report.median(metric, link)),
+            Value(metric, link) => (format!("{metric}: {link}"), median(metric, link)),
             Links(metric, over, under) => (
                 format!("{metric}: {over} / {under}"),
-                ratio(report.median(metric, over), report.median(metric, under)),
+                ratio(median(metric, over), median(metric, under)),
             ),
             Metrics(link, over, under) => (
                 format!("{link}: {over} / {under}"),
-                ratio(report.median(over, link), report.median(under, link)),
+                ratio(median(over, link), median(under, link)),
             ),
         };
         let met = value.map(|value| match bound {

@@ -13,7 +13,7 @@ fn report() -> Report {
         report.add("tcp", "Gbit/s", "veth-per-packet", 10.0);
         report.add("tcp", "Gbit/s", "ipoibd@4092", 30.0);
         report.add("tcp", "Gbit/s", "veth-per-packet@4092", 20.0);
-        report.add("tcp", "Gbit/s", "socat", 1.0);
+        report.add("tcp", "Gbit/s", "previous", 1.0);
     }
     report.compare();
     report
@@ -43,8 +43,8 @@ fn ratios_are_of_medians_at_the_same_mtu() {
 fn a_target_is_met_missed_or_not_measured() {
     let report = report();
     let met = |name: &str| report.targets.iter().find(|verdict| verdict.name == name).unwrap().met;
-    assert_eq!(met("tcp: ipoibd / veth-per-packet"), Some(true));
-    assert_eq!(met("tcp: ipoibd / socat"), Some(false));
+    assert_eq!(met("tcp: ipoibd / previous"), Some(true));
+    assert_eq!(met("tcp: ipoibd / veth-per-packet"), Some(false));
     assert_eq!(met("rtt: ipoibd / socat"), Some(false));
     assert_eq!(met("memory: ipoibd"), Some(true));
     assert_eq!(met("ipoibd: tcp-8 / tcp"), None);

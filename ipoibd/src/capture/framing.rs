@@ -5,7 +5,7 @@ use std::time::Duration;
 use wire::sa::MAD_LEN;
 use wire::{Grh, LinkAddr, PKey, QKey, Qpn};
 
-use super::{Datagram, Direction, SaMessage};
+use super::packet::{Datagram, Direction, SaMessage};
 
 /// Link type 242: 40 bytes, then the datagram. The prefix holds the destination's link address
 /// alone, or else is shaped like a GRH with the source's QPN in bytes 5 to 7.
@@ -37,8 +37,9 @@ pub fn erf(message: &SaMessage, since_epoch: Duration) -> Vec<u8> {
     const VARYING_LENGTH: u8 = 4;
 
     let packet = ud_packet(message);
-    let len = packet.len() as u16;
-    let fixed_point_time = ((since_epoch.as_nanos() << 32) / 1_000_000_000) as u64;
+    let len = u16::try_from(packet.len()).expect("the packet holds one MAD");
+    let fixed_point_time = (since_epoch.as_secs() << 32)
+        | ((u64::from(since_epoch.subsec_nanos()) << 32) / 1_000_000_000);
     let fields =
         [[INFINIBAND, VARYING_LENGTH], (HEADER_LEN + len).to_be_bytes(), [0; 2], len.to_be_bytes()];
     [&fixed_point_time.to_le_bytes(), fields.as_flattened(), &packet].concat()
@@ -52,7 +53,7 @@ fn ud_packet(message: &SaMessage) -> Vec<u8> {
     const UP_TO_VARIANT_CRC: usize = HEADERS_LEN + MAD_LEN + 4;
 
     let qp1 = Qpn::GSI.0.to_be_bytes();
-    let words = (UP_TO_VARIANT_CRC as u16 / 4).to_be_bytes();
+    let words = u16::try_from(UP_TO_VARIANT_CRC / 4).expect("a MAD is short").to_be_bytes();
     let [to, from] = [message.destination, message.source].map(|lid| lid.0.to_be_bytes());
     let lrh = [[0, NEXT_IS_BTH], to, words, from];
     let [pkey_high, pkey_low] = PKey::DEFAULT.0.to_be_bytes();

@@ -2,8 +2,6 @@
 
 use std::io;
 use std::num::NonZeroU64;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use pcap_file::DataLink;
 use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
@@ -18,12 +16,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-use super::{CaptureSink, Direction, Origin, Packet};
+use super::packet::Direction;
+use super::sink::{CaptureSink, Origin, Packet, since_epoch};
 
 /// About 17 MiB at the largest MTU.
 const QUEUE_LEN: usize = 4096;
 /// Few enough that encoding them does not hold up the control plane.
-const BATCH_LEN: u64 = 64;
+const BATCH_LEN: usize = 64;
 const SNAP_LEN: u32 = 1 << 18;
 
 /// The reading end of a [`CaptureSink`].
@@ -37,7 +36,7 @@ pub struct Capture {
 impl Capture {
     pub fn new(count: Option<NonZeroU64>, with_sa: bool) -> (Self, CaptureSink) {
         let (sender, queue) = mpsc::channel(QUEUE_LEN);
-        let sink = CaptureSink { queue: sender, dropped: Arc::new(AtomicU64::new(0)), with_sa };
+        let sink = CaptureSink::new(sender, with_sa);
         let remaining = count.map_or(u64::MAX, NonZeroU64::get);
         (Self { queue, sink: sink.clone(), remaining }, sink)
     }
@@ -48,7 +47,7 @@ impl Capture {
         let mut batch = Vec::new();
         while self.remaining > 0 {
             client.write_all(&file.take()).await?;
-            let most = self.remaining.min(BATCH_LEN) as usize;
+            let most = usize::try_from(self.remaining).map_or(BATCH_LEN, |n| n.min(BATCH_LEN));
             tokio::select! {
                 _ = client.read_u8(), if !self.queue.is_closed() => self.queue.close(),
                 count = self.queue.recv_many(&mut batch, most) => match count {
@@ -59,7 +58,7 @@ impl Capture {
             batch.drain(..).try_for_each(|packet| file.add(packet))?;
         }
         self.queue.close();
-        file.finish(self.sink.dropped.load(Ordering::Relaxed))?;
+        file.finish(self.sink.dropped())?;
         client.write_all(&file.take()).await
     }
 }
@@ -93,7 +92,7 @@ impl File {
         self.write(EnhancedPacketBlock {
             interface_id,
             timestamp: packet.since_epoch,
-            original_len: packet.bytes.len() as u32,
+            original_len: packet.bytes.len().try_into().map_err(io::Error::other)?,
             data: packet.bytes.into(),
             options: vec![EnhancedPacketOption::Flags(flags)],
         })
@@ -101,7 +100,7 @@ impl File {
 
     fn interface_id(&mut self, origin: Origin) -> io::Result<u32> {
         if let Some(known) = self.origins.iter().position(|known| *known == origin) {
-            return Ok(known as u32);
+            return known.try_into().map_err(io::Error::other);
         }
         let (linktype, name) = match &origin {
             Origin::Interface(name) => (DataLink::IPOIB, name.clone()),
@@ -110,7 +109,7 @@ impl File {
         let options = vec![InterfaceDescriptionOption::IfName(name.into())];
         self.write(InterfaceDescriptionBlock { linktype, snaplen: SNAP_LEN, options })?;
         self.origins.push(origin);
-        Ok(self.origins.len() as u32 - 1)
+        (self.origins.len() - 1).try_into().map_err(io::Error::other)
     }
 
     /// Books the whole capture's losses to its first interface.
@@ -120,7 +119,7 @@ impl File {
         }
         self.write(InterfaceStatisticsBlock {
             interface_id: 0,
-            timestamp: super::since_epoch(),
+            timestamp: since_epoch(),
             options: vec![InterfaceStatisticsOption::IsbOsDrop(dropped)],
         })
     }

@@ -2,19 +2,39 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::num::NonZeroU64;
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use clap::Args;
 use pcap_file::pcapng::blocks::interface_statistics::InterfaceStatisticsOption;
 use pcap_file::pcapng::{Block, PcapNgReader, PcapNgWriter};
 
-use crate::cli::CaptureArgs;
-use crate::control::client::{Client, PATIENCE};
+use super::args::DaemonArgs;
+use crate::control::client::{ANSWER_TIMEOUT, Client};
 use crate::control::protocol::{Message, Request};
 use crate::diagnosis::Diagnosis;
 use crate::output::remark;
+
+#[derive(Debug, Args)]
+pub struct CaptureArgs {
+    /// The file to write, or - for standard output
+    #[arg(long, short, value_name = "FILE")]
+    pub write: PathBuf,
+    /// Stop after this many packets
+    #[arg(long, short)]
+    pub count: Option<NonZeroU64>,
+    /// Only this interface, and its port's subnet administration
+    #[arg(long, short, value_name = "NAME")]
+    pub interface: Option<String>,
+    /// Leave out subnet administration, for readers such as tcpdump that take one link type
+    #[arg(long)]
+    pub no_sa: bool,
+    #[command(flatten)]
+    pub daemon: DaemonArgs,
+}
 
 #[derive(Default)]
 struct Tally {
@@ -24,7 +44,7 @@ struct Tally {
 
 pub fn capture(args: CaptureArgs) -> Result<()> {
     let CaptureArgs { write: path, count, interface, no_sa, daemon } = args;
-    let mut client = Client::connect(&daemon.socket, PATIENCE)?;
+    let mut client = Client::connect(&daemon.socket, ANSWER_TIMEOUT)?;
     client.request::<Message>(&Request::Capture { interface, count, sa: Some(!no_sa) })?;
     // Only now, so that a refusal leaves an earlier file alone.
     let cannot_write = || format!("cannot write to {}", path.display());

@@ -4,9 +4,12 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use clap::Args;
 
-use crate::cli::StatsArgs;
-use crate::control::client::{PATIENCE, query};
+use super::args::ReportArgs;
+use super::reports::show;
+use crate::config::value;
+use crate::control::client::{ANSWER_TIMEOUT, query};
 use crate::control::protocol::Request;
 use crate::output::{Table, or_dash, print};
 use crate::report::{Counts, Stats};
@@ -14,14 +17,24 @@ use crate::report::{Counts, Stats};
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
+#[derive(Debug, Args)]
+pub struct StatsArgs {
+    /// Show rates every second, or every SECONDS; with --json, print the totals on a line each time
+    #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "1")]
+    #[arg(value_parser = value::seconds)]
+    pub watch: Option<Duration>,
+    #[command(flatten)]
+    pub report: ReportArgs,
+}
+
 pub fn stats(args: &StatsArgs) -> Result<()> {
     let Some(interval) = args.watch else {
-        return super::show(&args.report, &Request::Stats {}, totals);
+        return show(&args.report, &Request::Stats {}, totals);
     };
     let separator = if std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
     let (mut before, mut then) = (Vec::new(), Instant::now());
     loop {
-        let stats: Stats = query(&args.report.daemon.socket, &Request::Stats {}, PATIENCE)?;
+        let stats: Stats = query(&args.report.daemon.socket, &Request::Stats {}, ANSWER_TIMEOUT)?;
         let (rows, now) = (rows(&stats), Instant::now());
         if args.report.json {
             print(serde_json::to_string(&stats)? + "\n")?;
@@ -69,16 +82,22 @@ fn rows(stats: &Stats) -> Vec<Row> {
     }
     for port in &stats.ports {
         let owner = format!("{}/{}", port.device, port.port);
+        add(&owner, "", Kind::Gauge, &port.gauges);
+        let lost = port.out_of_buffer.map(|count| ("out_of_buffer".into(), count));
+        add(&owner, "", Kind::Counter, &lost.into_iter().collect());
         add(&owner, "sa.", Kind::RareCounter, &port.sa);
         if port.sa_latency.count != 0 {
             let mean = port.sa_latency.sum_seconds / port.sa_latency.count as f64;
-            let latency = [("mean_latency_us".into(), (mean * 1e6).round() as u64)];
+            let mean = Duration::try_from_secs_f64(mean).unwrap_or_default().as_micros();
+            let latency = [("mean_latency_us".into(), mean.try_into().unwrap_or(u64::MAX))];
             add(&owner, "sa.", Kind::Gauge, &latency.into());
         }
         add(&owner, "joins.", Kind::RareCounter, &port.joins);
         add(&owner, "paths.", Kind::RareCounter, &port.paths);
         add(&owner, "events.", Kind::RareCounter, &port.events);
     }
+    let lost = [("log_lines_lost".into(), stats.daemon.log_lines_lost)];
+    add("daemon", "", Kind::RareCounter, &lost.into());
     rows
 }
 
@@ -122,7 +141,7 @@ mod tests {
             drops: [("tx_no_path".into(), drops), ("tx_over_mtu".into(), 0)].into(),
             gauges: [("peers".into(), 3)].into(),
         };
-        rows(&Stats { interfaces: vec![interface], ports: Vec::new() })
+        rows(&Stats { interfaces: vec![interface], ..Stats::default() })
     }
 
     #[test]

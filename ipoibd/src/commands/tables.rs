@@ -1,37 +1,94 @@
 //! The snapshots as tables, with numbers written as the InfiniBand tools write them.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::IpAddr;
 
+use wire::PKey;
+
 use crate::output::{Table, or_dash, printable};
-use crate::report::{Groups, Holder, LinkState, Neighbours, Status, Why};
+use crate::report::{Groups, Holder, InterfaceStatus, LinkState, Neighbours, Status, Why};
 
 pub fn status(status: &Status) -> String {
     let header = [
         "NAME", "STATE", "DEVICE", "PORT", "PKEY", "MTU", "LID", "QPN", "QKEY", "SL", "MAC", "GID",
     ];
-    let rows = status.interfaces.iter().map(|interface| {
-        [
-            interface.name.clone(),
-            word(interface.state),
-            or_dash(interface.device.as_ref()),
-            or_dash(interface.port),
-            or_dash(interface.pkey),
-            or_dash(interface.mtu),
-            or_dash(interface.lid),
-            or_dash(interface.qpn),
-            or_dash(interface.qkey),
-            or_dash(interface.sl),
-            or_dash(interface.mac),
-            or_dash(interface.gid),
-        ]
-    });
-    let notes = status.interfaces.iter().filter_map(|interface| match interface.state {
-        LinkState::Down => Some(interface.why_down()),
-        LinkState::Up => Some(format!("{}: {}", interface.name, interface.reason.as_ref()?)),
-    });
+    let rows =
+        status.interfaces.iter().map(|interface| {
+            [
+                interface.name.clone(),
+                word(interface.state),
+                or_dash(interface.device.as_ref()),
+                or_dash(interface.port),
+                // `ibv_devinfo` and sysfs show a limited member's key without the membership bit.
+                or_dash(interface.pkey.map(|pkey| {
+                    if interface.limited_member { PKey(pkey.0 & 0x7fff) } else { pkey }
+                })),
+                or_dash(interface.mtu),
+                or_dash(interface.lid),
+                or_dash(interface.qpn),
+                or_dash(interface.qkey),
+                or_dash(interface.sl),
+                or_dash(interface.mac),
+                or_dash(interface.gid),
+            ]
+        });
+    let none = status.interfaces.is_empty().then(|| "the daemon has no interface".into());
+    let notes = status.interfaces.iter().flat_map(notes).chain(none).chain(sources(status));
     let notes: String = notes.map(|note| printable(&note) + "\n").collect();
     format!("{}{}{notes}", Table::new(header, rows), if notes.is_empty() { "" } else { "\n" })
+}
+
+/// One line for each place that interfaces came from, unless the flags are the only one.
+fn sources(status: &Status) -> Vec<String> {
+    let mut names = BTreeMap::<_, Vec<_>>::new();
+    for interface in &status.interfaces {
+        let source = match (interface.source.as_deref(), &interface.owner) {
+            (Some("add"), Some(owner)) => format!("added by {owner}"),
+            (Some("add"), None) => "added with `ipoibd add`".into(),
+            (Some(source), _) => format!("from {source}"),
+            (None, _) => continue,
+        };
+        names.entry(source).or_default().push(interface.name.as_str());
+    }
+    if names.keys().eq(["from flags"]) {
+        return Vec::new();
+    }
+    names.iter().map(|(source, names)| format!("{source}: {}", names.join(", "))).collect()
+}
+
+/// What an interface's row cannot show.
+fn notes(interface: &InterfaceStatus) -> Vec<String> {
+    let is_up = interface.state == LinkState::Up;
+    let facts = [
+        interface.reason.as_deref().filter(|_| is_up),
+        (is_up && interface.sm_reachable == Some(false)).then_some(
+            "the subnet manager does not answer, so no new peer or group can be reached",
+        ),
+        interface.limited_member.then_some(
+            "the port is a limited member of the partition, and reaches only its full members",
+        ),
+    ];
+    let audit = match interface.audit.as_deref() {
+        Some("rejoin") => Some(
+            "the subnet administrator does not list the port's memberships, so they are checked \
+             by joining again, which is slower",
+        ),
+        Some("off") => {
+            Some("memberships are not checked, so one that is lost in silence stays lost")
+        }
+        _ => None,
+    };
+    let rings = interface.rx_buffers.zip(interface.tx_buffers).zip(interface.workers);
+    let rings = rings.map(|((rx, tx), n)| format!("workers {n}, rx_buffers {rx}, tx_buffers {tx}"));
+    let problems = interface.problems.iter().filter(|&own| Some(own) != interface.reason.as_ref());
+    let facts = facts
+        .into_iter()
+        .chain([audit, rings.as_deref()])
+        .flatten()
+        .chain(problems.map(String::as_str));
+    let down = (!is_up).then(|| interface.why_down());
+    down.into_iter().chain(facts.map(|fact| format!("{}: {fact}", interface.name))).collect()
 }
 
 pub fn groups(groups: &Groups) -> String {
@@ -64,7 +121,7 @@ fn holder(holder: &Holder) -> String {
 }
 
 pub fn neighbours(neighbours: &Neighbours) -> String {
-    let header = ["INTERFACE", "IP", "MAC", "QPN", "GID", "LID", "KIND", "STATE"];
+    let header = ["INTERFACE", "IP", "MAC", "QPN", "GID", "LID", "KIND", "STATE", "HEARD", "NODE"];
     let rows = neighbours.neighbours.iter().map(|neighbour| {
         [
             neighbour.interface.clone(),
@@ -75,6 +132,8 @@ pub fn neighbours(neighbours: &Neighbours) -> String {
             or_dash(neighbour.lid),
             word(neighbour.kind),
             word(neighbour.state),
+            or_dash(neighbour.last_heard_seconds.map(|seconds| format!("{seconds}s ago"))),
+            or_dash(neighbour.node_description.as_ref()),
         ]
     });
     Table::new(header, rows).to_string()

@@ -1,19 +1,21 @@
 //! The flags of `ipoibd run`, and how they combine with a file.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use netlink::Cidr;
 use wire::PKey;
 
-use super::{Config, DeviceChoice, DhcpClientId, InterfaceConfig, value};
+use super::device::DeviceChoice;
+use super::dhcp::DhcpClientId;
+use super::settings::{Config, DEFAULT_NICE, InterfaceConfig};
+use super::{file, template, value};
 
 /// Where the settings come from: a file, flags, or both.
 #[derive(Args, Clone, Debug)]
 pub struct Source {
-    /// Read the interfaces from this TOML file, and again on SIGHUP
+    /// Read the interfaces from this TOML file, and again at each reload
     #[arg(long, value_name = "FILE", conflicts_with = "InterfaceFlags")]
     config: Option<PathBuf>,
     /// Keep every interface, with its addresses, when the daemon stops
@@ -38,13 +40,15 @@ pub struct Source {
     interface: InterfaceFlags,
 }
 
+/// The keys of an `[[interface]]` table as flags, for `ipoibd run` and `ipoibd add`.
 #[derive(Args, Clone, Debug)]
-struct InterfaceFlags {
-    /// The interface's name
-    #[arg(long, default_value = "ipoib0", value_parser = value::interface_name)]
-    name: String,
-    /// The adapter, or a port's GUID [default: the first InfiniBand port]
-    #[arg(long, value_name = "NAME|GUID", value_parser = value::device)]
+pub struct InterfaceFlags {
+    /// The interface's name [default: ipoib0]
+    #[arg(long, value_parser = template::name)]
+    name: Option<String>,
+    /// The adapter's name, PCI address or GUID, or a port's GUID [default: the first InfiniBand
+    /// port]
+    #[arg(long, value_name = "DEVICE", value_parser = value::device)]
     device: Option<DeviceChoice>,
     /// The adapter's port, from 1 [default: its first InfiniBand port]
     #[arg(long, value_name = "N", value_parser = value::port)]
@@ -52,9 +56,12 @@ struct InterfaceFlags {
     /// The partition, such as 0x8001 [default: the one at index 0]
     #[arg(long, value_name = "KEY", value_parser = value::pkey)]
     pkey: Option<PKey>,
-    /// An address to give the interface, such as 10.0.0.2/24; may be repeated
-    #[arg(long = "address", value_name = "CIDR", value_parser = value::address)]
-    addresses: Vec<Cidr>,
+    /// An address to give the interface, such as 10.0.0.2/24 or node7-ib/24; may be repeated
+    #[arg(long = "address", value_name = "CIDR", value_parser = template::address)]
+    addresses: Vec<String>,
+    /// Keep the host off the link, which then serves only containers and virtual machines
+    #[arg(long, conflicts_with = "addresses")]
+    guests_only: bool,
     /// An MTU below the link's [default: the broadcast group's, less 4]
     #[arg(long, value_name = "N", value_parser = value::mtu)]
     mtu: Option<u16>,
@@ -65,9 +72,22 @@ struct InterfaceFlags {
     /// Never leave a group: an unseen kernel interface uses this port and partition too
     #[arg(long)]
     shared: bool,
-    /// Pin the packet thread to this CPU
-    #[arg(long, value_name = "N", value_parser = value::cpu)]
-    cpu: Option<usize>,
+    /// How many threads move the interface's packets
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value::workers)]
+    workers: usize,
+    /// Pin the packet threads to these CPUs, one for each, such as 2,3
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = value::cpu)]
+    cpu: Vec<usize>,
+    /// The packet threads' nice value, where the process may take it
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_NICE)]
+    #[arg(allow_negative_numbers = true, value_parser = value::nice)]
+    nice: i8,
+    /// The datagrams that can wait to be received [default: 1024, or what fits the locked memory]
+    #[arg(long, value_name = "N", value_parser = value::rx_buffers)]
+    rx_buffers: Option<u32>,
+    /// The datagrams that each thread can queue to send [default: 512, or what fits]
+    #[arg(long, value_name = "N", value_parser = value::tx_buffers)]
+    tx_buffers: Option<u32>,
     /// The DHCP client identifier: default, guid, client, or bytes such as 20:00:02:c9
     #[arg(long, value_name = "ID", default_value = "default")]
     #[arg(value_parser = value::dhcp_client_id)]
@@ -76,14 +96,27 @@ struct InterfaceFlags {
     #[arg(long, value_name = "MICROSECONDS", default_value = "100")]
     #[arg(value_parser = value::busy_poll)]
     busy_poll: Duration,
+    /// In a stream or a flood, sleep for moments so as to work in batches
+    #[arg(long, value_name = "on|off", default_value = "on")]
+    #[arg(action = ArgAction::Set, value_parser = value::switch)]
+    nap: bool,
+    /// Leave out a received TCP acknowledgement when the next one says more
+    #[arg(long, value_name = "on|off", default_value = "on")]
+    #[arg(action = ArgAction::Set, value_parser = value::switch)]
+    drop_superseded_acks: bool,
 }
 
 impl Source {
+    /// The main file, unless the flags give the interface.
+    pub fn file(&self) -> Option<&Path> {
+        self.config.as_deref()
+    }
+
     /// Reads the file afresh, if there is one, and applies the flags over it.
     pub fn load(&self) -> anyhow::Result<Config> {
         let flags = self.clone();
         let mut config = match &flags.config {
-            Some(path) => super::read(path)?,
+            Some(path) => file::read(path)?,
             None => Config { interfaces: vec![flags.interface.into()], ..Config::default() },
         };
         for interface in &mut config.interfaces {
@@ -102,19 +135,27 @@ impl Source {
 
 impl From<InterfaceFlags> for InterfaceConfig {
     fn from(flags: InterfaceFlags) -> Self {
-        Self {
-            name: flags.name,
+        let mut table = Self {
+            name: flags.name.unwrap_or_else(|| Self::default_name(flags.device.as_ref())),
             device: flags.device,
             port: flags.port,
             pkey: flags.pkey,
-            addresses: flags.addresses,
+            guests_only: flags.guests_only,
             mtu: flags.mtu,
             offload: flags.offload,
             shared: flags.shared,
+            workers: flags.workers,
             cpu: flags.cpu,
+            nice: flags.nice,
+            rx_buffers: flags.rx_buffers,
+            tx_buffers: flags.tx_buffers,
             dhcp_client_id: flags.dhcp_client_id,
             busy_poll: flags.busy_poll,
+            nap: flags.nap,
+            drop_superseded_acks: flags.drop_superseded_acks,
             ..Self::default()
-        }
+        };
+        table.set_addresses(flags.addresses);
+        table
     }
 }

@@ -6,10 +6,12 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use datapath::PacketOptions;
 use netlink::Cidr;
 use wire::{Gid, Guid, LinkAddr, Mtu, PKey, QKey, Rate};
 
-use super::{DeviceChoice, DhcpClientId};
+use super::device::{DeviceChoice, PciAddress};
+use super::dhcp::DhcpClientId;
 use crate::diagnosis::Diagnosis;
 
 type Result<T> = std::result::Result<T, Diagnosis>;
@@ -17,10 +19,21 @@ type Result<T> = std::result::Result<T, Diagnosis>;
 const LONGEST_INTERFACE_NAME: usize = 15;
 const LONGEST_DEVICE_NAME: usize = 63;
 const LONGEST_SOCKET_PATH: usize = 107;
+const LONGEST_GROUP_NAME: usize = 255;
+const LONGEST_PATH: usize = 4095;
 const SECONDS_A_DAY: u32 = 86_400;
 
 pub(crate) fn invalid(text: &str, what: &str, cure: impl Into<String>) -> Diagnosis {
-    Diagnosis::new(format!("{text:?} is not {what}"), cure)
+    Diagnosis::new(format!("{:?} is not {what}", excerpt(text)), cure)
+}
+
+/// As much of a user's text as a message may repeat.
+pub(crate) fn excerpt(text: &str) -> String {
+    const LONGEST: usize = 100;
+    match text.char_indices().nth(LONGEST) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.into(),
+    }
 }
 
 fn after_0x(text: &str) -> Option<&str> {
@@ -54,7 +67,7 @@ fn key<T: TryFrom<u64> + Into<u64> + Copy>(text: &str, what: &str) -> Result<Opt
     }
     match (digits::<T>(text, 16), digits::<T>(text, 10)) {
         (Some(hex), Some(decimal)) if hex.into() != decimal.into() => Err(Diagnosis::new(
-            format!("the {what} {text} could be hexadecimal or decimal"),
+            format!("the {what} {} could be hexadecimal or decimal", excerpt(text)),
             format!(
                 "write {:#06x} if it is hexadecimal, or {:#06x} if it is decimal",
                 hex.into(),
@@ -88,7 +101,7 @@ pub(crate) fn hex_groups(text: &str, width: usize) -> Option<Vec<u8>> {
 }
 
 /// A GUID as `ibstat`, `ibv_devices` or sysfs print it, or at the end of a GID or link address.
-fn guid(text: &str) -> Option<Guid> {
+pub(crate) fn guid(text: &str) -> Option<Guid> {
     if let Some(hex) = after_0x(text) {
         return digits(hex, 16).map(Guid);
     }
@@ -104,13 +117,25 @@ fn guid(text: &str) -> Option<Guid> {
 pub fn device(text: &str) -> Result<DeviceChoice> {
     if let Some(guid) = guid(text).filter(|guid| guid.0 != 0) {
         Ok(DeviceChoice::Guid(guid))
+    } else if let Some(address) = PciAddress::parse(text) {
+        Ok(DeviceChoice::Pci(address))
+    } else if text.contains(['*', '?', '[']) {
+        let is_plain = is_kernel_name(&text.replace(':', "_"), LONGEST_DEVICE_NAME);
+        let pattern = is_plain.then(|| shell_pattern(text)).flatten();
+        let cure = "give one such as mlx5_*, mlx5_[0-3] or 0000:3b:*";
+        pattern.map(DeviceChoice::Pattern).ok_or_else(|| invalid(text, "a pattern", cure))
     } else if after_0x(text).is_none() && is_kernel_name(text, LONGEST_DEVICE_NAME) {
         Ok(DeviceChoice::Name(text.into()))
     } else {
-        let cure = "give a name such as mlx5_0, or a GUID such as 0x0002c90300a1b2c3 or \
-                    0002:c903:00a1:b2c3, as `ibstat` lists them";
-        Err(invalid(text, "a device's name or GUID", cure))
+        let cure = "give a name such as mlx5_0, a pattern such as mlx5_*, a PCI address such as \
+                    0000:3b:00.0, or a GUID such as 0x0002c90300a1b2c3";
+        Err(invalid(text, "a device's name, PCI address or GUID", cure))
     }
+}
+
+/// Shells negate a set with either `!` or `^`, and `glob` only with the first.
+fn shell_pattern(text: &str) -> Option<glob::Pattern> {
+    glob::Pattern::new(&text.replace("[^", "[!")).ok()
 }
 
 fn is_kernel_name(text: &str, longest: usize) -> bool {
@@ -129,7 +154,11 @@ pub fn interface_name(text: &str) -> Result<String> {
 }
 
 pub fn address(text: &str) -> Result<Cidr> {
-    text.parse().map_err(|error: netlink::CidrError| Diagnosis::from_message(&error))
+    excerpt(text).parse().map_err(|error: netlink::CidrError| Diagnosis::from_message(&error))
+}
+
+pub fn metric(text: &str) -> Result<u32> {
+    number(text, "a route's metric", 0..=u32::MAX)
 }
 
 pub fn switch(text: &str) -> Result<bool> {
@@ -150,6 +179,23 @@ pub fn mtu(text: &str) -> Result<u16> {
 
 pub fn cpu(text: &str) -> Result<usize> {
     number(text, "a CPU's number", 0..=rustix::thread::CpuSet::MAX_CPU - 1)
+}
+
+pub fn workers(text: &str) -> Result<usize> {
+    number(text, "a number of packet threads", PacketOptions::WORKERS)
+}
+
+pub fn rx_buffers(text: &str) -> Result<u32> {
+    number(text, "a number of receive buffers", PacketOptions::RX_BUFFERS)
+}
+
+pub fn tx_buffers(text: &str) -> Result<u32> {
+    number(text, "a number of send buffers", PacketOptions::TX_BUFFERS)
+}
+
+pub fn nice(text: &str) -> Result<i8> {
+    let nice = text.parse().ok().filter(|nice| (-20..=19).contains(nice));
+    nice.ok_or_else(|| invalid(text, "a nice value", "give a whole number from -20 to 19"))
 }
 
 pub fn sl(text: &str) -> Result<u8> {
@@ -181,9 +227,8 @@ pub fn ib_mtu(text: &str) -> Result<Mtu> {
 /// A rate in Gb/s.
 pub fn rate(text: &str) -> Result<Rate> {
     let cure = "give Gb/s as `ibstat` prints them, such as 2.5, 10, 40, 56, 100 or 200";
-    let gbps = text.parse::<f64>().ok();
-    gbps.and_then(|gbps| Rate::from_mbps((gbps * 1000.0) as u32))
-        .ok_or_else(|| invalid(text, "an InfiniBand rate", cure))
+    let mbps = text.parse::<f64>().ok().and_then(|gbps| digits(&(gbps * 1000.0).to_string(), 10));
+    mbps.and_then(Rate::from_mbps).ok_or_else(|| invalid(text, "an InfiniBand rate", cure))
 }
 
 pub fn dhcp_client_id(text: &str) -> Result<DhcpClientId> {
@@ -218,8 +263,19 @@ pub fn socket_path(text: &str) -> Result<PathBuf> {
         .ok_or_else(|| invalid(text, "a socket's path", "give a path of at most 107 bytes"))
 }
 
+/// A pattern of `include`. `**` is refused, because links can make that search endless.
+pub fn file_pattern(text: &str) -> Result<String> {
+    let is_plain = (1..=LONGEST_PATH).contains(&text.len()) && !text.contains("**");
+    let pattern = (is_plain && !text.contains('{')).then(|| shell_pattern(text)).flatten();
+    let cure = "give one such as conf.d/*.toml, without `**` or braces";
+    pattern
+        .map(|pattern| pattern.to_string())
+        .ok_or_else(|| invalid(text, "a pattern of files", cure))
+}
+
 pub fn group_name(text: &str) -> Result<String> {
-    (!text.is_empty() && !text.contains(|c: char| c.is_control() || c == ':'))
+    let has_length = (1..=LONGEST_GROUP_NAME).contains(&text.len());
+    (has_length && !text.contains(|c: char| c.is_control() || c == ':'))
         .then(|| text.into())
         .ok_or_else(|| invalid(text, "a group", "give a name or a number from `getent group`"))
 }

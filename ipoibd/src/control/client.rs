@@ -18,7 +18,7 @@ use super::protocol::{Message, Request, VERSION};
 use crate::diagnosis::Diagnosis;
 
 /// How long a command waits for an answer.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Marks the error of finding nothing that listens at the socket.
 #[derive(Debug, thiserror::Error)]
@@ -32,17 +32,17 @@ pub struct Client {
 }
 
 /// Asks one question on a connection of its own.
-pub fn query<T: DeserializeOwned>(path: &Path, request: &Request, patience: Duration) -> Result<T> {
-    Client::connect(path, patience)?.request(request)
+pub fn query<T: DeserializeOwned>(path: &Path, request: &Request, timeout: Duration) -> Result<T> {
+    Client::connect(path, timeout)?.request(request)
 }
 
 impl Client {
-    pub fn connect(path: &Path, patience: Duration) -> Result<Self> {
+    pub fn connect(path: &Path, timeout: Duration) -> Result<Self> {
         let connect = || -> io::Result<UnixStream> {
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
             // This also bounds `connect`, which blocks on a stopped daemon's full backlog.
-            socket.set_write_timeout(Some(patience))?;
-            socket.set_read_timeout(Some(patience))?;
+            socket.set_write_timeout(Some(timeout))?;
+            socket.set_read_timeout(Some(timeout))?;
             socket.connect(&SockAddr::unix(path)?)?;
             Ok(OwnedFd::from(socket).into())
         };

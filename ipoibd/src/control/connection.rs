@@ -10,40 +10,69 @@ use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::events::Memberships;
-use super::protocol::{JoinRequest, Message, Request};
-use super::{Call, ClientId, Code, Refusal, ask};
+use super::call::{Call, Change, ClientId, Reply, ask};
+use super::events::{MOST_MEMBERSHIPS_IN_ALL, Memberships};
+use super::listings::{Kind, Listing, Listings};
+use super::protocol::{Code, JoinRequest, Message, Refusal, Request};
 use crate::capture::Capture;
 
 const LONGEST_REQUEST: usize = 4096;
 /// How long a client may take over a line, either way, or stay silent while it holds nothing.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
+const DIAGNOSES_AT_ONCE: usize = 16;
+const MOST_CAPTURES: usize = 4;
+
+/// What all connections have in common.
+#[derive(Clone)]
+pub struct Shared {
+    calls: mpsc::Sender<Call>,
+    listings: Listings,
+    membership_slots: Arc<Semaphore>,
+    capture_slots: Arc<Semaphore>,
+    diagnosis_slots: Arc<Semaphore>,
+}
+
+impl Shared {
+    pub fn new(calls: mpsc::Sender<Call>) -> Self {
+        Self {
+            listings: Listings::start(&calls),
+            calls,
+            membership_slots: Arc::new(Semaphore::new(MOST_MEMBERSHIPS_IN_ALL)),
+            capture_slots: Arc::new(Semaphore::new(MOST_CAPTURES)),
+            diagnosis_slots: Arc::new(Semaphore::new(DIAGNOSES_AT_ONCE)),
+        }
+    }
+}
+
+enum Answer {
+    Own(Message),
+    Shared(Arc<Listing>),
+}
+
+impl From<Message> for Answer {
+    fn from(message: Message) -> Self {
+        Self::Own(message)
+    }
+}
 
 pub struct Connection {
     stream: BufReader<UnixStream>,
     requests: Requests,
     client: ClientId,
-    calls: mpsc::Sender<Call>,
+    shared: Shared,
     memberships: Memberships,
-    capture_slots: Arc<Semaphore>,
     /// Takes over the connection once its request is answered.
     capture: Option<(Capture, OwnedSemaphorePermit)>,
 }
 
 impl Connection {
-    pub fn new(
-        stream: UnixStream,
-        client: ClientId,
-        calls: mpsc::Sender<Call>,
-        capture_slots: Arc<Semaphore>,
-    ) -> Self {
+    pub fn new(stream: UnixStream, client: ClientId, shared: Shared) -> Self {
         Self {
             stream: BufReader::new(stream),
             requests: Requests::default(),
             client,
-            calls,
-            memberships: Memberships::new(),
-            capture_slots,
+            memberships: Memberships::new(Arc::clone(&shared.membership_slots)),
+            shared,
             capture: None,
         }
     }
@@ -51,12 +80,12 @@ impl Connection {
     pub async fn run(mut self) {
         let ending = self.converse().await;
         if self.memberships.ever_added() {
-            self.calls.send(Call::Closed(self.client)).await.ok();
+            self.shared.calls.send(Call::Closed(self.client)).await.ok();
         }
         let outcome = match (ending, self.capture.take()) {
             (Ok(None), Some((capture, _slot))) => capture.stream(self.stream.get_mut()).await,
             (Ok(None), None) => Ok(()),
-            (Ok(Some(refusal)), _) => self.send(&Message::Error(refusal)).await,
+            (Ok(Some(refusal)), _) => self.send(Message::Error(refusal).into()).await,
             (Err(error), _) => Err(error),
         };
         if let Err(error) = outcome {
@@ -68,38 +97,51 @@ impl Connection {
     async fn converse(&mut self) -> io::Result<Option<Refusal>> {
         while self.capture.is_none() {
             let may_idle = !self.memberships.is_empty();
-            let message = tokio::select! {
+            let answer = tokio::select! {
                 line = self.requests.next(&mut self.stream, may_idle) => match line {
-                    Ok(Some(line)) => self.answer(&line).await.unwrap_or_else(Message::Error),
+                    Ok(Some(line)) => {
+                        self.answer(&line).await.unwrap_or_else(|why| Message::Error(why).into())
+                    }
                     Ok(None) => break,
                     Err(refusal) => return Ok(Some(refusal)),
                 },
                 event = self.memberships.next_event() => match event {
-                    Ok(event) => event,
+                    Ok(event) => event.into(),
                     Err(refusal) => return Ok(Some(refusal)),
                 },
             };
-            self.send(&message).await?;
+            self.send(answer).await?;
         }
         Ok(None)
     }
 
-    async fn send(&mut self, message: &Message) -> io::Result<()> {
-        timeout(PATIENCE, self.stream.write_all(&encode(message)?)).await?
+    async fn send(&mut self, answer: Answer) -> io::Result<()> {
+        let write = async {
+            match answer {
+                Answer::Own(message) => self.stream.write_all(&message.encode()?).await,
+                Answer::Shared(listing) => listing.write_to(&mut self.stream).await,
+            }
+        };
+        timeout(CLIENT_TIMEOUT, write).await?
     }
 
-    async fn answer(&mut self, line: &[u8]) -> Result<Message, Refusal> {
-        let (client, calls) = (self.client, &self.calls);
+    async fn answer(&mut self, line: &[u8]) -> Result<Answer, Refusal> {
+        let (client, calls) = (self.client, &self.shared.calls);
+        let list = async |kind| self.shared.listings.get(kind).await.map(Answer::Shared);
         match Request::parse(line)? {
-            Request::Status {} => return ask(calls, Call::Status).await.map(Message::Status),
-            Request::Groups {} => return ask(calls, Call::Groups).await.map(Message::Groups),
-            Request::Stats {} => return ask(calls, Call::Stats).await.map(Message::Stats),
-            Request::Neighbours {} => {
-                return ask(calls, Call::Neighbours).await.map(Message::Neighbours);
-            }
+            Request::Status {} => return list(Kind::Status).await,
+            Request::Groups {} => return list(Kind::Groups).await,
+            Request::Stats {} => return list(Kind::Stats).await,
+            Request::Neighbours {} => return list(Kind::Neighbours).await,
             Request::Lookup { interface, group } => {
-                let record = ask(calls, |reply| Call::Lookup { interface, group, reply }).await?;
-                return record.map(Message::Record);
+                let record = ask(calls, |reply| Call::Lookup { interface, group, reply }).await??;
+                return Ok(Message::Record(record).into());
+            }
+            Request::Diagnose { target, interface } => {
+                // Each has up to three queries open, of the 64 that a port allows.
+                let _turn = self.shared.diagnosis_slots.acquire().await;
+                let call = |reply| Call::Diagnose { target, interface, reply };
+                return Ok(Message::Diagnosis(ask(calls, call).await??).into());
             }
             Request::Join(request) => self.join(request).await?,
             Request::Attach { id } => {
@@ -118,8 +160,30 @@ impl Connection {
             Request::Capture { interface, count, sa } => {
                 self.start_capture(interface, count, sa.unwrap_or(true)).await?;
             }
+            Request::Reload {} => {
+                return Ok(Message::Reloaded(self.change(Change::Reload).await?).into());
+            }
+            Request::Add { interface, owner } => {
+                let added = self.change(|reply| Change::Add { interface, owner, reply }).await?;
+                return Ok(Message::Added(added).into());
+            }
+            Request::Remove { name, force } => {
+                let force = force.unwrap_or(false);
+                self.change(|reply| Change::Remove { name, force, reply }).await?;
+            }
         }
-        Ok(Message::Ok)
+        Ok(Message::Ok.into())
+    }
+
+    /// The socket's group may look and join, but making interfaces takes an administrator.
+    async fn change<T>(&self, change: impl FnOnce(Reply<T>) -> Change) -> Result<T, Refusal> {
+        let own_user = rustix::process::geteuid().as_raw();
+        let peer = self.stream.get_ref().peer_cred();
+        if !peer.is_ok_and(|peer| [0, own_user].contains(&peer.uid())) {
+            let message = "only root and the daemon's user may change its interfaces; run as root";
+            return Err(Refusal::new(Code::Forbidden, message));
+        }
+        ask(&self.shared.calls, |reply| Call::Change(change(reply))).await?
     }
 
     async fn join(&mut self, request: JoinRequest) -> Result<(), Refusal> {
@@ -130,7 +194,7 @@ impl Connection {
         let pid = self.stream.get_ref().peer_cred().ok().and_then(|peer| peer.pid());
         let pid = pid.filter(|&pid| pid > 0).map(i32::unsigned_abs);
         let call = |reply| Call::Join { client, id, pid, spec, reply, events };
-        let answer = ask(&self.calls, call).await.flatten();
+        let answer = ask(&self.shared.calls, call).await.flatten();
         answer.inspect_err(|_| self.memberships.remove(id))
     }
 
@@ -143,19 +207,13 @@ impl Connection {
         if !self.memberships.is_empty() {
             return Err(Refusal::new(Code::BadRequest, "a capture needs its own connection"));
         }
-        let slot = Arc::clone(&self.capture_slots).try_acquire_owned();
+        let slot = Arc::clone(&self.shared.capture_slots).try_acquire_owned();
         let slot = slot.map_err(|_| Refusal::new(Code::Quota, "too many captures are running"))?;
         let (capture, sink) = Capture::new(count, with_sa);
-        ask(&self.calls, |reply| Call::Capture { interface, sink, reply }).await??;
+        ask(&self.shared.calls, |reply| Call::Capture { interface, sink, reply }).await??;
         self.capture = Some((capture, slot));
         Ok(())
     }
-}
-
-pub fn encode(message: &Message) -> io::Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    Ok(line)
 }
 
 /// Splits a stream into lines that are bounded in length and in time.
@@ -175,10 +233,11 @@ impl Requests {
         if may_idle && self.line.is_empty() && stream.fill_buf().await.is_err() {
             return Ok(None);
         }
-        let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + PATIENCE);
+        let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + CLIENT_TIMEOUT);
         let mut bounded = stream.take((LONGEST_REQUEST + 1 - self.line.len()) as u64);
         let Ok(read) = timeout_at(deadline, bounded.read_until(b'\n', &mut self.line)).await else {
-            let message = format!("no complete request came in {} seconds", PATIENCE.as_secs());
+            let message =
+                format!("no complete request came in {} seconds", CLIENT_TIMEOUT.as_secs());
             return Err(Refusal::new(Code::Timeout, message));
         };
         if self.line.len() > LONGEST_REQUEST {

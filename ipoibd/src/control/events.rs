@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use super::protocol::Message;
-use super::{Code, MembershipEvent, MembershipId, Refusal};
+use super::protocol::{Code, MembershipEvent, MembershipId, Message, Refusal};
 
 const MOST_MEMBERSHIPS: usize = 1024;
+/// For all clients together. A subnet has 16,383 multicast LIDs.
+pub const MOST_MEMBERSHIPS_IN_ALL: usize = 16_384;
 /// An SM restart sends a few events to every membership at once, and must fit.
 const MOST_EVENTS: usize = 8 * MOST_MEMBERSHIPS;
 
@@ -40,18 +41,21 @@ impl EventSink {
 
 /// One client's memberships, and their unread events.
 pub struct Memberships {
-    serials: HashMap<MembershipId, u64>,
+    /// Each membership's serial number, and its share of `slots`.
+    serials: HashMap<MembershipId, (u64, OwnedSemaphorePermit)>,
+    /// What all clients have left of [`MOST_MEMBERSHIPS_IN_ALL`].
+    slots: Arc<Semaphore>,
     /// The model for the next sink.
     next: EventSink,
     events: mpsc::Receiver<(Ticket, MembershipEvent)>,
 }
 
 impl Memberships {
-    pub fn new() -> Self {
+    pub fn new(slots: Arc<Semaphore>) -> Self {
         let (queue, events) = mpsc::channel(MOST_EVENTS);
         let ticket = Ticket { id: 0, serial: 0 };
         let next = EventSink { ticket, queue, overflowed: Arc::default() };
-        Self { serials: HashMap::new(), next, events }
+        Self { serials: HashMap::new(), slots, next, events }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -70,8 +74,15 @@ impl Memberships {
             let message = format!("a client may hold at most {MOST_MEMBERSHIPS} memberships");
             return Err(Refusal::new(Code::Quota, message));
         }
+        let slot = Arc::clone(&self.slots).try_acquire_owned().map_err(|_| {
+            let message = format!(
+                "the daemon's clients may hold at most {MOST_MEMBERSHIPS_IN_ALL} memberships in \
+                 all; `ipoibd groups` shows who holds them"
+            );
+            Refusal::new(Code::Quota, message)
+        })?;
         self.next.ticket = Ticket { id, serial: self.next.ticket.serial + 1 };
-        self.serials.insert(id, self.next.ticket.serial);
+        self.serials.insert(id, (self.next.ticket.serial, slot));
         Ok(self.next.clone())
     }
 
@@ -90,7 +101,7 @@ impl Memberships {
         while let Some((Ticket { id, serial }, event)) = self.events.recv().await
             && !self.next.overflowed.load(Ordering::Relaxed)
         {
-            if self.serials.get(&id) == Some(&serial) {
+            if self.serials.get(&id).is_some_and(|(current, _)| *current == serial) {
                 return Ok(Message::Event { id, event });
             }
         }

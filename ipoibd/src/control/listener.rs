@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use nix::errno::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::diagnosis::Diagnosis;
@@ -20,8 +21,14 @@ const LONGEST_TURN: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub struct Listener {
     socket: Socket,
+    file: SocketFile,
+}
+
+/// Dropping it removes the file.
+#[derive(Debug)]
+pub(super) struct SocketFile {
     path: PathBuf,
-    file: (u64, u64),
+    identity: (u64, u64),
 }
 
 impl Listener {
@@ -42,7 +49,8 @@ impl Listener {
         remove_stale(path, &address)?;
         let socket = stream_socket()?;
         socket.bind(&address)?;
-        let listener = Self { socket, path: path.into(), file: identity(path)? };
+        let listener =
+            Self { socket, file: SocketFile { path: path.into(), identity: identity(path)? } };
         // Nobody can connect before `listen`, so the mode that `bind` gave never counts.
         std::os::unix::fs::lchown(path, None, gid).map_err(|error| {
             let cause = format!("it cannot be given to the group {}", group.unwrap_or_default());
@@ -53,15 +61,15 @@ impl Listener {
         Ok(listener)
     }
 
-    pub(super) fn register(&self) -> io::Result<tokio::net::UnixListener> {
-        UnixListener::from(OwnedFd::from(self.socket.try_clone()?)).try_into()
+    pub(super) fn register(self) -> io::Result<(tokio::net::UnixListener, SocketFile)> {
+        Ok((UnixListener::from(OwnedFd::from(self.socket)).try_into()?, self.file))
     }
 }
 
-impl Drop for Listener {
+impl Drop for SocketFile {
     fn drop(&mut self) {
         // If someone removed our file, the one there now is another daemon's.
-        if identity(&self.path).is_ok_and(|file| file == self.file) {
+        if identity(&self.path).is_ok_and(|file| file == self.identity) {
             fs::remove_file(&self.path).ok();
         }
     }
@@ -93,7 +101,12 @@ fn find_group(group: &str) -> anyhow::Result<u32> {
         return Ok(gid);
     }
     let cure = "create it with `groupadd --system`, or change `socket_group`";
-    let found = nix::unistd::Group::from_name(group).ok().flatten();
+    let found = nix::unistd::Group::from_name(group);
+    // Some name services report an unknown group as one of these errors.
+    let found = match found {
+        Err(Errno::ENOENT | Errno::ESRCH) => None,
+        found => found.map_err(io::Error::from).context("cannot look up the group")?,
+    };
     Ok(found.ok_or(Diagnosis::new(format!("there is no group named {group}"), cure))?.gid.as_raw())
 }
 

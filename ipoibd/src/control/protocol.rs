@@ -10,13 +10,15 @@ use wire::ipoib::Partition;
 use wire::sa::{JoinState, McMemberRecord};
 use wire::{Lid, Mgid, Mtu, PKey, QKey, Rate};
 
-use super::MembershipId;
-use crate::config::value;
+use crate::config::{InterfaceConfig, value};
 use crate::diagnosis::Diagnosis;
-use crate::report::{Groups, Neighbours, Stats, Status, plain};
+use crate::report::{Groups, Neighbours, Reachability, Stats, Status, Target, plain};
 
 /// Changes only when a client of the one before would be misled.
 pub const VERSION: u64 = 1;
+
+/// A client's own number for one of its memberships.
+pub type MembershipId = u64;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case", deny_unknown_fields)]
@@ -31,6 +33,10 @@ pub enum Request {
     Cancel { id: MembershipId },
     Lookup { interface: Option<String>, group: Option<GroupName> },
     Capture { interface: Option<String>, count: Option<NonZeroU64>, sa: Option<bool> },
+    Diagnose { target: Target, interface: Option<String> },
+    Reload {},
+    Add { interface: Box<InterfaceConfig>, owner: Option<String> },
+    Remove { name: String, force: Option<bool> },
 }
 
 impl Request {
@@ -194,11 +200,39 @@ pub enum Message {
     Neighbours(Neighbours),
     Stats(Stats),
     Record(GroupRecord),
+    Diagnosis(Reachability),
+    Reloaded(Reloaded),
+    Added(Added),
     Event {
         id: MembershipId,
         #[serde(flatten)]
         event: MembershipEvent,
     },
+}
+
+impl Message {
+    /// The message's line on the socket.
+    pub fn encode(&self) -> std::io::Result<Vec<u8>> {
+        let mut line = serde_json::to_vec(self)?;
+        line.push(b'\n');
+        Ok(line)
+    }
+}
+
+/// What came of a reload.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reloaded {
+    /// Each part of the files that is not in force, with its cause.
+    pub failures: Vec<String>,
+    /// What was done as asked, and may not have been meant.
+    pub warnings: Vec<String>,
+}
+
+/// The interface that a request to add one has made, or has found made.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Added {
+    /// With its placeholders filled in.
+    pub name: String,
 }
 
 /// News of one membership.
@@ -268,6 +302,10 @@ impl Refusal {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }
     }
+
+    pub fn stopping() -> Self {
+        Self::new(Code::Unavailable, "the daemon is stopping")
+    }
 }
 
 /// The kind of a refusal, for programs.
@@ -284,4 +322,10 @@ pub enum Code {
     Timeout,
     /// The client did not read its events.
     Overflow,
+    /// Only root and the daemon's user may change the interfaces.
+    Forbidden,
+    /// The name is taken, or the interface has guests or comes from a file.
+    Conflict,
+    /// The change was tried, and could not be made.
+    Failed,
 }

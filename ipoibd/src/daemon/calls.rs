@@ -3,9 +3,12 @@
 use std::ops::RangeInclusive;
 use std::time::Instant;
 
-use super::captures::RunningCapture;
-use super::clients::{Membership, MembershipKey};
-use super::{Daemon, Interface, Port};
+use super::captures::Capture;
+use super::change_queue::Pending;
+use super::clients::Membership;
+use super::ids::MembershipKey;
+use super::interface::Interface;
+use super::state::Daemon;
 use crate::capture::CaptureSink;
 use crate::control::{Call, ClientId, Code, GroupName, GroupRecord, MembershipId, Refusal};
 
@@ -13,21 +16,22 @@ impl Daemon {
     pub(super) fn answer(&mut self, call: Call) {
         let now = Instant::now();
         match call {
-            Call::Status(reply) => drop(reply.send(self.status())),
+            Call::Status(reply) => {
+                // `ipoibd wait` must not overlook an adapter that has come since the last poll.
+                self.planning.poll_ports(now, &self.environment);
+                self.follow_plan(now);
+                drop(reply.send(self.status()));
+            }
             Call::Groups(reply) => drop(reply.send(self.groups())),
-            Call::Neighbours(reply) => self.send_neighbours(reply),
+            Call::Neighbours(reply) => self.send_neighbours(self.with_node_descriptions(reply)),
             Call::Stats(reply) => self.send_stats(reply),
             Call::Join { client, id, pid, spec, reply, events } => {
                 let outcome =
                     chosen(&self.interfaces, spec.interface.as_deref()).and_then(|interface| {
-                        let port = interface
-                            .port
-                            .and_then(|guid| self.ports.get_mut(&guid))
-                            .ok_or_else(no_port)?;
+                        let port = interface.port_in(&mut self.ports).ok_or_else(no_port)?;
                         let membership =
                             Membership::new(interface.id, port.guid(), pid, spec, events);
-                        self.clients.add(now, (client, id), membership, interface, port);
-                        Ok(())
+                        self.clients.add(now, (client, id), membership, interface, port)
                     });
                 drop(reply.send(outcome));
             }
@@ -41,7 +45,12 @@ impl Daemon {
                 self.release(now, client, id..=id);
                 drop(reply.send(Ok(())));
             }
+            Call::Change(change) => self.changes.waiting.push_back(Pending::Asked(change)),
             Call::Closed(client) => self.release(now, client, 0..=MembershipId::MAX),
+            Call::Diagnose { target, interface, reply } => {
+                let chosen = chosen(&self.interfaces, interface.as_deref());
+                self.diagnose(target, chosen, interface.is_some(), reply);
+            }
             Call::Lookup { interface, group, reply } => {
                 drop(reply.send(self.look_up(interface.as_deref(), group)))
             }
@@ -66,10 +75,6 @@ impl Daemon {
         }
     }
 
-    pub(super) fn port_of(&self, interface: &Interface) -> Option<&Port> {
-        self.ports.get(&interface.port?)
-    }
-
     fn look_up(
         &self,
         interface: Option<&str>,
@@ -79,10 +84,10 @@ impl Daemon {
         let (port, partition) =
             self.port_of(interface).zip(interface.partition()).ok_or_else(no_port)?;
         let record = match group.map(|group| group.mgid(partition)) {
-            Some(mgid) => port.engine.lookup(mgid).ok_or_else(|| {
-                Refusal::new(Code::NotFound, format!("{} is not a member of {mgid}", port.name))
+            Some(mgid) => port.record(mgid).ok_or_else(|| {
+                Refusal::new(Code::NotFound, format!("{} is not a member of {mgid}", port.name()))
             }),
-            None => port.engine.default_record(partition.pkey()).ok_or_else(no_port),
+            None => port.default_record(partition.pkey()).ok_or_else(no_port),
         };
         record.map(GroupRecord::from)
     }
@@ -90,7 +95,7 @@ impl Daemon {
     fn capture(&mut self, name: Option<&str>, sink: CaptureSink) -> Result<(), Refusal> {
         let only = name.map(|_| chosen(&self.interfaces, name)).transpose()?;
         let only = only.map(|interface| interface.config.name.clone());
-        self.begin_capture(RunningCapture { only, sink });
+        self.captures.begin(Capture { only, sink }, &self.interfaces, &mut self.ports);
         Ok(())
     }
 }

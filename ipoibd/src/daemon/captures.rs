@@ -1,51 +1,58 @@
 //! Connects running captures to their interfaces and ports, also to those that come later.
 
+use std::collections::BTreeMap;
+
 use datapath::Command;
 use wire::{Gid, LinkAddr};
 
-use super::{Daemon, Interface, InterfaceId};
+use super::ids::InterfaceId;
+use super::interface::Interface;
+use super::port::Ports;
 use crate::capture::{self, CaptureSink, Direction, Endpoint};
 
-pub struct RunningCapture {
+type Interfaces = BTreeMap<InterfaceId, Interface>;
+
+pub struct Capture {
     /// The configured name of its interface, which a successor has too. `None` is for all.
     pub only: Option<String>,
     pub sink: CaptureSink,
 }
 
-impl RunningCapture {
+impl Capture {
     fn covers(&self, interface: &Interface) -> bool {
         self.only.as_ref().is_none_or(|name| *name == interface.config.name)
     }
 }
 
-impl Daemon {
-    pub(super) fn begin_capture(&mut self, capture: RunningCapture) {
-        for interface in self.interfaces.values().filter(|interface| capture.covers(interface)) {
+#[derive(Default)]
+pub struct Captures(Vec<Capture>);
+
+impl Captures {
+    pub fn begin(&mut self, capture: Capture, interfaces: &Interfaces, ports: &mut Ports) {
+        for interface in interfaces.values().filter(|interface| capture.covers(interface)) {
             observe(interface, &capture.sink);
         }
-        self.captures.push(capture);
-        self.assign_captures_to_ports();
+        self.0.push(capture);
+        self.assign_to_ports(interfaces, ports);
     }
 
-    pub(super) fn capture_new_interface(&mut self, id: InterfaceId) {
-        let Some(interface) = self.interfaces.get(&id) else { return };
-        for capture in self.captures.iter().filter(|capture| capture.covers(interface)) {
+    pub fn extend_to(&self, interface: &Interface) {
+        for capture in self.0.iter().filter(|capture| capture.covers(interface)) {
             observe(interface, &capture.sink);
         }
-        self.assign_captures_to_ports();
     }
 
     /// Forgets the captures that have ended, and gives each port those of its interfaces.
-    pub(super) fn assign_captures_to_ports(&mut self) {
-        self.captures.retain(|capture| !capture.sink.is_closed());
-        for (&guid, port) in &mut self.ports {
-            let on_port = || self.interfaces.values().filter(|i| i.port == Some(guid));
+    pub fn assign_to_ports(&mut self, interfaces: &Interfaces, ports: &mut Ports) {
+        self.0.retain(|capture| !capture.sink.is_closed());
+        for (&guid, port) in ports {
+            let on_port = || interfaces.values().filter(|i| i.port_guid() == Some(guid));
             // A port without interfaces is still leaving their groups, which is worth seeing.
-            let is_wanted = |capture: &&RunningCapture| {
+            let is_wanted = |capture: &&Capture| {
                 on_port().next().is_none() || on_port().any(|interface| capture.covers(interface))
             };
-            let wanted = self.captures.iter().filter(is_wanted);
-            port.captures = wanted.map(|capture| capture.sink.clone()).collect();
+            let wanted = self.0.iter().filter(is_wanted);
+            port.set_captures(wanted.map(|capture| capture.sink.clone()).collect());
         }
     }
 }

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use mcast_core::{Event, Handle, JoinError, JoinRequest, Role};
+use wire::ipoib::Partition;
 use wire::sa::{JoinState, McMemberRecord, Selected, member_mask};
 use wire::{Guid, Mgid, Mtu};
 
+use super::ids::{InterfaceId, MembershipKey};
+use super::interface::Interface;
 use super::port::{Owner, Port};
-use super::{Interface, InterfaceId};
-use crate::control::{ClientId, EventSink, GroupName, JoinSpec, MembershipEvent, MembershipId};
-
-pub type MembershipKey = (ClientId, MembershipId);
+use crate::control::{
+    ClientId, Code, EventSink, GroupName, JoinSpec, MembershipEvent, MembershipId, Refusal,
+};
 
 pub struct Membership {
     pub interface: InterfaceId,
@@ -50,10 +52,8 @@ impl Membership {
 
     pub fn set_attached(&mut self, attached: bool, port: &mut Port) {
         self.attached = attached;
-        match self.held {
-            Some((handle, _)) if attached => port.engine.attach(handle, self.interface.into()),
-            Some((handle, _)) => port.engine.detach(handle, self.interface.into()),
-            None => {}
+        if let Some((handle, _)) = self.held {
+            port.set_attached(handle, self.interface, attached);
         }
     }
 
@@ -96,8 +96,8 @@ impl Membership {
 #[derive(Default)]
 pub struct Clients {
     memberships: BTreeMap<MembershipKey, Membership>,
-    /// The [`Interface::link_version`] that each interface's memberships were made for.
-    followed: BTreeMap<InterfaceId, u64>,
+    /// The partition and the attributes that each interface's memberships were made for.
+    followed: BTreeMap<InterfaceId, (Option<Partition>, Option<McMemberRecord>)>,
 }
 
 impl Clients {
@@ -116,9 +116,15 @@ impl Clients {
         mut membership: Membership,
         interface: &Interface,
         port: &mut Port,
-    ) {
+    ) -> Result<(), Refusal> {
+        if request(&membership.spec, interface).is_some_and(|join| !port.has_room_for(&join)) {
+            let cause = "this group already has the most joins with different attributes that it \
+                         may; ask for the group's own attributes, or for none";
+            return Err(Refusal::new(Code::Quota, cause));
+        }
         membership.follow(now, key, interface, port);
         self.memberships.insert(key, membership);
+        Ok(())
     }
 
     /// Takes out one client's memberships, for the caller to release.
@@ -134,9 +140,8 @@ impl Clients {
 
     /// Has an interface's clients follow a change of its partition or attributes.
     pub fn follow(&mut self, now: Instant, interface: &Interface, port: &mut Port) {
-        if self.followed.insert(interface.id, interface.link_version)
-            != Some(interface.link_version)
-        {
+        let link = (interface.partition(), interface.link_record().copied());
+        if self.followed.insert(interface.id, link) != Some(link) {
             for (&key, membership) in
                 self.memberships.iter_mut().filter(|(_, m)| m.interface == interface.id)
             {
@@ -175,20 +180,24 @@ impl Clients {
         }
     }
 
-    pub fn attach_failed(&self, interface: InterfaceId, mgid: Mgid, reason: &str) {
-        let concerned =
-            |m: &&Membership| m.interface == interface && m.attached && m.joined == Some(mgid);
-        for membership in self.memberships.values().filter(concerned) {
-            membership.events.send(MembershipEvent::AttachFailed { reason: reason.into() });
+    pub fn attach_failed(&self, interface: InterfaceId, mgid: Mgid, reason: &str, port: &Port) {
+        for holder in port.holders(mgid) {
+            if let Owner::Client(key) = holder
+                && let Some(held) = self.memberships.get(&key)
+                && (held.interface, held.attached, held.joined) == (interface, true, Some(mgid))
+            {
+                held.events.send(MembershipEvent::AttachFailed { reason: reason.into() });
+            }
         }
     }
 
-    pub fn interface_removed(&mut self, now: Instant, interface: InterfaceId, port: &mut Port) {
+    /// Ends an interface's memberships, and tells their clients why.
+    pub fn end_all(&mut self, now: Instant, interface: InterfaceId, why: &str, port: &mut Port) {
         self.followed.remove(&interface);
         self.memberships.retain(|_, membership| {
             if membership.interface == interface {
                 membership.release(now, port);
-                let reason = "the interface has been removed or has another port".into();
+                let reason = why.into();
                 membership.events.send(MembershipEvent::Failed { reason, retrying: false });
             }
             membership.interface != interface

@@ -7,8 +7,10 @@ use anyhow::Context;
 use fabric::Fabric;
 use tokio::sync::{mpsc, oneshot};
 
+use super::event_loop::{CALL_BACKLOG, runtime};
 use super::inbox::{Inbox, Input};
-use super::{CALL_BACKLOG, Daemon, runtime};
+use super::lifecycle::Setup;
+use super::state::Daemon;
 use crate::config::Config;
 use crate::control::Call;
 use crate::control::server::{self, Listener};
@@ -37,7 +39,13 @@ impl Embedded {
                 enter().context("cannot enter the network namespace")?;
                 let listener = Listener::bind(&config.socket, config.socket_group.as_deref())?;
                 runtime()?.block_on(async {
-                    let daemon = Daemon::start(fabric, None, config)?;
+                    let daemon = Daemon::start(Setup {
+                        fabric,
+                        lock_directory: None,
+                        config,
+                        source: None,
+                        has_socket: true,
+                    })?;
                     tokio::spawn(server::serve(listener, server_calls));
                     let _ = started.send(Ok(daemon.environment.inbox.clone()));
                     daemon.run(incoming, |_| {}).await;
@@ -52,9 +60,12 @@ impl Embedded {
         Ok(Self { inbox, calls, thread: Some(thread) })
     }
 
-    /// Does what SIGHUP does with a new file.
+    /// Does what `ipoibd reload` does with a new file, and returns once it is applied.
     pub fn reload(&self, config: Config) {
-        self.inbox.send(Input::Reload(Box::new(config)));
+        let (reply, outcome) = oneshot::channel();
+        self.inbox.send(Input::Reload(Box::new(config), reply));
+        // The log and `status` have whatever failed.
+        outcome.blocking_recv().ok();
     }
 
     pub fn status(&self) -> anyhow::Result<Status> {

@@ -4,14 +4,18 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
+use mcast_core::{Query, QueryError, Records};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use wire::{Guid, Mac};
 
-use super::InterfaceId;
+use super::ids::InterfaceId;
 use crate::config::Config;
+use crate::control::{Reloaded, Reply};
+
+pub type QueryReply = oneshot::Sender<Result<Records, QueryError>>;
 
 pub enum Input {
     /// A port has events, or replies from the SA.
@@ -19,9 +23,17 @@ pub enum Input {
     /// The kernel has news of links, addresses or groups.
     HostChanged,
     Packets(InterfaceId, datapath::Report),
-    /// The guests that another slave of the interface's bond has seen.
+    Stations(InterfaceId, datapath::Notice),
+    /// The guests that another port of the interface's bond has seen.
     InheritedGuests(InterfaceId, Vec<(IpAddr, Mac)>),
-    Reload(Box<Config>),
+    /// New settings for a daemon that has no files.
+    Reload(Box<Config>, Reply<Reloaded>),
+    /// A thread has finished reading the files, or looking up a name.
+    Wake,
+    /// A task has a query for a port's SA.
+    Query(Guid, Query, QueryReply),
+    /// A task has a request for an interface's packet thread.
+    Request(InterfaceId, datapath::Request),
     Stop,
 }
 

@@ -1,233 +1,238 @@
-//! Interfaces come, change and go; so do the adapters beneath them.
+//! Interfaces come, change and go, as the plan says.
 
-use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
-use fabric::PortName;
-use tracing::{error, info, warn};
+use fabric::Fabric;
+use tracing::{error, warn};
 
-use super::{Daemon, Interface, InterfaceId, Port, host};
-use crate::config::{Config, DeviceChoice, InterfaceConfig, PickError, pick_port};
-use crate::diagnosis::Diagnosis;
+use super::adapters::NoPort;
+use super::ids::InterfaceId;
+use super::interface::{self, Handover, Interface};
+use super::rollout::Job;
+use super::state::Daemon;
+use crate::config::{self, Config, InterfaceConfig, Source};
+use crate::resources;
 
-/// Why an interface has no port.
-enum NoPort {
-    /// Time may mend it.
-    NotYet(anyhow::Error),
-    Never(anyhow::Error),
+/// Why an interface ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Removed,
+    /// A successor with other settings is to adopt its TAP.
+    Replaced,
+    DaemonStops,
+}
+
+/// What a daemon starts from.
+pub struct Setup {
+    pub fabric: Arc<dyn Fabric>,
+    pub lock_directory: Option<PathBuf>,
+    pub config: Config,
+    /// Where a reload finds the next `config`.
+    pub source: Option<Source>,
+    /// Whether the control socket is ours, and with it the record beside it.
+    pub has_socket: bool,
+}
+
+/// A number of guests, in words.
+pub fn guests(count: usize) -> String {
+    format!("{count} guest{}", if count == 1 { "" } else { "s" })
 }
 
 impl Daemon {
-    /// Any failure ends the start, unless the daemon runs unattended and has others to serve.
-    pub(super) fn add_first_interfaces(&mut self) -> anyhow::Result<()> {
-        let mut failures = Vec::new();
-        for config in self.config.interfaces.clone() {
-            let (name, is_unattended) = (config.name.clone(), config.wait_for_device);
-            match self.add_interface(config) {
-                Ok(_) => {}
-                Err(why) if is_unattended => failures.push((name, why)),
-                Err(why) => return Err(why),
-            }
-        }
-        for (name, why) in failures {
-            if self.interfaces.is_empty() {
+    /// Creates the interfaces, in the calling thread's network namespace.
+    pub(super) fn start(setup: Setup) -> anyhow::Result<Self> {
+        let Setup { fabric, lock_directory, config, source, has_socket } = setup;
+        let mut daemon = Self::new(fabric, lock_directory, config, has_socket)?;
+        let (now, file) = (Instant::now(), source.as_ref().and_then(Source::file));
+        daemon.planning.edit(&daemon.environment)?.set_tables(now, &daemon.config.interfaces, file);
+        daemon.planning.make_first_plan(now, &daemon.environment.inbox);
+        daemon.changes.source = source;
+        daemon.start_first_interfaces()?;
+        config::warnings(&daemon.planning.plan().configs()).iter().for_each(|own| warn!("{own}"));
+        daemon.save_record(now);
+        Ok(daemon)
+    }
+
+    /// A failure of the settings ends the start, unless the daemon runs unattended and has other
+    /// interfaces to serve. That of an added interface never does.
+    fn start_first_interfaces(&mut self) -> anyhow::Result<()> {
+        let mut plan = self.planning.plan().clone();
+        let mut first_failure = None;
+        for own in
+            plan.unplanned.into_iter().filter(|own| !own.is_awaited && !own.origin.is_added())
+        {
+            let why = anyhow::Error::new(own.why).context(format!("cannot start {}", own.name));
+            if !own.is_unattended {
                 return Err(why);
             }
-            self.record_failure(name, &why);
+            first_failure.get_or_insert(why);
         }
-        Ok(())
+        // An added interface may have guests, so it keeps its partition if a file now wants that.
+        plan.interfaces.sort_by_key(|planned| !planned.origin.is_added());
+        for planned in plan.interfaces {
+            let config = planned.config;
+            self.rollout.tried.insert(config.name.clone(), config.clone());
+            let Err(why) = self.add_interface(config.clone(), None) else { continue };
+            if !config.wait_for_device {
+                return Err(why);
+            }
+            self.record_failure(config.name, resources::explain(&why));
+            first_failure = first_failure.or((!planned.origin.is_added()).then_some(why));
+        }
+        first_failure.filter(|_| self.interfaces.is_empty()).map_or(Ok(()), Err)
     }
 
-    fn record_failure(&mut self, name: String, why: &anyhow::Error) {
-        error!("{why:#}");
-        self.failed.insert(name, format!("{why:#}; reload the daemon when it is mended"));
+    pub(super) fn begin_stop(&mut self, now: Instant) {
+        self.stopping_since.get_or_insert(now);
+        // Dropping a change tells its client that the daemon is stopping.
+        (self.changes.waiting, self.changes.current) = Default::default();
+        for id in self.interfaces.keys().copied().collect::<Vec<_>>() {
+            self.remove_interface(now, id, Ending::DaemonStops);
+        }
+        self.discard_predecessors(|earlier| !earlier.config.persist);
+        if let Err(why) = self.planning.finish() {
+            warn!("{why:#}");
+        }
     }
 
-    fn add_interface(&mut self, config: InterfaceConfig) -> anyhow::Result<InterfaceId> {
+    /// Brings the plan up to date, and with it the record and the jobs.
+    pub(super) fn follow_plan(&mut self, now: Instant) {
+        if self.planning.update(now, &self.environment.inbox) {
+            self.rollout.aim_at(self.planning.plan(), &self.interfaces);
+            self.save_record(now);
+        }
+    }
+
+    fn save_record(&mut self, now: Instant) {
+        if let Err(why) = self.planning.save()
+            && self.log_limit.admits(now, "the record")
+        {
+            warn!("{why:#}");
+        }
+    }
+
+    /// Returns whether there was one.
+    pub(super) fn do_next_job(&mut self, now: Instant) -> bool {
+        match self.rollout.jobs.pop_front() {
+            Some(Job::Remove(id)) => {
+                self.warn_of_guests(id);
+                self.remove_interface(now, id, Ending::Removed);
+            }
+            Some(Job::Replace(id)) => {
+                let handover = self.interfaces.get(&id).map(Interface::handover);
+                self.rollout
+                    .predecessors
+                    .extend(handover.map(|own| (own.config.name.clone(), own)));
+                self.remove_interface(now, id, Ending::Replaced);
+            }
+            Some(Job::Apply(config)) => self.apply(now, *config),
+            None => {
+                // The plan has changed between an interface's stop and its successor's start.
+                self.discard_predecessors(|_| true);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn discard_predecessors(&mut self, is_unwanted: impl Fn(&Handover) -> bool) {
+        let earlier = self.rollout.predecessors.drain().map(|(_, earlier)| earlier);
+        for earlier in earlier.filter(is_unwanted) {
+            interface::discard_if_ours(&earlier.name, &self.environment.netlink);
+        }
+    }
+
+    fn warn_of_guests(&mut self, id: InterfaceId) {
+        let Some(interface) = self.interfaces.get(&id).filter(|own| own.has_its_tap()) else {
+            return;
+        };
+        let count = interface.guest_count(&self.environment.netlink);
+        if count > 0 {
+            let warning = format!("removing {} cuts off {}", interface.name(), guests(count));
+            warn!("{warning}");
+            self.rollout.warnings.push(warning);
+        }
+    }
+
+    /// The interface whose settings have this name.
+    pub(super) fn interface_named(&self, name: &str) -> Option<InterfaceId> {
+        self.interfaces.values().find(|own| own.config.name == name).map(|own| own.id)
+    }
+
+    /// An interface whose new settings cannot be started goes on with its predecessor's.
+    fn apply(&mut self, now: Instant, config: InterfaceConfig) {
+        self.rollout.tried.insert(config.name.clone(), config.clone());
+        let running = self.interface_named(&config.name);
+        if let Some(interface) = running.and_then(|id| self.interfaces.get_mut(&id)) {
+            let port = interface.port_in(&mut self.ports);
+            return interface.reconfigure(now, config, port, &self.environment);
+        }
+        let predecessor = self.rollout.predecessors.remove(&config.name);
+        let mut why = match self.add_interface(config.clone(), predecessor.as_ref()) {
+            Ok(id) => return self.interfaces[&id].outlive_a_crash(),
+            Err(why) => resources::explain(&why),
+        };
+        if let Some(earlier) = &predecessor {
+            if self.add_interface(earlier.config.clone(), Some(earlier)).is_ok() {
+                why += "; it goes on with its earlier settings";
+            } else if !config.persist {
+                interface::discard_if_ours(&earlier.name, &self.environment.netlink);
+            }
+        }
+        self.record_failure(config.name, why);
+    }
+
+    fn record_failure(&mut self, name: String, why: String) {
+        error!("{why}");
+        self.rollout.failures.insert(name, why);
+    }
+
+    fn add_interface(
+        &mut self,
+        config: InterfaceConfig,
+        predecessor: Option<&Handover>,
+    ) -> anyhow::Result<InterfaceId> {
         let now = Instant::now();
         let context = format!("cannot start {}", config.name);
         let present = self.environment.fabric.ports().context(context.clone())?;
         let port = match self.open_port(now, &present, &config) {
-            Ok(name) => Ok(self.ports.get_mut(&name.guid).context("the port has gone")?),
-            Err(NoPort::NotYet(why)) if config.wait_for_device => Err(format!("{why:#}")),
+            Ok(guid) => Ok(self.ports.get_mut(&guid).context("the port has gone")?),
+            Err(NoPort::NotYet(why)) if config.wait_for_device => Err(resources::explain(&why)),
+            // On some nodes the adapter of that name speaks Ethernet, or lacks that port.
+            Err(NoPort::Never(why)) if config.optional => Err(format!("{why:#}")),
             Err(NoPort::NotYet(why) | NoPort::Never(why)) => return Err(why.context(context)),
         };
         let id = self.next_interface;
         self.next_interface.0 += 1;
-        let interface =
-            Interface::start(now, id, config, port, &self.environment).context(context)?;
+        let interface = Interface::start(now, id, config, predecessor, port, &self.environment)
+            .context(context)?;
+        self.captures.extend_to(&interface);
+        self.watch_stations(&interface);
         self.interfaces.insert(id, interface);
-        self.capture_new_interface(id);
+        self.captures.assign_to_ports(&self.interfaces, &mut self.ports);
+        self.group_poll.handle_device_change();
         Ok(id)
     }
 
-    /// Finds the port that `config` means, and opens it unless another interface has.
-    fn open_port(
-        &mut self,
-        now: Instant,
-        present: &[PortName],
-        config: &InterfaceConfig,
-    ) -> Result<PortName, NoPort> {
-        let name =
-            pick_port(present, config.device.as_ref(), config.port).map_err(
-                |error| match error {
-                    PickError::Absent(why) => NoPort::NotYet(why.into()),
-                    other => NoPort::Never(Diagnosis::from(other).into()),
-                },
-            )?;
-        let engine_config = engine_config(&self.config);
-        let port = self
-            .ports
-            .entry(name.guid)
-            .or_insert_with(|| Port::new(now, name.clone(), engine_config));
-        if port.info().is_none() {
-            // A device's files appear, and get their permissions, a moment after the device.
-            port.open(now, name.clone(), &self.environment)
-                .map_err(|error| NoPort::NotYet(error.into()))?;
-        }
-        Ok(name)
-    }
-
-    pub(super) fn remove_interface(&mut self, now: Instant, id: InterfaceId, keep_tap: bool) {
+    /// Its name and its partition's lock are free when this returns.
+    pub(super) fn remove_interface(&mut self, now: Instant, id: InterfaceId, ending: Ending) {
         let Some(interface) = self.interfaces.remove(&id) else { return };
-        let mut port = interface.port.and_then(|guid| self.ports.get_mut(&guid));
+        match ending {
+            Ending::Removed => self.record_guests(now, &interface.config.name, &[]),
+            Ending::Replaced | Ending::DaemonStops => self.record_last_guests(now, &interface),
+        }
+        let (keeps_tap, why) = match ending {
+            Ending::Removed => (false, "the interface has been removed"),
+            Ending::Replaced => (true, "the interface is restarting with new settings"),
+            Ending::DaemonStops => (interface.config.persist, "the daemon is stopping"),
+        };
+        let mut port = interface.port_in(&mut self.ports);
         if let Some(port) = &mut port {
-            self.clients.interface_removed(now, id, port);
+            self.clients.end_all(now, id, why, port);
         }
-        interface.stop(now, port, keep_tap);
-    }
-
-    /// Polls for adapters that have gone or have never been there.
-    pub(super) fn look_for_adapters(&mut self, now: Instant) {
-        let lacks_adapter = |interface: &&Interface| {
-            interface.port.and_then(|guid| self.ports.get(&guid)).and_then(Port::info).is_none()
-        };
-        let waiting: Vec<_> = self
-            .interfaces
-            .values()
-            .filter(lacks_adapter)
-            .map(|i| (i.id, i.port, i.config.clone()))
-            .collect();
-        if waiting.is_empty() {
-            return;
-        }
-        let present = self.environment.fabric.ports().unwrap_or_default();
-        for (id, guid, config) in waiting {
-            let returned = present.iter().find(|name| Some(name.guid) == guid);
-            match (guid.and_then(|guid| self.ports.get_mut(&guid)), returned) {
-                (Some(port), Some(name)) if port.info().is_none() => {
-                    port.open_error = port
-                        .open(now, name.clone(), &self.environment)
-                        .err()
-                        .map(|error| error.to_string());
-                }
-                (Some(port), None) => {
-                    // A device that was caught half removed could not be opened, and is now gone.
-                    port.open_error = None;
-                    // Only a name can pass to another adapter; "the first port" must not wander.
-                    if matches!(config.device, Some(DeviceChoice::Name(_))) {
-                        self.bind(now, id, &present, &config)
-                    }
-                }
-                (None, _) => self.bind(now, id, &present, &config),
-                (Some(_), Some(_)) => {}
-            }
-        }
-    }
-
-    /// Moves an interface to the port that its settings mean, if that is there.
-    fn bind(
-        &mut self,
-        now: Instant,
-        id: InterfaceId,
-        present: &[PortName],
-        config: &InterfaceConfig,
-    ) {
-        let outcome = self.open_port(now, present, config);
-        let Some(interface) = self.interfaces.get_mut(&id) else { return };
-        match outcome {
-            Ok(name) => {
-                if let Some(old) = interface.port.and_then(|guid| self.ports.get_mut(&guid)) {
-                    self.clients.interface_removed(now, id, old);
-                    interface.leave_partition(now, old);
-                }
-                interface.bind(&name, &self.environment);
-            }
-            Err(NoPort::NotYet(why) | NoPort::Never(why)) => {
-                interface.awaited_device = format!("{why:#}")
-            }
-        }
-    }
-
-    pub(super) fn reload(&mut self, now: Instant, config: Config) {
-        let listeners = |c: &Config| (c.socket.clone(), c.socket_group.clone(), c.metrics);
-        if listeners(&config) != listeners(&self.config) {
-            warn!("socket, socket_group and metrics change only when the daemon is restarted");
-        }
-        if config.audit_interval != self.config.audit_interval {
-            let interval = engine_config(&config).audit_interval;
-            self.ports.values_mut().for_each(|port| port.engine.set_audit_interval(now, interval));
-        }
-        self.config = config;
-        self.failed.clear();
-
-        let mut to_start = self.config.interfaces.clone();
-        let mut handed_over = HashMap::new();
-        for id in self.interfaces.keys().copied().collect::<Vec<_>>() {
-            let Some(interface) = self.interfaces.get_mut(&id) else { continue };
-            match to_start.iter().position(|new| new.name == interface.config.name) {
-                Some(index) if interface.can_become(&to_start[index]) => {
-                    interface.reconfigure(to_start.remove(index), &self.environment);
-                }
-                // A changed interface keeps its TAP, which its successor adopts.
-                Some(index) if interface.has_its_tap() => {
-                    let earlier = (interface.config.clone(), interface.name().to_owned());
-                    handed_over.insert(interface.config.name.clone(), earlier);
-                    interface.hand_over(to_start[index].clone(), &self.environment);
-                    self.remove_interface(now, id, true);
-                }
-                _ => self.remove_interface(now, id, false),
-            }
-        }
-        for config in to_start {
-            let earlier = handed_over.remove(&config.name);
-            self.start_after_reload(config, earlier);
-        }
-        info!("reloaded the configuration");
-    }
-
-    /// `earlier` has the settings and the present name of the interface that this one replaces.
-    fn start_after_reload(
-        &mut self,
-        config: InterfaceConfig,
-        earlier: Option<(InterfaceConfig, String)>,
-    ) {
-        let why = match self.add_interface(config.clone()) {
-            Ok(id) => return self.interfaces[&id].outlive_a_crash(),
-            Err(why) => why,
-        };
-        if let Some((earlier, present_name)) = earlier {
-            // The TAP has the new addresses and MTU already, and `reconfigure` takes them back.
-            let InterfaceConfig { addresses, mtu, .. } = config;
-            let restarted =
-                self.add_interface(InterfaceConfig { addresses, mtu, ..earlier.clone() });
-            if let Some(interface) = restarted.ok().and_then(|id| self.interfaces.get_mut(&id)) {
-                interface.reconfigure(earlier, &self.environment);
-                return error!("{why:#}; it goes on with its earlier settings");
-            }
-            if !config.persist {
-                host::discard(&present_name);
-            }
-        }
-        self.record_failure(config.name, &why);
-    }
-}
-
-fn engine_config(config: &Config) -> mcast_core::Config {
-    let default = mcast_core::Config::default();
-    mcast_core::Config {
-        audit_interval: config.audit_interval.unwrap_or(default.audit_interval),
-        ..default
+        interface.stop(now, port, keeps_tap);
     }
 }

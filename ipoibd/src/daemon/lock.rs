@@ -1,18 +1,28 @@
 //! One daemon for each port and partition: the SA cannot tell two apart, so either's leave would
 //! cut the other off.
+//!
+//! The lock is on the port's umad file, at the byte whose offset is the P_Key. Every daemon can
+//! open that file, whatever its user and network namespace, and whoever else can open it could
+//! already leave the port's groups. A lock file would need a folder with just those rights.
 
-use std::fs::{File, OpenOptions, TryLockError};
+use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use fabric::PortName;
-use rustix::fs::OFlags;
+use fabric_verbs::Verbs;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 use wire::PKey;
 
 use crate::diagnosis::Diagnosis;
 
-/// Held until it is dropped or the process ends. A file reaches across network namespaces.
+/// Where the umad files are.
+pub const LOCK_DIRECTORY: &str = "/dev/infiniband";
+
+/// Held until it is dropped or the process ends. An adapter that is plugged in again has a new
+/// umad file, so the lock must then be taken again.
 pub struct PartitionLock {
     _file: Option<File>,
 }
@@ -21,58 +31,56 @@ impl PartitionLock {
     /// Always succeeds without a directory, which is for a fabric inside this process.
     pub fn take(directory: Option<&Path>, port: &PortName, pkey: PKey) -> Result<Self, Diagnosis> {
         let Some(directory) = directory else { return Ok(Self { _file: None }) };
-        let path =
-            directory.join(format!("ipoibd-{:016x}-{:04x}.lock", port.guid.0, pkey.full().0));
-        let unusable = |cause: io::Error| {
-            let cure = format!("make {} writable for the daemon", directory.display());
-            Diagnosis::new(format!("cannot lock {}: {cause}", path.display()), cure)
+        let Some(name) = Verbs::default().umad_name(port) else {
+            let cure = "load the kernel module with `modprobe ib_umad`";
+            return Err(Diagnosis::new(format!("{port} has no umad file"), cure));
         };
-        let file = open(&path).map_err(unusable)?;
-        match file.try_lock() {
-            Ok(()) => Ok(Self { _file: Some(file) }),
-            Err(TryLockError::Error(cause)) => Err(unusable(cause)),
-            Err(TryLockError::WouldBlock) => Err(Diagnosis::new(
+        let path = directory.join(name);
+        match lock_partition(&path, pkey) {
+            Ok(file) => Ok(Self { _file: Some(file) }),
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => Err(Diagnosis::new(
                 format!(
                     "another ipoibd interface already runs on {port}, partition {}",
                     pkey.full()
                 ),
                 "stop that one, or choose another port or --pkey",
             )),
+            Err(cause) => Err(Diagnosis::new(
+                format!("cannot lock {}: {cause}", path.display()),
+                "run as root, or let this user read and write it",
+            )),
         }
     }
 }
 
-/// Reading is enough to lock a file, and is all that another user's file allows.
-fn open(path: &Path) -> io::Result<File> {
-    let mut options = OpenOptions::new();
-    options.read(true).custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32);
-    match options.open(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-            let file = options.write(true).create(true).truncate(false).open(path)?;
-            // Whatever the umask, the next daemon may run as another user.
-            rustix::fs::fchmod(&file, 0o644.into())?;
-            Ok(file)
-        }
-        outcome => outcome,
-    }
+/// The lock belongs to the open file and not to the process, so it also keeps two interfaces of
+/// one daemon apart, and outlasts libibumad's closing of the same device.
+fn lock_partition(path: &Path, pkey: PKey) -> io::Result<File> {
+    let file = File::options().write(true).open(path)?;
+    let short = |constant| libc::c_short::try_from(constant).map_err(|_| Errno::EINVAL);
+    let byte = libc::flock {
+        l_type: short(libc::F_WRLCK)?,
+        l_whence: short(libc::SEEK_SET)?,
+        l_start: pkey.full().0.into(),
+        l_len: 1,
+        l_pid: 0,
+    };
+    fcntl(&file, FcntlArg::F_OFD_SETLK(&byte))?;
+    Ok(file)
 }
 
 #[cfg(test)]
 mod tests {
-    use fabric::LinkLayer;
-    use wire::Guid;
-
     use super::*;
 
     #[test]
     fn a_partition_has_one_holder_at_a_time() {
-        let directory = tempfile::tempdir().unwrap();
-        let (guid, link_layer) = (Guid(1), LinkLayer::InfiniBand);
-        let port = PortName { device: "soft0".into(), port: 1, guid, node_guid: guid, link_layer };
-        let take = |pkey| PartitionLock::take(Some(directory.path()), &port, PKey(pkey));
+        let umad = tempfile::NamedTempFile::new().unwrap();
+        let take = |pkey| lock_partition(umad.path(), PKey(pkey)).map_err(|error| error.kind());
         let first = take(0x8001).unwrap();
-        assert!(take(0x0001).is_err_and(|why| why.cause.contains("already runs on soft0 port 1")));
+        assert_eq!(take(0x0001).unwrap_err(), ErrorKind::WouldBlock);
+        // Closing another descriptor of the file must not have released it.
+        assert_eq!(take(0x8001).unwrap_err(), ErrorKind::WouldBlock);
         assert!(take(0x8002).is_ok());
         drop(first);
         assert!(take(0x8001).is_ok());

@@ -1,24 +1,28 @@
 //! The daemon as a process: privileges, signals, listeners and the service manager.
 
-use std::net::TcpListener;
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use anyhow::Context;
 use caps::{CapSet, Capability, CapsHashSet};
 use fabric_verbs::Verbs;
+use rustix::process::{Resource, Rlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
-use tracing::{error, info};
+use tracing::info;
 
+use super::event_loop::{CALL_BACKLOG, runtime};
 use super::inbox::{Inbox, Input};
-use super::{CALL_BACKLOG, Daemon, runtime};
+use super::lifecycle::Setup;
+use super::lock::LOCK_DIRECTORY;
+use super::state::Daemon;
 use crate::config::Source;
 use crate::control::server::{self, Listener};
+use crate::control::{Call, Change, ask};
 use crate::diagnosis::Diagnosis;
-use crate::metrics;
-
-const LOCK_DIRECTORY: &str = "/run/lock";
+use crate::{metrics, resources};
 
 /// For the TAP; for a controlled Q_Key, which any rejoin may bring; and for the rings.
 const NEEDED: [Capability; 3] =
@@ -26,37 +30,51 @@ const NEEDED: [Capability; 3] =
 
 /// Runs the daemon on this host's adapters until SIGINT or SIGTERM.
 pub fn main(source: Source) -> anyhow::Result<()> {
+    resources::raise_descriptor_limit();
     let config = source.load()?;
     let listener = Listener::bind(&config.socket, config.socket_group.as_deref());
-    let scrapes = config.metrics.map(|address| {
-        TcpListener::bind(address).map_err(|cause| {
-            Diagnosis::new(
-                format!("cannot serve metrics on {address}: {cause}"),
-                "choose a free port on an address of this host",
-            )
-        })
-    });
+    let scrapes = config.metrics.map(listen_for_scrapes);
     drop_privileges().context("cannot drop privileges")?;
-    runtime()?.block_on(async {
+    runtime().context("cannot start the event loop")?.block_on(async {
         let signals = listen_for_signals().context("cannot listen for signals")?;
         // A rival on the same partition holds the listeners too, but is the better thing to name.
-        let daemon =
-            Daemon::start(Arc::new(Verbs::default()), Some(LOCK_DIRECTORY.into()), config)?;
+        let daemon = Daemon::start(Setup {
+            fabric: Arc::new(Verbs::default()),
+            lock_directory: Some(LOCK_DIRECTORY.into()),
+            config,
+            source: Some(source),
+            has_socket: listener.is_ok(),
+        })?;
         let (listener, scrapes) = (listener?, scrapes.transpose()?);
         let (calls, incoming) = mpsc::channel(CALL_BACKLOG);
         if let Some(scrapes) = scrapes {
             tokio::spawn(metrics::serve(scrapes, calls.clone()));
         }
+        tokio::spawn(obey_signals(signals, calls.clone(), daemon.environment.inbox.clone()));
         tokio::spawn(server::serve(listener, calls));
-        tokio::spawn(obey_signals(signals, source, daemon.environment.inbox.clone()));
         notify(&[NotifyState::Ready]);
         daemon.run(incoming, reassure_service_manager()).await;
         Ok(())
     })
 }
 
+fn listen_for_scrapes(address: SocketAddr) -> Result<TcpListener, Diagnosis> {
+    TcpListener::bind(address).map_err(|cause| {
+        let cure = match cause.kind() {
+            ErrorKind::AddrInUse => "choose a free port",
+            ErrorKind::AddrNotAvailable => "choose an address that this host has at the start",
+            ErrorKind::PermissionDenied => "choose a port above 1023",
+            _ => "",
+        };
+        Diagnosis::new(format!("cannot serve metrics on {address}: {cause}"), cure)
+    })
+}
+
 /// Capabilities belong to threads, so this comes before any other is started.
 fn drop_privileges() -> anyhow::Result<()> {
+    // With this limit the packet threads can take any nice value, and no capability has to stay.
+    // Only root may raise it; the unit has LimitNICE= instead.
+    let _ = setrlimit(Resource::Nice, Rlimit { current: Some(40), maximum: Some(40) });
     let needed = CapsHashSet::from(NEEDED);
     if caps::has_cap(None, CapSet::Effective, Capability::CAP_SETPCAP)? {
         for &capability in caps::read(None, CapSet::Bounding)?.difference(&needed) {
@@ -82,29 +100,30 @@ fn listen_for_signals() -> std::io::Result<Signals> {
 
 async fn obey_signals(
     [mut hangup, mut interrupt, mut terminate]: Signals,
-    source: Source,
+    calls: mpsc::Sender<Call>,
     inbox: Inbox,
 ) {
-    loop {
-        tokio::select! {
-            _ = hangup.recv() => reload(&source, &inbox),
-            _ = interrupt.recv() => break,
-            _ = terminate.recv() => break,
+    let reloads = async {
+        while hangup.recv().await.is_some() {
+            reload(&calls).await;
         }
+    };
+    tokio::select! {
+        () = reloads => {}
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
     }
     info!("stopping");
     notify(&[NotifyState::Stopping]);
     inbox.send(Input::Stop);
 }
 
-fn reload(source: &Source, inbox: &Inbox) {
+async fn reload(calls: &mpsc::Sender<Call>) {
     if let Ok(now) = NotifyState::monotonic_usec_now() {
         notify(&[NotifyState::Reloading, now]);
     }
-    match source.load() {
-        Ok(config) => inbox.send(Input::Reload(Box::new(config))),
-        Err(why) => error!("not reloaded, and nothing has changed: {why:#}"),
-    }
+    // The outcome is in the log.
+    ask(calls, |reply| Call::Change(Change::Reload(reply))).await.ok();
     notify(&[NotifyState::Ready]);
 }
 
@@ -118,7 +137,7 @@ fn reassure_service_manager() -> impl FnMut(&Daemon) {
             notify(&[NotifyState::Watchdog]);
         }
         let up = daemon.interfaces.values().filter(|interface| interface.is_up()).count();
-        let all = daemon.interfaces.len() + daemon.failed.len();
+        let all = daemon.planning.plan().interfaces.len();
         if shown.replace((up, all)) != Some((up, all)) {
             notify(&[NotifyState::Status(&format!("{up} of {all} interfaces up"))]);
         }

@@ -1,32 +1,23 @@
-//! The daemon's state, as the reports of `status`, `groups`, `neighbours` and `stats`.
+//! The daemon's state, as the reports of `groups`, `neighbours` and `stats`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
+use std::time::UNIX_EPOCH;
 
-use datapath::{Command, PathState};
-use mcast_core::{AttachState, GroupInfo, Latency};
+use datapath::{Command, NeighbourEntry, PathState, Request};
+use mcast_core::{AttachState, GroupInfo};
 use tokio::sync::oneshot;
 use wire::Mac;
 
-use super::port::Owner;
-use super::{Daemon, Interface, Port};
+use super::interface::Interface;
+use super::port::{Owner, Port};
+use super::state::Daemon;
 use crate::report::{
-    Bucket, Counts, Group, GroupState, Groups, Histogram, Holder, InterfaceStats, InterfaceStatus,
-    Neighbour, NeighbourKind, NeighbourState, Neighbours, PortStats, Stats, Status, Why,
+    Counts, DaemonStats, Group, GroupState, Groups, Holder, InterfaceStats, Neighbour,
+    NeighbourKind, NeighbourState, Neighbours, Stats, Why,
 };
 
 impl Daemon {
-    pub(super) fn status(&self) -> Status {
-        let running =
-            self.interfaces.values().map(|interface| interface.status(self.port_of(interface)));
-        let failed = self.failed.iter().map(|(name, reason)| InterfaceStatus {
-            name: name.clone(),
-            reason: Some(reason.clone()),
-            ..InterfaceStatus::default()
-        });
-        Status { interfaces: running.chain(failed).collect() }
-    }
-
     pub(super) fn groups(&self) -> Groups {
         let reasons: BTreeMap<_, _> = self
             .interfaces
@@ -46,9 +37,9 @@ impl Daemon {
         };
         let mut groups = Vec::new();
         for port in self.ports.values() {
-            for info in port.engine.groups() {
-                let owners = info.handles.iter().filter_map(|&handle| port.owner(handle));
-                groups.push(group(port, &info, owners.filter_map(holders).flatten().collect()));
+            for (info, owners) in port.groups() {
+                let holders = owners.into_iter().filter_map(holders).flatten().collect();
+                groups.push(group(port, &info, holders));
             }
         }
         Groups { groups }
@@ -63,7 +54,9 @@ impl Daemon {
             {
                 ips.entry(known.mac).or_default().insert(known.ip);
             }
-            (interface.name().to_owned(), ips, ask_thread(interface, Command::Neighbours))
+            let (reply, answer) = oneshot::channel();
+            interface.request(Request::Neighbours(Box::new(|known| drop(reply.send(known)))));
+            (interface.name().to_owned(), ips, answer)
         };
         let asked: Vec<_> = self.interfaces.values().map(ask).collect();
         tokio::spawn(async move {
@@ -77,32 +70,35 @@ impl Daemon {
 
     pub(super) fn send_stats(&self, reply: oneshot::Sender<Stats>) {
         let ask = |interface: &Interface| {
-            (interface.name().to_owned(), ask_thread(interface, Command::Stats))
+            let (reply, answer) = oneshot::channel();
+            interface.send(Command::Stats(Box::new(|stats| drop(reply.send(stats)))));
+            (interface.name().to_owned(), interface.carrier_changes(), answer)
         };
         let asked: Vec<_> = self.interfaces.values().map(ask).collect();
-        let ports = self.ports.values().map(port_stats).collect();
+        let ports = self.ports.values().map(Port::stats).collect();
+        let daemon = DaemonStats {
+            start_time_seconds: self
+                .started
+                .duration_since(UNIX_EPOCH)
+                .unwrap_or_default()
+                .as_secs_f64(),
+            reload_failed: self.changes.last_reload_failed,
+            log_lines_lost: crate::logging::lost_lines(),
+        };
         tokio::spawn(async move {
             let mut interfaces = Vec::new();
-            for (name, answer) in asked {
+            for (name, carrier_changes, answer) in asked {
+                let own = [("carrier_changes", carrier_changes)];
                 interfaces.extend(answer.await.map(|stats| InterfaceStats {
                     name,
-                    counters: counts(stats.counters.work()),
+                    counters: counts(stats.counters.work().chain(own)),
                     drops: counts(stats.counters.drops()),
                     gauges: counts(stats.tables),
                 }));
             }
-            reply.send(Stats { interfaces, ports })
+            reply.send(Stats { interfaces, ports, daemon })
         });
     }
-}
-
-fn ask_thread<T: Send + 'static>(
-    interface: &Interface,
-    command: fn(Box<dyn FnOnce(T) + Send>) -> Command,
-) -> oneshot::Receiver<T> {
-    let (reply, answer) = oneshot::channel();
-    interface.send(command(Box::new(|value| drop(reply.send(value)))));
-    answer
 }
 
 fn group(port: &Port, info: &GroupInfo, holders: Vec<Holder>) -> Group {
@@ -112,8 +108,8 @@ fn group(port: &Port, info: &GroupInfo, holders: Vec<Holder>) -> Group {
         _ => None,
     });
     Group {
-        device: port.name.device.clone(),
-        port: port.name.port,
+        device: port.name().device.clone(),
+        port: port.name().port,
         mgid: info.mgid,
         mlid: info.record.map(|record| record.mlid),
         state: match info.state {
@@ -135,12 +131,16 @@ fn group(port: &Port, info: &GroupInfo, holders: Vec<Holder>) -> Group {
 fn merge_neighbours(
     interface: &str,
     mut ips: HashMap<Mac, BTreeSet<IpAddr>>,
-    known: Vec<datapath::Neighbour>,
+    mut known: Vec<NeighbourEntry>,
 ) -> Vec<Neighbour> {
     let mut rows = BTreeMap::new();
-    for neighbour in known {
-        let row = Neighbour { interface: interface.into(), ..Neighbour::default() };
-        let (row, ip) = match neighbour {
+    // A guest has an entry for each address. The one that was heard last makes its row.
+    known.sort_by_key(|entry| std::cmp::Reverse(entry.silence));
+    for entry in known {
+        let last_heard_seconds = Some(entry.silence.as_secs());
+        let row =
+            Neighbour { interface: interface.into(), last_heard_seconds, ..Neighbour::default() };
+        let (row, ip) = match entry.neighbour {
             datapath::Neighbour::Peer { mac, qpn, gid, lid, ip, path } => {
                 let state = match path {
                     PathState::Unused => NeighbourState::Known,
@@ -156,7 +156,7 @@ fn merge_neighbours(
                 Some(ip),
             ),
         };
-        ips.entry(row.mac).or_default().extend(ip);
+        ips.entry(row.mac).or_default().extend(entry.ips().chain(ip));
         rows.insert(row.mac, row);
     }
     let with_ips = |row: Neighbour| Neighbour {
@@ -166,42 +166,6 @@ fn merge_neighbours(
     let mut rows: Vec<_> = rows.into_values().map(with_ips).collect();
     rows.sort_by_key(|row| row.ips.first().copied());
     rows
-}
-
-fn port_stats(port: &Port) -> PortStats {
-    let stats = port.engine.stats();
-    let bucket = |(bound, count): (std::time::Duration, u64)| Bucket {
-        le_seconds: bound.as_secs_f64(),
-        count,
-    };
-    PortStats {
-        device: port.name.device.clone(),
-        port: port.name.port,
-        sa: counts([
-            ("requests", stats.requests),
-            ("join_requests", stats.joins),
-            ("leave_requests", stats.leaves),
-            ("path_requests", stats.path_queries),
-            ("retries", stats.retries),
-            ("timeouts", stats.timeouts),
-            ("busy_replies", stats.busy),
-            ("refusals", stats.refusals),
-            ("late_replies", stats.late),
-            ("duplicate_replies", stats.duplicate),
-            ("foreign_replies", stats.foreign),
-            ("malformed_replies", stats.malformed),
-            ("audits", stats.audits),
-            ("audit_repairs", stats.repairs),
-        ]),
-        joins: counts(port.tallies.joins.clone()),
-        paths: counts(port.tallies.paths.clone()),
-        events: counts(port.tallies.events.clone()),
-        sa_latency: Histogram {
-            buckets: Latency::BOUNDS.into_iter().zip(stats.latency.buckets).map(bucket).collect(),
-            count: stats.latency.count,
-            sum_seconds: stats.latency.sum.as_secs_f64(),
-        },
-    }
 }
 
 fn counts(named: impl IntoIterator<Item = (&'static str, u64)>) -> Counts {

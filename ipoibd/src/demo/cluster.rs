@@ -11,9 +11,9 @@ use netlink::Netlink;
 use tempfile::TempDir;
 use wire::PKey;
 
+use super::args::DemoArgs;
 use super::interrupt::Interrupt;
 use super::namespace::{Name, Namespace};
-use crate::cli::DemoArgs;
 use crate::config::{Config, InterfaceConfig};
 use crate::daemon::Embedded;
 use crate::report::{InterfaceStatus, LinkState};
@@ -85,7 +85,12 @@ impl Host {
 
         let (ipv4, ipv6) = (Ipv4Addr::new(10, 77, 0, number), format!("fd77::{number}").parse()?);
         let addresses = vec![format!("{ipv4}/24").parse()?, format!("{ipv6}/64").parse()?];
-        let interface = InterfaceConfig { addresses, offload: args.offload, ..Default::default() };
+        let interface = InterfaceConfig {
+            addresses,
+            offload: args.offload,
+            workers: args.workers,
+            ..Default::default()
+        };
         let socket = directory.join(format!("{name}.sock"));
         let config =
             Config { socket: socket.clone(), interfaces: vec![interface], ..Config::default() };

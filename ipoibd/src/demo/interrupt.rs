@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 const SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(2);
 
 pub struct Interrupt(Arc<AtomicBool>);
@@ -43,7 +43,7 @@ impl Interrupt {
         let start = Instant::now();
         while !holds()? {
             self.check()?;
-            ensure!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+            ensure!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
             std::thread::sleep(POLL);
         }
         self.check()

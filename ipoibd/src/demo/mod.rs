@@ -1,22 +1,24 @@
 //! `ipoibd demo`: hosts in network namespaces, on a fabric inside this process.
 
+mod args;
 mod cluster;
 mod interrupt;
 mod namespace;
 mod privileges;
+mod text;
 mod tool;
 mod tour;
 
-use std::fmt::Display;
-use std::io::{self, IsTerminal};
+use std::io;
 
 use anyhow::Result;
 
-use crate::cli::DemoArgs;
 use crate::output::{Table, or_dash, print};
+pub use args::DemoArgs;
 use cluster::Cluster;
 use interrupt::Interrupt;
 use privileges::Standing;
+use text::{heading, lines};
 
 /// All that it makes is owned by a value, so every way out of here cleans up.
 pub fn main(args: &DemoArgs) -> Result<()> {
@@ -90,18 +92,4 @@ fn describe_use(cluster: &Cluster, standing: Standing) -> io::Result<()> {
     heading("Try")?;
     lines(format_args!("{enter}ip netns exec {} ping {}", first.name, second.ipv4))?;
     lines(format_args!("ipoibd status --socket {}", first.socket.display()))
-}
-
-fn heading(text: impl Display) -> io::Result<()> {
-    if io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
-        print(format_args!("\n\x1b[1m{text}\x1b[0m\n"))
-    } else {
-        print(format_args!("\n{text}\n"))
-    }
-}
-
-/// Text under a heading.
-fn lines(text: impl Display) -> io::Result<()> {
-    let indent = |line| print(format_args!("{}\n", format!("  {line}").trim_end()));
-    text.to_string().lines().try_for_each(indent)
 }

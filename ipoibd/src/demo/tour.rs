@@ -10,8 +10,8 @@ use wire::ipoib::Partition;
 
 use super::cluster::{Cluster, Host};
 use super::interrupt::Interrupt;
+use super::text::{heading, lines};
 use super::tool::Tool;
-use super::{heading, lines};
 
 const GROUPS: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(239, 77, 0, 1)),

@@ -6,8 +6,8 @@ use caps::{CapSet, Capability};
 use datapath::TapError;
 
 use super::link::Link;
-use super::{Findings, Stopped};
-use crate::diagnosis::Diagnosis;
+use crate::diagnosis::{self, Diagnosis};
+use crate::findings::{Findings, Stopped};
 
 /// Whether this process could make a TAP. It makes none.
 pub fn examine(findings: &mut Findings) -> Result<(), Stopped> {
@@ -23,17 +23,25 @@ pub fn examine(findings: &mut Findings) -> Result<(), Stopped> {
 
 /// What depends on the link's keys.
 pub fn examine_on(link: &Link, findings: &mut Findings) -> Result<(), Stopped> {
-    if link.qkey.is_controlled() && !has(Capability::CAP_NET_RAW) {
-        findings.require("Q_Key", Err(fabric::Error::ControlledQKey(link.qkey)))?;
+    match link.qkey.filter(|qkey| qkey.is_controlled() && !has(Capability::CAP_NET_RAW)) {
+        Some(qkey) => findings.require("Q_Key", Err(fabric::Error::ControlledQKey(qkey))),
+        None => Ok(()),
     }
+}
+
+/// Looks for the kernel's interfaces on the link. A daemon that uses the link knows for itself
+/// whether they have changed its identity.
+pub fn examine_kernel(link: &Link, has_daemon: bool, findings: &mut Findings) {
     let kernel = netlink::Netlink::open().and_then(|netlink| netlink.kernel_ipoib());
     for other in kernel.unwrap_or_default() {
         if other.up && other.guid == link.guid && other.pkey.same_partition(link.pkey) {
             let text = "is up on this port and partition; while it is, ipoibd leaves no group";
             findings.note("kernel", format!("{} {text}", other.name));
+            if !has_daemon {
+                findings.warn("kernel", &diagnosis::identity_changed(&other.name));
+            }
         }
     }
-    Ok(())
 }
 
 fn has(capability: Capability) -> bool {

@@ -1,18 +1,15 @@
-//! The steps on the fabric's side. The only MAD that they send is a Get.
+//! The steps on the fabric's side. They change nothing at the SA.
 
-use std::time::{Duration, Instant};
-
-use fabric::{Fabric, PortInfo, QueuePair, SaChannel};
-use rustix::event::{PollFd, PollFlags, Timespec};
-use wire::sa::{McMemberRecord, Message, Status};
+use fabric::{Fabric, PortInfo};
+use mcast_core::{Query, QueryError, Records};
+use wire::ipoib::Partition;
+use wire::sa::{McMemberRecord, Status};
 use wire::{Guid, Mtu, PKey, QKey};
 
-use super::{Findings, Stopped};
+use super::sa;
 use crate::config::{DeviceChoice, pick_port};
-use crate::diagnosis::{self, Diagnosis};
-
-const TRIES: u32 = 4;
-const TRY_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::diagnosis;
+use crate::findings::{Findings, Stopped};
 
 /// The link to examine, as `run` would be told it.
 #[derive(Debug, Default, PartialEq)]
@@ -27,7 +24,8 @@ pub struct Target {
 pub struct Link {
     pub guid: Guid,
     pub pkey: PKey,
-    pub qkey: QKey,
+    /// `None` if the SA does not show the broadcast group.
+    pub qkey: Option<QKey>,
 }
 
 /// `host` runs between the steps on this machine and those that depend on the subnet.
@@ -43,10 +41,11 @@ pub fn examine(
     findings.ok("adapter", format!("{name} is InfiniBand, with GUID {}", name.guid));
 
     let port = findings.require("device files", fabric.open(&name.device, name.port))?;
-    let mut sa = findings.require("device files", port.open_sa())?;
+    let mut channel = findings.require("device files", port.open_sa())?;
     findings.ok("device files", "those for verbs and for management open");
 
-    findings.require("locked memory", QueuePair::new(&*port, datapath::RING_SIZES))?;
+    findings
+        .require("locked memory", datapath::PacketOptions::default().create_queue_pair(&*port))?;
     findings.ok("locked memory", "one interface's rings fit");
     host(findings)?;
 
@@ -61,24 +60,30 @@ pub fn examine(
         findings.note("P_Key", "the port is a limited member, and reaches only full members");
     }
 
-    let answer = findings.require("subnet manager", ask_for_group(&mut *sa, &info, pkey))?;
+    let query = Query::group(Partition::new(pkey).broadcast());
+    let answer = findings.require("subnet manager", sa::ask(&mut *channel, &info, query))?;
+    if let Err(QueryError::NoAnswer | QueryError::PortDown) = answer {
+        findings.require("subnet manager", Err(diagnosis::sa_silent(&info)))?;
+    }
     findings.ok("subnet manager", format!("it answers at LID {}", info.sm_lid));
     let group = examine_group(answer, &info, pkey, findings)?;
-    Ok(Link { guid: name.guid, pkey, qkey: group.qkey })
+    Ok(Link { guid: name.guid, pkey, qkey: group.map(|group| group.qkey) })
 }
 
-/// The broadcast group's record, or the SA's refusal.
-type Answer = Result<McMemberRecord, Status>;
-
 fn examine_group(
-    answer: Answer,
+    answer: Result<Records, QueryError>,
     port: &PortInfo,
     pkey: PKey,
     findings: &mut Findings,
-) -> Result<McMemberRecord, Stopped> {
+) -> Result<Option<McMemberRecord>, Stopped> {
     const STEP: &str = "broadcast group";
-    let found = answer.map_err(|status| diagnosis::broadcast_refused(status, port, pkey, None));
-    let group = findings.require(STEP, found)?;
+    let Ok(records) = answer else {
+        findings.note(STEP, "the SA does not show it to this port, so only a join can test it");
+        return Ok(None);
+    };
+    let found = records.first().and_then(|bytes| McMemberRecord::parse(bytes).ok());
+    let absent = || diagnosis::broadcast_refused(Status::NO_RECORDS, port, pkey, None);
+    let group = findings.require(STEP, found.ok_or_else(absent))?;
     findings.require(STEP, diagnosis::group_fits(port, &group))?;
     let McMemberRecord { mgid, qkey, sl, .. } = group;
     let (mtu, rate) = (group.mtu.value, group.rate.value);
@@ -86,42 +91,5 @@ fn examine_group(
     if mtu < Mtu::B2048 {
         findings.note(STEP, "its MTU is too small for IPv6, which needs 1280 bytes");
     }
-    Ok(group)
-}
-
-fn ask_for_group(sa: &mut dyn SaChannel, port: &PortInfo, pkey: PKey) -> Result<Answer, Diagnosis> {
-    let silent = || diagnosis::sa_silent(port);
-    let address = port.sa_address().ok_or_else(silent)?;
-    for tid in 1..=TRIES {
-        sa.send(&address, &diagnosis::broadcast_query(pkey, tid.into()), TRY_TIMEOUT)?;
-        match await_answer(sa, port)? {
-            Some(Err(Status::BUSY)) if tid < TRIES => std::thread::sleep(TRY_TIMEOUT / 4),
-            Some(Err(Status::BAD_ATTRIBUTE)) => break,
-            Some(answer) => return Ok(answer),
-            None => {}
-        }
-    }
-    Err(silent())
-}
-
-/// Every try asks the same, so a late reply to an earlier one will do.
-fn await_answer(sa: &mut dyn SaChannel, port: &PortInfo) -> fabric::Result<Option<Answer>> {
-    let deadline = Instant::now() + TRY_TIMEOUT;
-    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-        let Some(receipt) = sa.receive()? else {
-            let left = Timespec::try_from(left).unwrap_or_default();
-            // An interrupted wait only goes round again.
-            rustix::event::poll(&mut [PollFd::new(&sa.fd(), PollFlags::IN)], Some(&left)).ok();
-            continue;
-        };
-        if receipt.from == port.sm_lid
-            && let Ok(Message { header, data, .. }) = Message::parse(&receipt.message)
-        {
-            return Ok(match header.status {
-                Status::OK => McMemberRecord::parse(data).ok().map(Ok),
-                status => Some(Err(status)),
-            });
-        }
-    }
-    Ok(None)
+    Ok(Some(group))
 }

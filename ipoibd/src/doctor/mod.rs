@@ -1,68 +1,47 @@
-//! `ipoibd doctor`: walks from the adapter to the broadcast group, and stops at the first fault.
+//! `ipoibd doctor`: for each port, walks from the adapter to the broadcast group, and stops at the
+//! first fault.
 
+mod daemon;
 mod host;
 mod link;
+mod sa;
 #[cfg(test)]
 mod tests;
 
-use std::fmt::Display;
-use std::io::Write;
+use anyhow::Result;
+use clap::Args;
+use fabric::{Fabric, LinkLayer, PortName};
+use wire::PKey;
 
-use anyhow::{Result, bail};
-use fabric::Fabric;
-
-use crate::cli::DoctorArgs;
-use crate::config::DeviceChoice;
-use crate::control::client::{NoDaemon, PATIENCE, query};
+use crate::commands::DaemonArgs;
+use crate::config::{DeviceChoice, HostPort, value};
+use crate::control::client::{ANSWER_TIMEOUT, NoDaemon, query};
 use crate::control::protocol::Request;
-use crate::diagnosis::Diagnosis;
-use crate::output::printable;
-use crate::report::{InterfaceStatus, LinkState, Status};
+use crate::diagnosis::{self, Diagnosis};
+use crate::findings::{Findings, Stopped};
+use crate::report::{InterfaceStatus, Status};
 use link::Target;
 
-/// A fault has been found, and printed.
-#[derive(Debug)]
-struct Stopped(Diagnosis);
-
-/// Prints each finding as it is made, because a silent SA takes seconds.
-struct Findings<'a>(&'a mut dyn Write);
-
-impl Findings<'_> {
-    /// A closed pipe must not change the verdict.
-    fn line(&mut self, verdict: &str, step: &str, text: impl Display) {
-        writeln!(self.0, "{verdict:<5} {step:<15} {}", printable(&text.to_string())).ok();
-    }
-
-    fn ok(&mut self, step: &str, text: impl Display) {
-        self.line("ok", step, text);
-    }
-
-    fn note(&mut self, step: &str, text: impl Display) {
-        self.line("note", step, text);
-    }
-
-    /// Passes a step's result on, printing it if it is a fault.
-    fn require<T>(
-        &mut self,
-        step: &str,
-        outcome: Result<T, impl Into<Diagnosis>>,
-    ) -> Result<T, Stopped> {
-        outcome.map_err(|fault| {
-            let fault = fault.into();
-            self.line("FAULT", step, &fault.cause);
-            if !fault.cure.is_empty() {
-                self.line("", "what to do", &fault.cure);
-            }
-            Stopped(fault)
-        })
-    }
+#[derive(Debug, Args)]
+pub struct DoctorArgs {
+    /// The adapter, or a port's GUID [default: every port]
+    #[arg(long, value_name = "NAME|GUID", value_parser = value::device)]
+    pub device: Option<DeviceChoice>,
+    /// The adapter's port, from 1
+    #[arg(long, value_name = "N", value_parser = value::port)]
+    pub port: Option<u8>,
+    /// The partition [default: the one at index 0]
+    #[arg(long, value_name = "KEY", value_parser = value::pkey)]
+    pub pkey: Option<PKey>,
+    #[command(flatten)]
+    pub daemon: DaemonArgs,
 }
 
 pub fn main(args: &DoctorArgs) -> Result<()> {
     let mut out = std::io::stdout();
     let findings = &mut Findings(&mut out);
     let fabric = fabric_verbs::Verbs::default();
-    let daemon = query::<Status>(&args.daemon.socket, &Request::Status {}, PATIENCE);
+    let daemon = query::<Status>(&args.daemon.socket, &Request::Status {}, ANSWER_TIMEOUT);
     let interfaces = match daemon {
         Ok(status) => status.interfaces,
         Err(error) if error.is::<NoDaemon>() => {
@@ -75,16 +54,57 @@ pub fn main(args: &DoctorArgs) -> Result<()> {
         }
     };
     let asked = Target { device: args.device.clone(), port: args.port, pkey: args.pkey };
-    let outcomes: Vec<_> = if asked == Target::default() && !interfaces.is_empty() {
-        interfaces.iter().map(|own| examine_interface(&fabric, own, findings)).collect()
+    let cannot_work =
+        |Stopped(fault)| Diagnosis::new(format!("IPoIB cannot work: {}", fault.cause), "");
+    if asked == Target::default() && !interfaces.is_empty() {
+        let outcomes: Vec<_> =
+            interfaces.iter().map(|own| examine_interface(&fabric, own, findings)).collect();
+        describe_unused_ports(&fabric, &interfaces, findings);
+        outcomes.into_iter().try_for_each(|outcome| outcome.map_err(cannot_work))?;
+    } else if let ports @ [_, _, ..] = &*ports_meant(&fabric, &asked) {
+        examine_ports(&fabric, ports, asked.pkey, &interfaces, findings)?;
     } else {
-        vec![examine_target(&fabric, &asked, &interfaces, findings)]
-    };
-    if let Some(Stopped(fault)) = outcomes.into_iter().find_map(Result::err) {
-        bail!(Diagnosis::new(format!("IPoIB cannot work: {}", fault.cause), ""));
+        examine_target(&fabric, &asked, &interfaces, findings).map_err(cannot_work)?;
     }
-    writeln!(findings.0, "nothing stops IPoIB from working").ok();
+    findings.plain("nothing stops IPoIB from working");
     Ok(())
+}
+
+/// Fails with the first port's fault, once all have been examined.
+fn examine_ports(
+    fabric: &dyn Fabric,
+    ports: &[PortName],
+    pkey: Option<PKey>,
+    interfaces: &[InterfaceStatus],
+    findings: &mut Findings,
+) -> Result<(), Diagnosis> {
+    let mut faults = Vec::new();
+    for port in ports {
+        findings.plain(format_args!("{port}:"));
+        let device = Some(DeviceChoice::Name(port.device.clone()));
+        let target = Target { device, port: Some(port.port), pkey };
+        if let Err(Stopped(fault)) = examine_target(fabric, &target, interfaces, findings) {
+            faults.push(format!("IPoIB cannot work on {port}: {}", fault.cause));
+        }
+    }
+    let working = ports.len() - faults.len();
+    findings.plain(format_args!("{working} of {} ports can carry IPoIB", ports.len()));
+    let cure = "if that port is not meant to be used, name those that are with --device and --port";
+    let cure = if working > 0 { cure } else { "" };
+    faults.first().map_or(Ok(()), |fault| Err(Diagnosis::new(fault, cure)))
+}
+
+/// The InfiniBand ports that fit.
+fn ports_meant(fabric: &dyn Fabric, asked: &Target) -> Vec<PortName> {
+    let mut ports = fabric.ports().unwrap_or_default();
+    ports.retain(|port| {
+        port.link_layer == LinkLayer::InfiniBand
+            && HostPort::locate(port).fits(asked.device.as_ref())
+            && asked.port.is_none_or(|number| number == port.port)
+    });
+    // A device often shares its GUID with one of its ports, and then that port is meant.
+    let by_guid = ports.iter().find(|port| asked.device == Some(DeviceChoice::Guid(port.guid)));
+    by_guid.cloned().map_or(ports, |port| vec![port])
 }
 
 /// The link that was asked for, and then the daemon's interface on it, if it has one.
@@ -96,10 +116,11 @@ fn examine_target(
 ) -> Result<(), Stopped> {
     let link = link::examine(fabric, target, findings, host::examine)?;
     host::examine_on(&link, findings)?;
-    let mut on_link = interfaces.iter().filter(|own| {
+    let own = interfaces.iter().find(|own| {
         own.guid == Some(link.guid) && own.pkey.is_some_and(|pkey| pkey.same_partition(link.pkey))
     });
-    on_link.try_for_each(|own| require_up(own, findings))
+    host::examine_kernel(&link, own.is_some(), findings);
+    own.map_or(Ok(()), |own| daemon::examine(own, findings))
 }
 
 fn examine_interface(
@@ -107,20 +128,30 @@ fn examine_interface(
     own: &InterfaceStatus,
     findings: &mut Findings,
 ) -> Result<(), Stopped> {
-    writeln!(findings.0, "{}:", printable(&own.name)).ok();
+    findings.plain(format_args!("{}:", own.name));
     // Until the daemon has found the port, only its own reason is about the right one.
-    if let Some(guid) = own.guid {
+    if let Some(guid) = own.guid.filter(|_| !own.device_absent) {
         let target =
             Target { device: Some(DeviceChoice::Guid(guid)), port: own.port, pkey: own.pkey };
-        examine_target(fabric, &target, &[], findings)?;
+        let link = link::examine(fabric, &target, findings, host::examine)?;
+        host::examine_on(&link, findings)?;
+        host::examine_kernel(&link, true, findings);
     }
-    require_up(own, findings)
+    daemon::examine(own, findings)
 }
 
-fn require_up(own: &InterfaceStatus, findings: &mut Findings) -> Result<(), Stopped> {
-    let state = match own.state {
-        LinkState::Up => Ok(format!("{} is up", own.name)),
-        LinkState::Down => Err(Diagnosis::new(own.why_down(), "")),
-    };
-    findings.require("daemon", state).map(|text| findings.ok("daemon", text))
+/// A port that the daemon was not told to use is often not even cabled, which is no fault.
+fn describe_unused_ports(
+    fabric: &dyn Fabric,
+    interfaces: &[InterfaceStatus],
+    findings: &mut Findings,
+) {
+    let mut ports = ports_meant(fabric, &Target::default());
+    ports.retain(|port| interfaces.iter().all(|own| own.guid != Some(port.guid)));
+    for port in ports {
+        let info = fabric.open(&port.device, port.port).and_then(|port| port.info());
+        let state = info.map_err(Diagnosis::from).and_then(|info| diagnosis::port_active(&info));
+        let state = state.map_or_else(|fault| fault.to_string(), |()| "it is active".into());
+        findings.note("other port", format!("{port} has no interface; {state}"));
+    }
 }

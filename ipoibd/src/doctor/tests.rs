@@ -1,8 +1,8 @@
 //! Each fault of the fabric, on the software one. `tests/lab-suite/doctor.sh` has the host's.
 
 use fabric::LinkLayer;
-use fabric_soft::{AdapterConfig, Partition, SaMode, Subnet, SubnetConfig};
-use wire::{Mtu, PKey, Rate};
+use fabric_soft::{AdapterConfig, Partition, SaMode, SaQuirk, Subnet, SubnetConfig};
+use wire::{Mtu, PKey, QKey, Rate};
 
 use super::*;
 
@@ -36,8 +36,36 @@ fn a_sound_link_passes_and_nothing_is_left_behind() {
     let subnet = subnet();
     let adapter = subnet.add_adapter(AdapterConfig::default());
     let link = examine(&adapter.host(), 0x8001).unwrap();
-    assert_eq!((link.guid, link.pkey, link.qkey.0), (adapter.guid(), PKey(0x8001), 0x0b1b));
+    assert_eq!(
+        (link.guid, link.pkey, link.qkey),
+        (adapter.guid(), PKey(0x8001), Some(QKey(0x0b1b)))
+    );
     assert_eq!((adapter.memberships().len(), adapter.live_qps(), adapter.sa_requests()), (0, 0, 1));
+}
+
+#[test]
+fn an_sa_that_drops_some_queries_is_not_called_dead() {
+    let adapter = subnet().add_adapter(AdapterConfig::default());
+    adapter.set_sa_quirk(SaQuirk::Mlx4Proxy, true);
+    assert_eq!(examine(&adapter.host(), 0xffff).unwrap().qkey, Some(QKey(0x0b1b)));
+    adapter.set_sa_quirk(SaQuirk::NoMemberTables, true);
+    assert_eq!(examine(&adapter.host(), 0xffff).unwrap().qkey, None);
+}
+
+#[test]
+fn every_infiniband_port_is_meant_unless_one_is_named() {
+    let subnet = subnet();
+    let roce = AdapterConfig { link_layer: LinkLayer::Ethernet, ..AdapterConfig::default() };
+    let configs = [AdapterConfig::default(), roce, AdapterConfig::default()];
+    let host = fabric_soft::Host::new(configs.map(|config| subnet.add_adapter(config)));
+    let meant = |device: Option<&str>| {
+        let device = device.map(|text| value::device(text).unwrap());
+        let ports = ports_meant(&host, &Target { device, ..Target::default() });
+        ports.into_iter().map(|port| port.device).collect::<Vec<_>>()
+    };
+    assert_eq!(meant(None), ["soft0", "soft2"]);
+    assert_eq!(meant(Some("soft*")), ["soft0", "soft2"]);
+    assert_eq!(meant(Some("soft2")), ["soft2"]);
 }
 
 #[test]

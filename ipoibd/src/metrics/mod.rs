@@ -1,21 +1,30 @@
-//! Serves `/metrics` over as little HTTP as Prometheus needs.
+//! Serves `/metrics` for Prometheus.
 
-mod text;
+mod help;
+mod page;
 
+use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::control::server::pause_after;
-use crate::control::{Call, Refusal, ask};
+use crate::control::{Call, ask};
 
 const MOST_CLIENTS: usize = 32;
-const LONGEST_REQUEST: u64 = 8192;
-const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_REQUEST: usize = 8192;
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
+const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Serves scrapes until the receiver of `calls` is gone.
 pub async fn serve(listener: std::net::TcpListener, calls: mpsc::Sender<Call>) -> io::Result<()> {
@@ -37,47 +46,42 @@ pub async fn serve(listener: std::net::TcpListener, calls: mpsc::Sender<Call>) -
         match accepted {
             Ok((stream, _)) => {
                 let exchange = exchange(stream, calls.clone());
-                by_age.push(tasks.spawn(tokio::time::timeout(PATIENCE, exchange)));
+                by_age.push(tasks.spawn(tokio::time::timeout(CLIENT_TIMEOUT, exchange)));
             }
             Err(error) => pause_after(&error).await,
         }
     }
 }
 
-async fn exchange(mut stream: TcpStream, calls: mpsc::Sender<Call>) -> io::Result<()> {
-    let request = request_line(&mut stream).await?;
-    let mut words = request.split([' ', '?']);
-    let method = words.next();
-    let (status, body) = match (method, words.next()) {
-        (Some("GET" | "HEAD"), Some("/metrics")) => match scrape(&calls).await {
-            Ok(body) => ("200 OK", body),
-            Err(refusal) => ("503 Service Unavailable", format!("{refusal}\n")),
+async fn exchange(stream: TcpStream, calls: mpsc::Sender<Call>) -> hyper::Result<()> {
+    http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .title_case_headers(true)
+        .max_buf_size(LONGEST_REQUEST)
+        .serve_connection(TokioIo::new(stream), service_fn(|request| respond(request, &calls)))
+        .await
+}
+
+async fn respond(
+    request: Request<Incoming>,
+    calls: &mpsc::Sender<Call>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
+    let (status, body) = match (request.method(), request.uri().path()) {
+        (&Method::GET | &Method::HEAD, "/metrics") => match scrape(calls).await {
+            Ok(body) => (StatusCode::OK, body),
+            Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
         },
-        (Some("GET" | "HEAD"), Some(_)) => ("404 Not Found", "try /metrics\n".into()),
-        (_, Some(_)) => ("405 Method Not Allowed", "try GET /metrics\n".into()),
-        (_, None) => ("400 Bad Request", "try GET /metrics\n".into()),
+        (&Method::GET | &Method::HEAD, _) => (StatusCode::NOT_FOUND, "try /metrics\n".into()),
+        _ => (StatusCode::METHOD_NOT_ALLOWED, "try GET /metrics\n".into()),
     };
-    let response = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
-         Content-Length: {}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n{}",
-        body.len(),
-        if method == Some("HEAD") { "" } else { &body },
-    );
-    stream.write_all(response.as_bytes()).await
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(TEXT_FORMAT));
+    response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+    Ok(response)
 }
 
-/// Reads the request's head and gives its first line, which is empty if the head does not end.
-async fn request_line(stream: &mut TcpStream) -> io::Result<String> {
-    let mut lines = BufReader::new(stream.take(LONGEST_REQUEST)).split(b'\n');
-    let first = lines.next_segment().await?.unwrap_or_default();
-    while let Some(line) = lines.next_segment().await? {
-        if line.trim_ascii().is_empty() {
-            return Ok(String::from_utf8_lossy(&first).into_owned());
-        }
-    }
-    Ok(String::new())
-}
-
-async fn scrape(calls: &mpsc::Sender<Call>) -> Result<String, Refusal> {
-    Ok(text::render(&ask(calls, Call::Status).await?, &ask(calls, Call::Stats).await?))
+async fn scrape(calls: &mpsc::Sender<Call>) -> anyhow::Result<String> {
+    Ok(page::render(&ask(calls, Call::Status).await?, &ask(calls, Call::Stats).await?)?)
 }

@@ -1,6 +1,7 @@
 //! Snapshots of the daemon's state. Tables, JSON and metrics are views of these.
 
 pub(crate) mod plain;
+mod reachability;
 mod stats;
 
 use std::net::IpAddr;
@@ -9,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use wire::sa::JoinState;
 use wire::{Gid, Guid, Lid, Mac, Mgid, PKey, QKey, Qpn, Rate};
 
-pub use stats::{Bucket, Counts, Histogram, InterfaceStats, PortStats, Stats};
+pub use reachability::{Outcome, Reachability, Step, Target, Verdict};
+pub use stats::{Bucket, Counts, DaemonStats, Histogram, InterfaceStats, PortStats, Stats};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -52,6 +54,35 @@ pub struct InterfaceStatus {
     /// Whether leaves are withheld, for the sake of a kernel interface.
     pub shared: bool,
     pub offload: bool,
+    /// The packet threads, and how many of them have a queue of the TAP to send from.
+    pub workers: Option<usize>,
+    pub tap_queues: Option<usize>,
+    /// The packet threads' nice value.
+    pub nice: Option<i32>,
+    pub rx_buffers: Option<u32>,
+    pub tx_buffers: Option<u32>,
+    /// What was asked for and is not in force, each with its cause. The link may be up meanwhile.
+    pub problems: Vec<String>,
+    /// What is in force and probably not meant, each with its cure after a semicolon.
+    pub warnings: Vec<String>,
+    /// Whether the port is only a limited member of the partition, and so cannot reach others
+    /// that are.
+    pub limited_member: bool,
+    /// How the port's memberships are checked at the SA.
+    pub audit: Option<String>,
+    /// Whether the SA answers the port's requests.
+    pub sm_reachable: Option<bool>,
+    /// Where its settings came from: a file's path, `flags` or `add`.
+    pub source: Option<String>,
+    /// The label that the program which added it gave.
+    pub owner: Option<String>,
+    pub guests_only: bool,
+    /// Whether `wait` passes over it while its device is absent.
+    pub optional: bool,
+    /// Whether the host has no port that fits its `device`.
+    pub device_absent: bool,
+    /// The host names in its settings that have no address yet.
+    pub unresolved: Vec<String>,
 }
 
 impl InterfaceStatus {
@@ -147,7 +178,11 @@ pub struct Neighbour {
     pub gid: Option<Gid>,
     #[serde(with = "plain")]
     pub lid: Option<Lid>,
+    /// What a peer's node calls itself, if the SA says.
+    pub node_description: Option<String>,
     pub state: NeighbourState,
+    /// The time since a packet last came from it.
+    pub last_heard_seconds: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

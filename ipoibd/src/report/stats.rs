@@ -11,6 +11,20 @@ pub type Counts = BTreeMap<String, u64>;
 pub struct Stats {
     pub interfaces: Vec<InterfaceStats>,
     pub ports: Vec<PortStats>,
+    #[serde(default)]
+    pub daemon: DaemonStats,
+}
+
+/// What concerns the whole process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DaemonStats {
+    /// Since the Unix epoch.
+    pub start_time_seconds: f64,
+    /// Whether the last reload left any part of the files out of force.
+    pub reload_failed: bool,
+    /// Lines that were dropped because nobody read standard error.
+    pub log_lines_lost: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,7 +39,7 @@ pub struct InterfaceStats {
     pub gauges: Counts,
 }
 
-/// One port's dealings with the SA. Every number here only grows.
+/// One port's state, and its dealings with the SA. Every number but the gauges only grows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PortStats {
@@ -40,6 +54,11 @@ pub struct PortStats {
     /// The adapter's events, by name.
     pub events: Counts,
     pub sa_latency: Histogram,
+    /// `lid`, `rate_mbps`, `groups`, and `sm_reachable` as 0 or 1.
+    pub gauges: Counts,
+    /// The adapter's own count of datagrams that found no receive buffer, if it keeps one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub out_of_buffer: Option<u64>,
 }
 
 /// A distribution of times, as Prometheus has it.

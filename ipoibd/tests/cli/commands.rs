@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use ipoibd::control::{Call, Code, GroupName, MembershipEvent, Refusal};
 use ipoibd::report::{
-    Group, GroupState, Groups, Holder, Neighbour, NeighbourState, Neighbours, Why,
+    Group, GroupState, Groups, Holder, InterfaceStatus, Neighbour, NeighbourState, Neighbours, Why,
 };
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -42,6 +42,10 @@ fn status_as_json_has_numbers_and_nulls() {
         "port": 1, "guid": "0x0002c90300a1b2c3", "mac": "02:00:00:a1:b2:c3", "qpn": 72,
         "gid": "fe80::2:c903:a1:b2c3", "lid": 12, "sm_lid": 1, "pkey": 65535, "qkey": 2843,
         "mtu": 2044, "sl": 0, "rate_mbps": 10000, "shared": false, "offload": true,
+        "problems": [], "limited_member": false, "audit": null, "sm_reachable": true,
+        "source": "flags", "owner": null, "guests_only": false, "optional": false,
+        "device_absent": false, "unresolved": [], "warnings": [], "workers": null,
+        "tap_queues": null, "nice": null, "rx_buffers": null, "tx_buffers": null,
     });
     assert_eq!(status["interfaces"][0], expected);
     assert_eq!(status["interfaces"][1]["state"], "down");
@@ -87,11 +91,13 @@ fn neighbours_show_every_address_together() {
         gid: peer.gid,
         lid: peer.lid,
         state: NeighbourState::Reachable,
+        last_heard_seconds: Some(75),
+        node_description: Some("node1\nmlx5_0".into()),
         ..Neighbour::default()
     };
     reply.send(Neighbours { neighbours: vec![neighbour] }).unwrap();
     let row = "10.0.0.1  02:00:00:a1:b2:c3  0x000048  fe80::2:c903:a1:b2c3  12   peer  reachable";
-    assert_has(&success(child), row);
+    assert_has(&success(child), &format!("{row}  75s ago  node1\\nmlx5_0"));
 }
 
 #[test]
@@ -142,6 +148,69 @@ fn wait_gives_every_reason() {
         failure(child),
         "error: not up after 0 s\ncause: a is down: no SM\ncause: b is down: no cable\n"
     );
+}
+
+#[test]
+fn wait_is_for_all_that_are_required_or_for_any_or_for_those_named() {
+    let down = |name| interface_down(name, "no SM");
+    let optional =
+        |name, device_absent| InterfaceStatus { optional: true, device_absent, ..down(name) };
+    let nameless = InterfaceStatus {
+        unresolved: vec!["n7".into()],
+        problems: vec!["the name n7 does not resolve".into()],
+        ..interface_up("a")
+    };
+    let mut mock = Mock::start();
+    for (flags, interfaces, obstacle) in [
+        ("", vec![], None),
+        ("", vec![optional("a", true)], None),
+        ("", vec![optional("a", false)], Some("a is down")),
+        ("", vec![nameless], Some("a lacks an address: the name n7 does not resolve")),
+        (" --any", vec![optional("a", true)], None),
+        (" --any", vec![down("a"), interface_up("b")], None),
+        (" --any", vec![down("a"), optional("b", true)], Some("a is down")),
+        (" --interface b", vec![down("a"), interface_up("b")], None),
+        (" -i a -i b", vec![optional("a", true), interface_up("b")], Some("a is down")),
+        (" -i a -i b", vec![interface_up("b")], Some("has no interface a")),
+        (" -i a -i b --any", vec![interface_up("b")], None),
+        (" -i a --any", vec![down("a"), interface_up("b")], Some("a is down")),
+    ] {
+        let child = mock.spawn(&format!("wait --timeout 0{flags}"));
+        mock.answer_status(interfaces);
+        match obstacle {
+            Some(obstacle) => assert_has(&failure(child), obstacle),
+            None => assert_eq!(success(child), ""),
+        }
+    }
+}
+
+#[test]
+fn status_notes_what_the_table_cannot_show() {
+    let mut mock = Mock::start();
+    let child = mock.spawn("status");
+    let troubled = InterfaceStatus {
+        limited_member: true,
+        sm_reachable: Some(false),
+        audit: Some("rejoin".into()),
+        reason: Some("no name".into()),
+        problems: vec!["no name".into(), "no IPv6".into()],
+        source: Some("/etc/a.toml".into()),
+        ..interface_up("a")
+    };
+    let (source, owner) = (Some("add".into()), Some("cni".into()));
+    mock.answer_status(vec![troubled, InterfaceStatus { source, owner, ..interface_up("b") }]);
+    let text = success(child);
+    assert_eq!(text.matches("a: no name\n").count(), 1);
+    for part in [
+        " 0x7fff ",
+        "a: the port is a limited member",
+        "a: the subnet manager does not answer",
+        "checked by joining again",
+        "a: no IPv6\n",
+        "added by cni: b\nfrom /etc/a.toml: a\n",
+    ] {
+        assert_has(&text, part);
+    }
 }
 
 #[test]

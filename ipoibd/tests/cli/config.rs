@@ -87,7 +87,14 @@ fn every_way_of_saving_a_file_gives_the_normal_form() {
     let windows = format!("\u{feff}{}", TYPED.replace('\n', "\r\n").replace(" =", "\u{a0}="));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let latin1 = [b"# caf\xe9\n", TYPED.as_bytes()].concat();
-    for bytes in [TYPED.as_bytes(), NORMAL.as_bytes(), windows.as_bytes(), &utf16, &latin1] {
+    let appended = [&utf16[..], b"\n"].concat();
+    let big_endian: Vec<u8> = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let pasted =
+        format!("\u{feff}\u{feff}{}", TYPED.replace("rdma", "rd\u{200b}ma").replace('\n', "\r"));
+    let texts = [TYPED, NORMAL, &windows, &pasted].map(str::as_bytes);
+    for bytes in
+        texts.into_iter().chain([&utf16, &appended, &big_endian, &latin1].map(Vec::as_slice))
+    {
         assert_eq!(check(bytes, success), NORMAL);
     }
 }
@@ -191,5 +198,168 @@ fn flags_apply_over_a_file() {
     assert_eq!((config.socket, config.metrics), ("here".into(), "[::1]:1".parse().ok()));
     for flag in ["--pkey 1", "--name b", "--shared"] {
         assert_has(&with(flag).unwrap_err().to_string(), "cannot be used with");
+    }
+}
+
+const EVERY_NODE: &str = r#"
+[[interface]]
+device = "mlx5_*"
+addresses = ["{hostname}-ib{n}/16", "fd00::{n}:1/64"]
+routes = [{ to = "default", via = "10.{n}.0.1", metric = 5 }]
+optional = true
+
+[[interface]]
+device = "3B:00.1"
+routes = [{ to = "default", via = "fe80::1" }, { to = "10.1.0.0/16" }, { to = "10.2.0.9" }]
+
+[[interface]]
+name = "pods"
+guests_only = true
+"#;
+
+#[test]
+fn patterns_placeholders_and_routes_read_back_as_themselves() {
+    let normal = check(EVERY_NODE, success);
+    for line in [
+        r#"name = "ipoib{n}""#,
+        r#"addresses = ["{hostname}-ib{n}/16", "fd00::{n}:1/64"]"#,
+        r#"routes = [{ to = "default", via = "10.{n}.0.1", metric = 5 }]"#,
+        "optional = true",
+        r#"device = "0000:3b:00.1""#,
+        r#"routes = [{ to = "::/0", via = "fe80::1" }, { to = "10.1.0.0/16" }, { to = "10.2.0.9/32" }]"#,
+        "guests_only = true",
+    ] {
+        assert_has(&normal, &format!("\n{line}\n"));
+    }
+    assert_eq!(check(&normal, success), normal);
+    let empty = check("interface = []", success);
+    assert_eq!(check(&empty, success), empty);
+}
+
+#[test]
+fn a_table_passes_through_json_unchanged() {
+    for text in [EVERY_NODE, TYPED] {
+        for table in ipoibd::config::read(file(text).path()).unwrap().interfaces {
+            let json = serde_json::to_string(&table).unwrap();
+            assert_eq!(serde_json::from_str::<InterfaceConfig>(&json).unwrap(), table, "{json}");
+        }
+    }
+}
+
+#[test]
+fn a_fault_in_a_template_or_a_route_shows_on_any_host() {
+    for (line, expected) in [
+        ("name = 'fabric-of-{host}'", r#""{host}" is not a placeholder"#),
+        ("addresses = 'ib{n/16'", "is not a placeholder"),
+        ("name = 'fifteen-letters{n}'", "1 to 15 bytes"),
+        ("addresses = '{hostname}-ib'", "such as node7-ib/24"),
+        ("addresses = '10.0.{n}/24'", "not an IP address"),
+        ("addresses = '0x0a000001/24'", "not an IP address"),
+        ("addresses = '10.0.0.1/24, fd00::1/64'", "write a list"),
+        ("device = 'mlx5_[0'", "is not a pattern"),
+        ("routes = ['10.1.0.0/16']", "a route is a table"),
+        ("routes = [{ via = '10.0.0.1' }]", "has no `to`"),
+        ("routes = [{ to = 'default', gw = '10.0.0.1' }]", "its keys are `to`, `via` and"),
+        ("routes = [{ to = '10.1.2.3/16' }]", "write 10.1.0.0/16 for the network"),
+        ("routes = [{ to = 'fd00::/8', via = '10.0.0.1' }]", "both IPv4, or both IPv6"),
+        ("routes = [{ to = 'default', via = '10.0.0.1/24' }]", "with no prefix length"),
+        ("addresses = '10.0.0.1/24'\nguests_only = true", "the host has no addresses"),
+    ] {
+        let error = check(format!("[[interface]]\n{line}\n"), failure);
+        assert_has(&error, ", line 2: ");
+        assert_has(&error, expected);
+    }
+}
+
+#[test]
+fn a_key_is_suggested_only_when_it_is_near() {
+    for (key, expected) in [
+        ("gateway", "for a gateway, write routes = "),
+        ("netmask", "the keys here are name, device,"),
+        ("mode", "the keys here are "),
+        ("addr", "the nearest known key is `addresses`"),
+        ("P_Key", "the nearest known key is `pkey`"),
+        ("route", "the nearest known key is `routes`"),
+        ("mut", "the nearest known key is `mtu`"),
+    ] {
+        assert_has(&check(format!("[[interface]]\n{key} = 1"), failure), expected);
+    }
+}
+
+#[test]
+fn what_is_too_large_gets_a_short_refusal() {
+    let tables = |count| -> String {
+        (1..=count).map(|n| format!("[[interface]]\nname='i{n}'\npkey={n:#x}\n")).collect()
+    };
+    assert_has(&check(tables(1024), success), "i1024");
+    assert_has(&check(tables(25_000), failure), "at most 1024");
+
+    let long = "x".repeat(1_000_000);
+    let keys = "name device port pkey addresses mtu offload cpu dhcp_client_id".split(' ');
+    let mut files: Vec<_> = keys.map(|key| format!("[[interface]]\n{key} = '{long}'")).collect();
+    let top_keys = ["socket", "socket_group", "metrics", "include"];
+    files.extend(top_keys.map(|key| format!("{key} = '{long}'")));
+    files.extend([
+        format!("{long} = 1"),
+        format!("[[interface]]\nname = '{{{long}}}'"),
+        format!("[[interface]]\npkey = '{}10'", "0".repeat(1_000_000)),
+        format!("[[interface]]\nroutes = {{ {long} = 1 }}"),
+        format!("[[interface]]\naddresses = [{}]", "'10.0.0.1/8',".repeat(4097)),
+        format!("interface = {}", "[".repeat(1_000_000)),
+    ]);
+    for text in files {
+        let error = check(&text, failure);
+        assert!(error.len() < 700, "{} bytes for {:.40}", error.len(), text);
+    }
+}
+
+#[test]
+fn included_files_add_their_tables_in_name_order() {
+    let root = tempfile::Builder::new().prefix("[etc]").tempdir().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(root.path().join(name), text).unwrap();
+    let table = |name: &str| format!("[[interface]]\nname = '{name}'\ndevice = '{name}'\n");
+    let read = || ipoibd::config::read(&root.path().join("main.toml"));
+    let fault = || format!("{:#}", read().unwrap_err());
+
+    write("main.toml", &format!("include = ['conf.d/*.toml', '*.toml']\n{}", table("main")));
+    assert_eq!(read().unwrap().interfaces.len(), 1, "the directory need not exist");
+    std::fs::create_dir_all(root.path().join("conf.d/folder.toml")).unwrap();
+    for name in ["20.toml", "10.toml", ".#10.toml", "10.toml.rpmsave"] {
+        write(&format!("conf.d/{name}"), &table(name));
+    }
+    write("conf.d/empty.toml", "# Nothing yet.\n");
+    let names: Vec<_> = read().unwrap().interfaces.into_iter().map(|table| table.name).collect();
+    assert_eq!(names, ["main", "10.toml", "20.toml"]);
+
+    write("conf.d/30.toml", &table("10.toml"));
+    assert_has(&fault(), "30.toml, line 2");
+    assert_has(&fault(), "two interfaces are named 10.toml, here and in ");
+    write("conf.d/30.toml", "include = '*'");
+    assert_has(&fault(), "move `include` to the main file");
+    write("main.toml", "include = 'absent.toml'");
+    assert_has(&fault(), "cannot read ");
+}
+
+#[test]
+fn one_address_on_two_interfaces_is_a_warning() {
+    let second = "[[interface]]\nname = 'b'\npkey = 1";
+    for (tables, expected) in [
+        (
+            format!("addresses = '10.0.0.1/8'\n{second}\naddresses = '10.0.0.1/24'"),
+            "both ipoib0 and b",
+        ),
+        (format!("addresses = '{{hostname}}/8'\n{second}\naddresses = '{{hostname}}/8'"), "both"),
+        ("device = '*'\naddresses = '{hostname}/8'".into(), "put {n} in the address"),
+        ("device = 'mlx5_{0,1}'".into(), "matches no adapter"),
+        ("name = 'ib{host}'".into(), r#""{host}" is not a placeholder"#),
+        ("device = '*'\nname = 'ib'".into(), "only the first port that matches"),
+        (format!("addresses = 'fe80::1/64'\n{second}\naddresses = 'fe80::1/64'"), ""),
+        ("device = '*'\naddresses = '10.{n}.0.1/16'".into(), ""),
+    ] {
+        let file = file(format!("[[interface]]\n{tables}"));
+        let output = ipoibd("check-config").arg(file.path()).output().unwrap();
+        let warnings = String::from_utf8(output.stderr).unwrap();
+        assert_eq!((output.status.code(), warnings.is_empty()), (Some(0), expected.is_empty()));
+        assert_has(&warnings, expected);
     }
 }

@@ -1,6 +1,8 @@
 //! The real binary and the real servers, with each test standing in for the daemon's actor.
 
 mod capture;
+mod changes;
+mod cni;
 mod commands;
 mod config;
 mod metrics;

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use ipoibd::control::Call;
-use ipoibd::report::{Bucket, Histogram, InterfaceStats, PortStats, Stats};
+use ipoibd::report::{Bucket, DaemonStats, Histogram, InterfaceStats, PortStats, Stats};
 
 use crate::mock::*;
 
@@ -18,6 +18,7 @@ pub fn stats(name: &str) -> Stats {
     };
     let buckets = [(0.001, 4), (1.0, 6)].map(|(le_seconds, count)| Bucket { le_seconds, count });
     let port = PortStats {
+        out_of_buffer: None,
         device: "mlx5_0".into(),
         port: 1,
         sa: one("requests", 8),
@@ -25,8 +26,12 @@ pub fn stats(name: &str) -> Stats {
         paths: one("found", 1),
         events: one("port_active", 1),
         sa_latency: Histogram { buckets: buckets.into(), count: 7, sum_seconds: 2.5 },
+        gauges: [("lid", 12), ("rate_mbps", 100_000), ("groups", 4), ("sm_reachable", 1)]
+            .map(|(name, level)| (name.into(), level))
+            .into(),
     };
-    Stats { interfaces: vec![interface(name), interface("other")], ports: vec![port] }
+    let daemon = DaemonStats { start_time_seconds: 1.7e9, reload_failed: true, log_lines_lost: 9 };
+    Stats { interfaces: vec![interface(name), interface("other")], ports: vec![port], daemon }
 }
 
 fn request(mock: &Mock, head: &str) -> TcpStream {
@@ -55,7 +60,11 @@ fn a_scrape_gets_through_idle_connections() {
     let (head, body) = response.split_once("\r\n\r\n").unwrap();
     assert_has(head, "HTTP/1.1 200 OK\r\nContent-Type: text/plain; version=0.0.4");
     assert_has(head, &format!("Content-Length: {}\r\n", body.len()));
-    assert_eq!(body, include_str!("metrics.txt").replace("VERSION", env!("CARGO_PKG_VERSION")));
+    let (help, samples): (Vec<_>, Vec<_>) =
+        body.lines().partition(|line| line.starts_with("# HELP "));
+    let expected = include_str!("metrics.txt").replace("VERSION", env!("CARGO_PKG_VERSION"));
+    assert_eq!(samples, expected.lines().collect::<Vec<_>>());
+    assert_eq!(help.len(), expected.matches("# TYPE ").count());
 }
 
 #[test]
@@ -66,4 +75,6 @@ fn other_requests_are_refused() {
         let response = response(request(&mock, &format!("{line}\r\n\r\n")));
         assert_has(&response, &format!("HTTP/1.1 {status} "));
     }
+    let endless = format!("GET /metrics HTTP/1.1\r\nX: {}", "x".repeat(8192));
+    assert_has(&response(request(&mock, &endless[..8192])), "HTTP/1.1 431 ");
 }

@@ -148,7 +148,6 @@ pub fn interface_up(name: &str) -> InterfaceStatus {
     InterfaceStatus {
         name: name.into(),
         state: LinkState::Up,
-        reason: None,
         ifindex: Some(7),
         device: Some("mlx5_0".into()),
         port: Some(1),
@@ -163,8 +162,10 @@ pub fn interface_up(name: &str) -> InterfaceStatus {
         mtu: Some(2044),
         sl: Some(0),
         rate: Some(Rate(3)),
-        shared: false,
         offload: true,
+        sm_reachable: Some(true),
+        source: Some("flags".into()),
+        ..Default::default()
     }
 }
 

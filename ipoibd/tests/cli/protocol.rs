@@ -3,7 +3,8 @@
 use std::io::{BufRead, Read};
 use std::net::Shutdown;
 
-use ipoibd::control::{Call, MembershipEvent};
+use ipoibd::control::{Added, Call, Change, MembershipEvent};
+use ipoibd::report::{Neighbour, Neighbours};
 use serde_json::{Value, json};
 
 use crate::mock::*;
@@ -172,4 +173,85 @@ fn slow_clients_are_closed_and_hold_up_nobody() {
     assert_eq!(closed, slow.map(|joined| joined.client));
     held.events.send(lost("still here"));
     assert_eq!(holder.receive()["reason"], "still here");
+}
+
+#[test]
+fn all_clients_memberships_have_a_total() {
+    let mut mock = Mock::start();
+    let mut peers = Vec::new();
+    for _ in 0..16 {
+        let mut peer = mock.connect();
+        (0..1024).for_each(|id| drop(join(&mut mock, &mut peer, id)));
+        peers.push(peer);
+    }
+    let mut late = mock.connect();
+    late.send(json!({"op": "join", "id": 0, "group": "239.1.2.3"}));
+    assert_has(late.receive()["message"].as_str().unwrap(), "at most 16384 memberships in all");
+
+    peers[0].send(json!({"op": "cancel", "id": 0}));
+    let Call::Cancel { .. } = mock.next_call() else { panic!("not a cancel") };
+    join(&mut mock, &mut late, 0);
+}
+
+fn answer_neighbours(mock: &mut Mock, interface: String) {
+    let Call::Neighbours(reply) = mock.next_call() else { panic!("not a neighbours call") };
+    let neighbours = vec![Neighbour { interface, ..Neighbour::default() }];
+    reply.send(Neighbours { neighbours }).unwrap();
+}
+
+#[test]
+fn waiting_clients_share_one_listing_that_is_newer_than_their_requests() {
+    let mut mock = Mock::start();
+    let mut first = mock.connect();
+    first.send(json!({"op": "neighbours"}));
+    let Call::Neighbours(earlier) = mock.next_call() else { panic!("not a neighbours call") };
+    let mut others: Vec<_> = (0..100).map(|_| mock.connect()).collect();
+    for peer in &mut others {
+        // The refusal of the first line shows that the daemon has come to the second.
+        peer.write("\n{\"version\": 1, \"op\": \"neighbours\"}\n");
+        assert_eq!(peer.receive()["code"], "bad_request");
+    }
+    earlier.send(Neighbours::default()).unwrap();
+    assert_eq!(first.receive()["neighbours"], json!([]));
+    answer_neighbours(&mut mock, "later".into());
+    for peer in &mut others {
+        assert_eq!(peer.receive()["neighbours"][0]["interface"], "later");
+    }
+}
+
+#[test]
+fn the_oldest_unread_listing_makes_room_for_the_newest() {
+    let mut mock = Mock::start();
+    let [mut oldest, mut newest] = ["a", "b"].map(|letter| {
+        let mut peer = mock.connect();
+        peer.send(json!({"op": "neighbours"}));
+        answer_neighbours(&mut mock, letter.repeat(17 << 20));
+        peer.0.fill_buf().unwrap();
+        peer
+    });
+    assert!(read_line(&mut newest.0).ends_with('}'));
+    assert!(read_line(&mut oldest.0).ends_with('a'));
+}
+
+#[test]
+fn an_added_table_is_checked_as_in_a_file() {
+    let mut mock = Mock::start();
+    let mut peer = mock.connect();
+    let table = json!({"name": "t", "pkey": 32769, "mtu": null, "routes": [{"to": "default"}]});
+    peer.send(json!({"op": "add", "interface": table, "owner": "me"}));
+    let Call::Change(Change::Add { interface, owner, reply }) = mock.next_call() else {
+        panic!("not an add")
+    };
+    assert_eq!((interface.pkey, interface.routes.len()), (Some(wire::PKey(0x8001)), 1));
+    assert_eq!(owner.as_deref(), Some("me"));
+    reply.send(Ok(Added { name: interface.name })).unwrap();
+    assert_eq!(peer.receive(), json!({"type": "added", "name": "t"}));
+
+    for (table, message) in [
+        (json!({"pky": 1}), "the nearest known key is `pkey`"),
+        (json!({"name": "a\"\npersist = true"}), "is not an interface name"),
+    ] {
+        peer.send(json!({"op": "add", "interface": table}));
+        assert_has(peer.receive()["message"].as_str().unwrap(), message);
+    }
 }

@@ -1,93 +1,169 @@
-//! What an interface makes of news from the adapter, the engine, the host and its packet thread.
+//! Records news from the host, the adapter, the SA and the packet thread. Whatever it calls for
+//! is left to the next [`Interface::reconcile`], except for the packet thread's own questions.
 
-use std::collections::HashSet;
-use std::time::Instant;
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
+use anyhow::anyhow;
 use datapath::{Command, PathOutcome, Report};
 use mcast_core::{AttachState, Event, JoinError, Loss, PortEvent};
-use netlink::Changes;
+use netlink::News;
 use wire::{Lid, Mgid};
 
-use super::{Fault, Interface};
-use crate::daemon::{Environment, Port};
+use super::diff::Step;
+use super::host_state::Departure;
+use super::state::Interface;
+use crate::daemon::environment::Environment;
+use crate::daemon::port::Port;
+
+/// Nothing tells us when another program frees room in the adapter.
+const RETRY_ATTACH_AFTER: Duration = Duration::from_secs(2);
 
 impl Interface {
-    pub fn handle_adapter_event(&mut self, event: fabric::Event) {
-        let is_ours = |qpn| self.forwarding.qpn == Some(qpn);
+    /// Returns whether the news concerns one of its devices.
+    pub fn handle_host_news(
+        &mut self,
+        now: Instant,
+        news: &News,
+        environment: &Environment,
+    ) -> bool {
+        let is_touched = self.device.is_touched_by(news);
+        if is_touched {
+            self.read_host(now, news, environment);
+            // A route goes with its link or its source address, and no event says so.
+            self.observed.ownership.routes.values_mut().for_each(|is_there| *is_there = false);
+            self.schedule(now);
+        }
+        for &(device, group, is_join) in &news.memberships {
+            let is_ours = self.observed.host.devices.contains(&device);
+            if let Some(groups) = self.observed.listeners.host.as_mut().filter(|_| is_ours) {
+                let entry = (device, group);
+                let differs = if is_join { groups.insert(entry) } else { groups.remove(&entry) };
+                if differs {
+                    self.schedule(now);
+                }
+            }
+        }
+        if news.kernel_ipoib {
+            self.find_kernel_interfaces(now, &news.changes.went_down, environment);
+            self.schedule(now);
+        }
+        is_touched
+    }
+
+    pub(super) fn read_host(&mut self, now: Instant, news: &News, environment: &Environment) {
+        let outcome = self.device.read(news, environment);
+        self.history.is_host_unread = outcome.is_err();
+        self.warn_of_refusal(now, outcome);
+        let (old, new, changes) = (&self.observed.host, self.device.state(), &news.changes);
+        let has_new_carrier = new.top.has_carrier && !old.top.has_carrier;
+        let has_moved = changes.moved.contains(&old.index);
+        if new != *old {
+            self.retries.hasten();
+            self.schedule(now);
+        }
+        // It may have been away and have come back between two readings.
+        if has_moved {
+            self.observed.host.departure = Some(Departure::Moved);
+        }
+        let was_down = changes.overflowed || changes.went_down.contains(&new.index);
+        self.observed.set_host(new, was_down);
+        if has_new_carrier {
+            // What the host asked while there was no carrier was lost, and it would wait a second.
+            self.warn_of_refusal(now, environment.netlink.abandon_resolutions(self.host_index()));
+        }
+    }
+
+    pub(super) fn find_kernel_interfaces(
+        &mut self,
+        now: Instant,
+        went_down: &BTreeSet<u32>,
+        environment: &Environment,
+    ) {
+        if let (Some(guid), Some(state)) = (self.port_guid(), &mut self.observed.partition) {
+            let (link, all) = ((guid, state.partition.pkey()), environment.observer.kernel_ipoib());
+            state.kernel_interface = self.sharing.update(now, link, all, went_down);
+        }
+    }
+
+    /// Takes its own from a listing of all interfaces' groups.
+    pub fn set_host_groups(&mut self, now: Instant, listing: &BTreeSet<(u32, IpAddr)>) {
+        let least = IpAddr::from([0; 4]);
+        let of = |device| listing.range((device, least)..).take_while(move |of| of.0 == device);
+        let groups = Some(self.devices().flat_map(of).copied().collect());
+        if self.observed.listeners.host != groups {
+            self.observed.listeners.host = groups;
+            self.schedule(now);
+        }
+    }
+
+    pub fn set_siblings_groups(&mut self, now: Instant, groups: BTreeSet<IpAddr>) {
+        if self.observed.listeners.siblings_guests != groups {
+            self.observed.listeners.siblings_guests = groups;
+            self.schedule(now);
+        }
+    }
+
+    pub fn handle_adapter_event(&mut self, now: Instant, event: fabric::Event) {
+        let is_ours = |qpn| self.observed.thread.qpn == Some(qpn);
         match event {
             fabric::Event::QpFatal(qpn) if is_ours(qpn) => self.send(Command::CheckQueuePair),
             fabric::Event::CqError(qpn) if is_ours(qpn) => {
-                self.warn("the completion queue has failed; making a new queue pair");
-                self.drop_queue_pair();
+                self.warn(now, "the completion queue has failed; making a new queue pair");
+                self.drop_queue_pair(now);
             }
-            fabric::Event::DeviceFatal => self.drop_queue_pair(),
+            fabric::Event::DeviceFatal => {
+                self.drop_queue_pair(now);
+                // The lock is on one of the adapter's files, which comes back as a new one.
+                (self.lock, self.observed.lock) = (None, None);
+            }
             _ => {}
         }
     }
 
-    fn drop_queue_pair(&mut self) {
+    fn drop_queue_pair(&mut self, now: Instant) {
         self.send(Command::SetQueuePair(None));
-        self.forget_queue_pair();
-    }
-
-    pub fn handle_host_changes(
-        &mut self,
-        now: Instant,
-        changes: &Changes,
-        environment: &Environment,
-    ) {
-        self.host_groups_are_stale |= changes.any();
-        if changes.links || changes.addresses {
-            self.host_changed = true;
-            let netlink = &environment.netlink;
-            let was_away =
-                self.host.departure.is_some() || changes.moved.contains(&self.host.index());
-            let mut outcome = self.host.refresh(changes, netlink);
-            // A move between namespaces costs an interface its addresses.
-            if outcome.is_ok() && was_away && self.host.departure.is_none() {
-                outcome = self.host.add_addresses(self.config.addresses.iter().copied(), netlink);
-            }
-            self.check(outcome);
-        }
-        if let Some(tenancy) = self.tenancy.as_mut().filter(|_| changes.links) {
-            let outcome = tenancy.sharing.look(now, changes, &environment.netlink);
-            self.check(outcome);
-        }
+        self.observed.thread.forget_queue_pair();
+        self.schedule(now);
     }
 
     pub fn handle_group_event(&mut self, now: Instant, mgid: Mgid, event: Event, port: &mut Port) {
-        let Some(tenancy) = &mut self.tenancy else { return };
-        let is_first_failure = tenancy.memberships.handle_event(mgid, event, &self.thread);
-        if mgid != tenancy.partition.broadcast() {
+        let (Some(state), Some(memberships)) =
+            (&mut self.observed.partition, &mut self.memberships)
+        else {
+            return;
+        };
+        let is_first_failure = memberships.handle_event(mgid, event, &self.thread);
+        if mgid != state.partition.broadcast() {
             if let (true, Event::Failed(error)) = (is_first_failure, event) {
-                self.warn(format_args!("cannot join {mgid}: {error}"));
+                self.warn(now, format_args!("cannot join {mgid}: {error}"));
             }
             return;
         }
         match event {
             Event::Joined(record) => {
-                (tenancy.broadcast, tenancy.broadcast_error) = (Some(record), None);
-                self.link_version +=
-                    u64::from(tenancy.memberships.take_attributes(now, record, port));
-                self.wanted_groups_changed = true;
+                (state.broadcast, self.history.broadcast_error) = (Some(record), None);
+                memberships.take_attributes(now, record, port);
                 // The SA is answering, and may have given peers other LIDs.
                 self.send(Command::RefreshPaths);
             }
             Event::Failed(error) => {
-                tenancy.broadcast_error = Some(error);
+                self.history.broadcast_error = Some(error);
                 // Switches go on forwarding while the SA is away.
-                tenancy.broadcast.take_if(|_| error != JoinError::NoAnswer);
+                state.broadcast.take_if(|_| error != JoinError::NoAnswer);
                 if let JoinError::Refused(_) = error {
-                    port.inquire(tenancy.partition.pkey());
+                    port.look_up_refused_broadcast(now, state.partition);
                 }
             }
-            Event::Lost(Loss::Port(PortEvent::PortError)) => tenancy.broadcast = None,
+            Event::Lost(Loss::Port(PortEvent::PortError)) => state.broadcast = None,
             Event::Lost(_) => {}
         }
+        self.schedule(now);
     }
 
     pub fn attach(&mut self, mgid: Mgid, mlid: Lid) {
-        self.forwarding.attaches_pending += 1;
+        self.attaches.pending += 1;
         self.send(Command::Attach(mgid, mlid));
     }
 
@@ -99,53 +175,48 @@ impl Interface {
         port: Option<&mut Port>,
         environment: &Environment,
     ) -> Option<(Mgid, String)> {
-        match (report, port, &mut self.tenancy) {
+        let (thread, guests) = (&mut self.observed.thread, &mut self.observed.listeners.guests);
+        match (report, port, &mut self.memberships) {
             (Report::Attached(mgid, mlid, outcome), Some(port), _) => {
-                return self.finish_attach(mgid, mlid, outcome, port).map(|reason| (mgid, reason));
+                return self.finish_attach(now, mgid, mlid, outcome, port).map(|why| (mgid, why));
             }
-            (Report::LinkSet(link, outcome), ..) if self.forwarding.link == Some(link) => {
-                self.forwarding.link_confirmed = outcome.is_ok();
-                self.forwarding.link.take_if(|_| outcome.is_err());
-                self.fault =
-                    outcome.err().map(|error| Fault { reason: error.to_string(), retry: false });
+            (Report::LinkSet(link, outcome), ..) if thread.link == Some(link) => {
+                thread.is_link_confirmed = outcome.is_ok();
+                if let Err(error) = outcome {
+                    thread.link = None;
+                    self.record_failure(now, Step::SetLink(Some(link)), &anyhow!("{error}"));
+                }
+                self.schedule(now);
             }
-            (
-                Report::NeedPath(peer),
-                Some(port),
-                Some(super::Tenancy { broadcast: Some(link), .. }),
-            ) => {
-                port.start_path_query(now, self.id, peer, link);
+            (Report::QueuePairFailed(qpn, error), ..) if thread.qpn == Some(qpn) => {
+                thread.forget_queue_pair();
+                let error = anyhow!("the queue pair has failed: {error}");
+                self.record_failure(now, Step::CreateQueuePair, &error);
+                self.schedule(now);
             }
-            (Report::NeedPath(peer), ..) => self.send(Command::Path(peer, PathOutcome::Unanswered)),
-            (Report::NeedGroup(mgid), Some(port), Some(tenancy)) => {
-                tenancy.memberships.start_sending(now, mgid, port, &self.thread);
+            (Report::NeedPath(peer), port, _) => match port.zip(self.observed.broadcast()) {
+                Some((port, broadcast)) => port.resolve_path(now, self.id, peer, broadcast),
+                None => self.send(Command::Path(peer, PathOutcome::Unanswered)),
+            },
+            (Report::NeedGroup(mgid), Some(port), Some(memberships)) => {
+                memberships.start_sending(now, mgid, port, &self.thread);
             }
-            (Report::GroupIdle(mgid), Some(port), Some(tenancy)) => {
-                tenancy.memberships.stop_sending(now, mgid, port)
+            (Report::GroupIdle(mgid), Some(port), Some(memberships)) => {
+                memberships.stop_sending(now, mgid, port);
             }
             (Report::GuestJoined(group), ..) => {
-                self.wanted_groups_changed |= self.guest_groups.insert(group)
+                guests.insert(group);
+                self.schedule(now);
             }
             (Report::GuestLeft(group), ..) => {
-                self.wanted_groups_changed |= self.guest_groups.remove(&group)
+                guests.remove(&group);
+                self.schedule(now);
             }
-            (Report::HostGroupsChanged, ..) => self.host_groups_are_stale = true,
             (Report::StaleMacs(macs), ..) => {
-                let (macs, host): (HashSet<_>, _) =
-                    (macs.into_iter().collect(), self.host.view.host_index());
-                self.check(
-                    environment
-                        .netlink
-                        .delete_neighbours(host, |mac| macs.contains(&mac))
-                        .map(drop),
-                );
-            }
-            (Report::QueuePairFailed(qpn, error), ..) if self.forwarding.qpn == Some(qpn) => {
-                self.forget_queue_pair();
-                self.fault = Some(Fault {
-                    reason: format!("the queue pair has failed: {error}"),
-                    retry: false,
-                });
+                let macs: HashSet<_> = macs.into_iter().collect();
+                let is_stale = |mac| macs.contains(&mac);
+                let outcome = environment.netlink.delete_neighbours(self.host_index(), is_stale);
+                self.warn_of_refusal(now, outcome);
             }
             // The rest is about a link, a partition or a queue pair that has been replaced.
             _ => {}
@@ -153,24 +224,49 @@ impl Interface {
         None
     }
 
+    /// Returns the reason for a failure, unless the attachment had failed before.
     fn finish_attach(
         &mut self,
+        now: Instant,
         mgid: Mgid,
         mlid: Lid,
         outcome: fabric::Result<()>,
         port: &mut Port,
     ) -> Option<String> {
-        self.forwarding.attaches_pending -= 1;
-        if self.forwarding.attaches_void > 0 {
-            self.forwarding.attaches_void -= 1;
+        self.attaches.pending = self.attaches.pending.saturating_sub(1);
+        if self.attaches.void > 0 {
+            self.attaches.void -= 1;
             return None;
         }
         let outcome = outcome.map_err(|error| error.to_string());
-        let state = port.engine.attachment(self.id.into(), mgid);
-        let had_failed = matches!(state, Some(AttachState::Failed(_)));
-        port.engine.handle_attach_result(self.id.into(), mgid, mlid, outcome.clone());
+        let had_failed = matches!(port.attachment(self.id, mgid), Some(AttachState::Failed(_)));
+        port.finish_attach(self.id, mgid, mlid, outcome.clone());
+        if self.partition().is_some_and(|partition| partition.broadcast() == mgid) {
+            self.schedule(now);
+        }
         let reason = outcome.err().filter(|_| !had_failed)?;
-        self.warn(format_args!("cannot attach to {mgid}: {reason}"));
+        self.warn(now, format_args!("cannot attach to {mgid}: {reason}"));
         Some(reason)
+    }
+
+    /// Looks at what has no event of its own.
+    pub fn tick(
+        &mut self,
+        now: Instant,
+        interval: Duration,
+        mut port: Option<&mut Port>,
+        environment: &Environment,
+    ) {
+        if let Some(port) = &mut port
+            && now - self.attaches.last_retry >= RETRY_ATTACH_AFTER
+        {
+            self.attaches.last_retry = now;
+            port.retry_attachments(self.id);
+        }
+        if self.is_in_team() || self.history.is_host_unread {
+            self.read_host(now, &News::default(), environment);
+        }
+        self.watchdog.tick(interval, self.thread.pulse());
+        self.log_lasting_reason(now, port.as_deref());
     }
 }

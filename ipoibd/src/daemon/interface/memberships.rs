@@ -1,21 +1,19 @@
 //! An interface's handles: one for each MGID that it listens or sends to, however many IP groups,
 //! guests and senders stand behind that MGID.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr};
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv6Addr};
 use std::time::Instant;
 
 use datapath::{Command, PacketThread};
 use mcast_core::{Event, Handle, JoinError, JoinRequest};
-use wire::ipoib::Partition;
+use wire::ipoib::{self, Partition};
 use wire::sa::McMemberRecord;
 use wire::{AddressVector, Mgid};
 
-use super::InterfaceId;
+use super::observed::Priority;
+use crate::daemon::ids::InterfaceId;
 use crate::daemon::port::{Owner, Port};
-
-pub const ALL_NODES: [IpAddr; 2] =
-    [IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1)), IpAddr::V6(wire::ipoib::ALL_NODES)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -28,11 +26,25 @@ pub enum Role {
 struct Membership {
     handle: Handle,
     role: Role,
+    /// The priority of each IP group that is listened to. IPv6 groups that differ only in their
+    /// scope have one MGID (RFC 4391, 4).
+    listeners: Vec<Priority>,
     /// `None` until the SA has answered, then the route if there is one.
     route: Option<Option<AddressVector>>,
     /// Whether the packet thread sends to the group, and so must hear of each new route.
     is_sent_to: bool,
     has_failed: bool,
+}
+
+impl Membership {
+    fn new(handle: Handle, role: Role) -> Self {
+        let listeners = Vec::new();
+        Self { handle, role, listeners, route: None, is_sent_to: false, has_failed: false }
+    }
+
+    fn tell_priority(&self, now: Instant, port: &mut Port) {
+        port.set_essential(now, self.handle, self.listeners.contains(&Priority::Essential));
+    }
 }
 
 pub struct Memberships {
@@ -57,53 +69,54 @@ impl Memberships {
     }
 
     pub fn hold_broadcast(&mut self, now: Instant, port: &mut Port) {
-        if !self.groups.contains_key(&self.partition.broadcast()) {
-            self.join(now, self.partition.broadcast(), Role::Broadcast, port);
-        }
+        self.join(now, self.partition.broadcast(), Role::Broadcast, port);
     }
 
-    /// Has every group follow the broadcast group's record. Returns whether that has changed.
-    pub fn take_attributes(
-        &mut self,
-        now: Instant,
-        record: McMemberRecord,
-        port: &mut Port,
-    ) -> bool {
-        let old = self.attributes.replace(record);
-        let changed = old
-            .is_none_or(|old| JoinRequest::listener(record.mgid, &old).mismatch(&record).is_some());
-        if changed {
+    /// Has every group follow the broadcast group's record (RFC 4391, 10).
+    pub fn take_attributes(&mut self, now: Instant, record: McMemberRecord, port: &mut Port) {
+        let is_same = |old| JoinRequest::listener(record.mgid, &old).mismatch(&record).is_none();
+        if !self.attributes.replace(record).is_some_and(is_same) {
             let roles = self.groups.iter().map(|(&mgid, membership)| (mgid, membership.role));
-            for (mgid, role) in
-                roles.filter(|&(_, role)| role != Role::Broadcast).collect::<Vec<_>>()
-            {
-                self.join(now, mgid, role, port);
-            }
+            let others: Vec<_> = roles.filter(|&(_, role)| role != Role::Broadcast).collect();
+            others.into_iter().for_each(|(mgid, role)| self.join(now, mgid, role, port));
         }
-        changed
     }
 
-    /// Listens to exactly these IP groups.
-    pub fn listen_to(
+    pub fn add_listener(
         &mut self,
         now: Instant,
-        groups: impl Iterator<Item = IpAddr>,
+        group: IpAddr,
+        priority: Priority,
+        port: &mut Port,
+    ) {
+        let mgid = self.partition.group(group);
+        if matches!(self.role(mgid), None | Some(Role::Sender)) {
+            self.join(now, mgid, Role::Listener, port);
+        }
+        if let Some(membership) = self.groups.get_mut(&mgid) {
+            membership.listeners.push(priority);
+            membership.tell_priority(now, port);
+        }
+    }
+
+    pub fn remove_listener(
+        &mut self,
+        now: Instant,
+        group: IpAddr,
+        priority: Priority,
         port: &mut Port,
         thread: &PacketThread,
     ) {
-        let wanted: BTreeSet<_> = groups.map(|group| self.partition.group(group)).collect();
-        let unwanted = |(mgid, held): (&Mgid, &Membership)| {
-            (held.role == Role::Listener && !wanted.contains(mgid)).then_some(*mgid)
-        };
-        for mgid in self.groups.iter().filter_map(unwanted).collect::<Vec<_>>() {
-            if self.release(now, mgid, port).is_some_and(|membership| membership.is_sent_to) {
-                thread.send(Command::ForgetGroup(mgid));
-            }
+        let mgid = self.partition.group(group);
+        let Some(membership) = self.groups.get_mut(&mgid) else { return };
+        if let Some(index) = membership.listeners.iter().position(|&held| held == priority) {
+            membership.listeners.swap_remove(index);
         }
-        for mgid in wanted {
-            if matches!(self.role(mgid), None | Some(Role::Sender)) {
-                self.join(now, mgid, Role::Listener, port);
-            }
+        if !membership.listeners.is_empty() || membership.role != Role::Listener {
+            return membership.tell_priority(now, port);
+        }
+        if self.release(now, mgid, port).is_some_and(|membership| membership.is_sent_to) {
+            thread.send(Command::ForgetGroup(mgid));
         }
     }
 
@@ -171,12 +184,27 @@ impl Memberships {
         };
         let qp = (role != Role::Sender).then_some(self.interface);
         let handle = port.join(now, request, Owner::Interface(self.interface, mgid), qp);
-        let fresh = Membership { handle, role, route: None, is_sent_to: false, has_failed: false };
-        let old = self.release(now, mgid, port).unwrap_or(fresh);
-        self.groups.insert(mgid, Membership { handle, role, ..old });
+        let membership = self.groups.entry(mgid).or_insert_with(|| Membership::new(handle, role));
+        let old = std::mem::replace(&mut membership.handle, handle);
+        membership.role = role;
+        if role == Role::Sender {
+            // Neighbour discovery must not queue behind a program's thousands of groups.
+            port.set_essential(now, handle, carries_neighbour_discovery(self.partition, mgid));
+        } else {
+            membership.tell_priority(now, port);
+        }
+        if old != handle {
+            port.release(now, old);
+        }
     }
 
     fn release(&mut self, now: Instant, mgid: Mgid, port: &mut Port) -> Option<Membership> {
         self.groups.remove(&mgid).inspect(|membership| port.release(now, membership.handle))
     }
+}
+
+/// An MGID ends with the same bits as its IPv6 group (RFC 4391, 4).
+fn carries_neighbour_discovery(partition: Partition, mgid: Mgid) -> bool {
+    let solicited_node = ipoib::solicited_node(Ipv6Addr::from(mgid.0));
+    [ipoib::ALL_NODES, solicited_node].into_iter().any(|ip| partition.group(ip.into()) == mgid)
 }

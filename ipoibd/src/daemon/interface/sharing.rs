@@ -1,79 +1,50 @@
 //! Living beside the kernel's IPoIB on one port and partition. The SA has one membership for both
 //! of us, so either's leave cuts the other off.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use mcast_core::Engine;
-use netlink::{Changes, Netlink};
+use netlink::KernelIpoib;
 use wire::{Guid, PKey};
 
 /// The kernel says that its interface is down before its leaves reach the SA, and retries them.
 const REJOIN_AFTER: [Duration; 3] =
     [Duration::from_millis(250), Duration::from_millis(1000), Duration::from_millis(2250)];
 
+#[derive(Default)]
 pub struct Sharing {
-    port: Guid,
-    pkey: PKey,
     /// The kernel's interfaces that are up, by index.
     kernel_users: Vec<u32>,
     rejoins: Vec<Instant>,
-    /// What the engine has been told.
-    shared: Option<bool>,
-    ever_shared: bool,
 }
 
 impl Sharing {
-    pub fn new(port: Guid, pkey: PKey) -> Self {
-        Self {
-            port,
-            pkey,
-            kernel_users: Vec::new(),
-            rejoins: Vec::new(),
-            shared: None,
-            ever_shared: false,
-        }
-    }
-
-    pub fn is_shared(&self) -> bool {
-        self.shared == Some(true)
-    }
-
-    /// Identifiers that have yielded to the kernel's stay so, since it may come back at any time.
-    pub fn ever_shared(&self) -> bool {
-        self.ever_shared
-    }
-
-    /// Looks for the kernel's interfaces in this namespace.
-    pub fn look(
+    /// Takes the kernel's interfaces in this namespace, and those that have been down since the
+    /// last call. Returns the name of one that is up on this port and partition.
+    pub fn update<'a>(
         &mut self,
         now: Instant,
-        changes: &Changes,
-        netlink: &Netlink,
-    ) -> netlink::Result<()> {
-        let mut neighbours = netlink.kernel_ipoib()?;
-        neighbours.retain(|kernel| kernel.guid == self.port && kernel.pkey == self.pkey);
-        let up: Vec<_> =
-            neighbours.iter().filter(|kernel| kernel.up).map(|kernel| kernel.index).collect();
-        let has_left = neighbours.iter().any(|kernel| changes.went_down.contains(&kernel.index))
+        (port, pkey): (Guid, PKey),
+        interfaces: impl Iterator<Item = &'a KernelIpoib>,
+        went_down: &BTreeSet<u32>,
+    ) -> Option<String> {
+        let rivals: Vec<_> = interfaces.filter(|ib| (ib.guid, ib.pkey) == (port, pkey)).collect();
+        let up: Vec<_> = rivals.iter().filter(|ib| ib.up).map(|ib| ib.index).collect();
+        let has_left = rivals.iter().any(|ib| went_down.contains(&ib.index))
             || self.kernel_users.iter().any(|index| !up.contains(index));
         if has_left {
             self.rejoins = REJOIN_AFTER.map(|delay| now + delay).into();
         }
         self.kernel_users = up;
-        Ok(())
+        rivals.iter().find(|ib| ib.up).map(|ib| ib.name.clone())
     }
 
-    /// Tells the engine what is due. Returns whether [`Sharing::is_shared`] has changed.
-    pub fn apply(&mut self, now: Instant, configured: bool, engine: &mut Engine) -> bool {
-        if self.rejoins.extract_if(.., |due| *due <= now).count() > 0 {
-            engine.rejoin_partition(now, self.pkey);
-        }
-        let shared = configured || !self.kernel_users.is_empty();
-        self.ever_shared |= shared;
-        let changed = self.shared.replace(shared) != Some(shared);
-        if changed {
-            engine.set_shared(now, self.pkey, shared);
-        }
-        changed
+    /// Whether the partition's groups are to be joined again now.
+    pub fn take_rejoin(&mut self, now: Instant) -> bool {
+        self.rejoins.extract_if(.., |due| *due <= now).count() > 0
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.rejoins.first().copied()
     }
 }

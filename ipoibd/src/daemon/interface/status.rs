@@ -1,6 +1,6 @@
 //! What an interface says of itself, in `status`, in `groups` and in the log.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::Instant;
 
@@ -9,110 +9,172 @@ use tracing::info;
 use wire::Mgid;
 use wire::sa::Status;
 
-use super::Interface;
+use super::host_state::Departure;
 use super::memberships::Role;
-use crate::daemon::Port;
-use crate::daemon::host::Departure;
-use crate::diagnosis;
+use super::state::Interface;
+use crate::daemon::port::Port;
+use crate::diagnosis::{self, Diagnosis};
 use crate::report::{InterfaceStatus, LinkState, Why};
 
-impl Interface {
-    pub fn is_up(&self) -> bool {
-        self.carrier
-    }
+const JOINING: &str = "joining the broadcast group";
+const DELETED: &str =
+    "the interface has been deleted: reload or restart the daemon to make it again";
+const MOVED: &str = "the interface has been moved to another network namespace: move it back, or \
+                     run the daemon there";
 
+impl Interface {
     /// The first thing that keeps the interface from carrying traffic.
     fn reason(&self, port: Option<&Port>) -> Option<String> {
-        if self.carrier {
+        if self.is_up() {
             return None;
         }
-        Some(match (self.host.departure, port) {
-            (Some(Departure::Deleted), _) => "the interface has been deleted: reload or restart the daemon to make it again".into(),
-            (Some(Departure::Moved), _) => "the interface has been moved to another network namespace: move it back, or run the daemon there".into(),
-            (None, None) => format!("waiting for the device: {}", self.awaited_device),
-            (None, Some(_)) if !self.host.is_up() => format!("the interface is administratively down: run `ip link set {} up`", self.name()),
+        Some(match (self.observed.host.departure, port) {
+            (Some(Departure::Deleted), _) => DELETED.into(),
+            (Some(Departure::Moved), _) => MOVED.into(),
+            (None, None) => {
+                let why = self.port.as_ref().err().map_or("", String::as_str);
+                format!("waiting for the device: {why}")
+            }
+            (None, Some(_)) if !self.observed.host.is_admin_up => format!(
+                "the interface is administratively down: run `ip link set {} up`",
+                self.name()
+            ),
             (None, Some(port)) => self.fabric_reason(port),
         })
     }
 
     fn fabric_reason(&self, port: &Port) -> String {
-        let Some(info) = port.info() else {
-            let gone =
-                || format!("the adapter {} is gone: waiting for it to return", port.name.device);
-            return port.open_error.clone().unwrap_or_else(gone);
-        };
-        if let Some(fault) = &self.fault {
-            return fault.reason.clone();
+        let Some(info) = port.info() else { return port.why_closed() };
+        let mut failures = self.retries.failures();
+        if let Some((_, reason)) = failures.find(|(step, _)| step.is_needed_for_carrier()) {
+            return reason.into();
         }
         let pkey = match diagnosis::usable_pkey(info, self.config.pkey) {
             Ok((_, pkey)) => pkey.full(),
             Err(why) => return why.to_string(),
         };
-        let refused = |status| {
-            diagnosis::broadcast_refused(status, info, pkey, port.inquired(pkey)).to_string()
+        let Some(broadcast) = self.partition().map(|partition| partition.broadcast()) else {
+            return JOINING.into();
         };
-        // The engine has this when no event has: it tells a lost handle nothing of a silent SA.
-        let group = self.partition().and_then(|partition| port.engine.group(partition.broadcast()));
-        let silence = group.and_then(|group| group.error).filter(|&e| e == JoinError::NoAnswer);
-        let error = silence.or(self.tenancy.as_ref().and_then(|tenancy| tenancy.broadcast_error));
-        match (error, self.broadcast_attachment(port)) {
-            (Some(JoinError::NoAnswer), _) => diagnosis::sa_silent(info).to_string(),
-            (Some(JoinError::NoSuchGroup), _) => refused(Status::INSUFFICIENT_COMPONENTS),
-            (Some(JoinError::Refused(status)), _) => refused(status),
-            (
-                Some(JoinError::PortDown | JoinError::NotInPartition(_)) | None,
-                Some(AttachState::Failed(why)),
-            ) => format!("cannot attach to the broadcast group: {why}"),
-            (Some(JoinError::PortDown | JoinError::NotInPartition(_)) | None, _) => JOINING.into(),
-            (Some(error), _) => format!("cannot join the broadcast group: {error}"),
+        let refused = |status| {
+            let group = port.refused_broadcast(pkey);
+            diagnosis::broadcast_refused(status, info, pkey, group).to_string()
+        };
+        let silence = port.join_error(broadcast).filter(|&error| error == JoinError::NoAnswer);
+        match silence.or(self.history.broadcast_error) {
+            Some(JoinError::NoAnswer) => diagnosis::sa_silent(info).to_string(),
+            Some(JoinError::NoSuchGroup) => refused(Status::INSUFFICIENT_COMPONENTS),
+            Some(JoinError::Refused(status)) => refused(status),
+            Some(JoinError::PortDown | JoinError::NotInPartition(_)) | None => {
+                match port.attachment(self.id, broadcast) {
+                    Some(AttachState::Failed(why)) => {
+                        format!("cannot attach to the broadcast group: {why}")
+                    }
+                    _ => JOINING.into(),
+                }
+            }
+            Some(error) => format!("cannot join the broadcast group: {error}"),
         }
     }
 
+    /// What was asked for and is not in force, though the link may work without it.
+    pub fn problems(&self) -> Vec<String> {
+        let failures = self.retries.failures().filter(|(step, _)| !step.is_needed_for_carrier());
+        let mut problems: Vec<_> = failures.map(|(_, reason)| reason.to_owned()).collect();
+        let host = &self.observed.host;
+        if let Some(master) = &host.master
+            && !(self.config.addresses.is_empty() && self.config.routes.is_empty())
+        {
+            problems.push(format!(
+                "the interface is a port of {master}, so its addresses and routes are not used; \
+                 take them out of the settings, and give them to {master}"
+            ));
+        }
+        if let Some((bond, mtu)) = host.bond.as_ref().zip(self.observed.thread.link_mtu)
+            && bond.mtu > mtu
+        {
+            let name = &bond.name;
+            problems.push(format!(
+                "{name} has MTU {}, and the link carries only {mtu}; run `ip link set {name} mtu \
+                 {mtu}`",
+                bond.mtu
+            ));
+        }
+        if self.device.tap.queues() < self.config.workers {
+            problems.push(format!(
+                "the interface was made with one queue, so one worker does all the sending, while \
+                 all {} receive; to change that, run `ip link delete {}` and reload",
+                self.config.workers, host.name
+            ));
+        }
+        problems
+    }
+
+    fn identity_warning(&self) -> Option<String> {
+        let state = self.observed.partition.as_ref()?;
+        let kernel = state.kernel_interface.as_deref().unwrap_or("an interface of ib_ipoib");
+        let Diagnosis { cause, cure } = diagnosis::identity_changed(kernel);
+        (state.was_ever_shared && !self.config.shared).then(|| format!("{cause}; {cure}"))
+    }
+
     pub fn status(&self, port: Option<&Port>) -> InterfaceStatus {
+        let (host, group) = (&self.observed.host, self.observed.broadcast());
         let info = port.and_then(Port::info);
         let assigned = |lid: wire::Lid| Some(lid).filter(|lid| lid.is_unicast());
-        let group = self.tenancy.as_ref().and_then(|tenancy| tenancy.broadcast.as_ref());
-        let link = &self.host.view.link;
+        let pkey = self.partition().map(|partition| partition.pkey()).or(self.config.pkey);
+        let entry = info.zip(pkey).and_then(|(info, pkey)| info.find_pkey(pkey));
+        let state = self.observed.partition.as_ref();
         InterfaceStatus {
-            name: link.name.clone(),
-            state: if self.carrier { LinkState::Up } else { LinkState::Down },
+            name: host.name.clone(),
+            state: if self.is_up() { LinkState::Up } else { LinkState::Down },
             reason: self.reason(port),
-            ifindex: self.host.departure.is_none().then_some(link.index),
-            device: port.map(|port| port.name.device.clone()),
-            port: port.map(|port| port.name.port),
-            guid: self.port,
-            mac: Some(link.mac),
-            qpn: self.forwarding.qpn,
+            problems: self.problems(),
+            warnings: self.identity_warning().into_iter().collect(),
+            ifindex: host.departure.is_none().then_some(host.index),
+            device: port.map(|port| port.name().device.clone()),
+            port: port.map(|port| port.name().port),
+            guid: self.port_guid(),
+            mac: Some(host.mac),
+            qpn: self.observed.thread.qpn,
             gid: info.map(|info| info.gid),
             lid: info.and_then(|info| assigned(info.lid)),
             sm_lid: info.and_then(|info| assigned(info.sm_lid)),
-            pkey: self.partition().map(|partition| partition.pkey()).or(self.config.pkey),
+            sm_reachable: port.and_then(Port::sm_reachable),
+            audit: port.map(|port| port.audit_method().to_string()),
+            pkey,
+            limited_member: entry.is_some_and(|(_, pkey)| pkey != pkey.full()),
             qkey: group.map(|group| group.qkey),
-            mtu: Some(link.mtu),
+            mtu: Some(host.mtu),
             sl: group.map(|group| group.sl),
             rate: group.map(|group| group.rate.value),
-            shared: self.tenancy.as_ref().is_some_and(|tenancy| tenancy.sharing.is_shared()),
+            shared: state.is_some_and(|state| state.is_shared == Some(true)),
             offload: self.config.offload,
+            workers: Some(self.config.workers),
+            tap_queues: Some(self.device.tap.queues()),
+            nice: Some(self.thread.nice()),
+            rx_buffers: self.observed.thread.rings.map(|rings| rings.receive),
+            tx_buffers: self.observed.thread.rings.map(|rings| rings.send),
+            guests_only: self.config.guests_only,
+            optional: self.config.optional,
+            ..InterfaceStatus::default()
         }
+    }
+
+    pub fn carrier_changes(&self) -> u64 {
+        self.history.carrier_changes
     }
 
     /// Why the interface holds each of its groups.
     pub fn reasons_for_groups(&self) -> impl Fn(Mgid) -> Vec<Why> + '_ {
-        let by_mgid = |groups: &std::collections::BTreeSet<IpAddr>| {
-            let mut map = HashMap::<_, Vec<_>>::new();
-            for (&group, partition) in
-                groups.iter().filter_map(|group| Some((group, self.partition()?)))
-            {
-                map.entry(partition.group(group)).or_default().push(group);
-            }
-            map
-        };
-        let (host, guests) = (by_mgid(&self.host_groups), by_mgid(&self.guest_groups));
-        move |mgid| match self.tenancy.as_ref().and_then(|tenancy| tenancy.memberships.role(mgid)) {
+        let listeners = &self.observed.listeners;
+        let host = self.by_mgid(listeners.host.iter().flatten().map(|&(_, group)| group));
+        let guests = self.by_mgid(listeners.guests.iter().copied());
+        move |mgid| match self.memberships.as_ref().and_then(|held| held.role(mgid)) {
             Some(Role::Broadcast) => vec![Why::Broadcast],
             Some(Role::Sender) => vec![Why::Sender],
             Some(Role::Listener) => {
-                let host = host.get(&mgid).map(|groups| Why::Host { groups: groups.clone() });
+                let groups = host.get(&mgid).map(|groups| groups.iter().copied().collect());
+                let host = groups.map(|groups| Why::Host { groups });
                 let guest = (host.is_none() || guests.contains_key(&mgid)).then_some(Why::Guest);
                 host.into_iter().chain(guest).collect()
             }
@@ -120,37 +182,40 @@ impl Interface {
         }
     }
 
-    /// The interface that has the host's neighbours.
-    pub fn host_index(&self) -> u32 {
-        self.host.view.host_index()
+    fn by_mgid(&self, groups: impl Iterator<Item = IpAddr>) -> HashMap<Mgid, BTreeSet<IpAddr>> {
+        let mut by_mgid = HashMap::<_, BTreeSet<_>>::new();
+        if let Some(partition) = self.partition() {
+            for group in groups {
+                by_mgid.entry(partition.group(group)).or_default().insert(group);
+            }
+        }
+        by_mgid
     }
 
-    pub(super) fn log_carrier(&mut self, port: Option<&Port>) {
-        let (Some(link), Some(port), true) = (self.forwarding.link, port, self.carrier) else {
-            return;
-        };
-        self.logged_reason = None;
-        let name = &self.host.view.link.name;
-        if self.log_limit.admits(Instant::now(), name) {
-            let (address, keys) = (link.address, link.keys);
+    pub(super) fn log_up(&mut self, now: Instant, port: &Port) {
+        let (host, history) = (&self.observed.host, &mut self.history);
+        history.logged_reason = None;
+        if let Some(link) = self.observed.thread.link
+            && history.log_limit.admits(now, &host.name)
+        {
+            let (name, port, address, keys) = (&host.name, port.name(), link.address, link.keys);
             info!(
-                "{name}: up on {}: {address}, LID {}, P_Key {}, Q_Key {}, MTU {}",
-                port.name, link.lid, keys.pkey, keys.qkey, self.host.view.link.mtu
+                "{name}: up on {port}: {address}, LID {}, P_Key {}, Q_Key {}, MTU {}",
+                link.lid, keys.pkey, keys.qkey, host.mtu
             );
         }
     }
 
-    /// Logs a reason once, when it has held from one tick to the next: not the steps on the way.
-    pub(super) fn log_lasting_reason(&mut self, port: Option<&Port>) {
+    /// Logs a reason once, when it has held from one tick to the next. The steps on the way to a
+    /// link are not worth a line.
+    pub(super) fn log_lasting_reason(&mut self, now: Instant, port: Option<&Port>) {
         let reason = self.reason(port);
-        let has_lasted = std::mem::replace(&mut self.last_reason, reason.clone()) == reason;
+        let has_lasted = std::mem::replace(&mut self.history.last_reason, reason.clone()) == reason;
         if let Some(reason) = reason.filter(|reason| has_lasted && reason != JOINING)
-            && self.logged_reason.as_ref() != Some(&reason)
+            && self.history.logged_reason.as_ref() != Some(&reason)
         {
-            self.warn(format_args!("down: {reason}"));
-            self.logged_reason = Some(reason);
+            self.warn(now, format_args!("down: {reason}"));
+            self.history.logged_reason = Some(reason);
         }
     }
 }
-
-const JOINING: &str = "joining the broadcast group";

@@ -1,12 +1,13 @@
 //! Every fault, mixed at random under traffic.
 //!
-//! `IPOIBD_CHAOS_SEED` chooses the sequence, and `IPOIBD_CHAOS_ROUNDS` its length. A round is a
-//! burst of overlapping faults, after which all is mended and must work.
+//! `IPOIBD_CHAOS_SEED` chooses the sequence: a number, or `new` for one that is drawn and printed.
+//! `IPOIBD_CHAOS_ROUNDS` gives its length. A round is a burst of overlapping faults, after which all
+//! is mended and must work. The quirks of other fabrics are no faults, and so stay.
 
 use std::time::Duration;
 
 use fabric::Event;
-use fabric_soft::{Announce, Direction, Partition, SaMode};
+use fabric_soft::{Announce, Direction, Partition, SaMode, SaQuirk};
 use fastrand::Rng;
 use wire::{Gid, Lid, Mtu, PKey, QKey};
 
@@ -18,7 +19,11 @@ const GROUP: &str = "239.1.1.1";
 const MEMORY_SLACK_KIB: u64 = 4096;
 
 fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().expect(name))
+    match std::env::var(name).as_deref() {
+        Ok("new" | "random") => fastrand::u32(..).into(),
+        Ok(text) => text.parse().expect(name),
+        Err(_) => default,
+    }
 }
 
 struct Chaos {
@@ -27,6 +32,8 @@ struct Chaos {
     probe: fabric_soft::Adapter,
     random: Rng,
     last_lid: Lid,
+    /// The hosts whose SA has at some time not listed their groups.
+    unlisted: [bool; 3],
 }
 
 impl Chaos {
@@ -77,10 +84,17 @@ impl Chaos {
             return "restart the daemon";
         }
         let adapter = &host.adapter;
+        if random.u8(..6) == 0 {
+            let quirk = random.choice(SaQuirk::EACH).unwrap();
+            adapter.set_sa_quirk(quirk, random.u8(..4) > 0);
+            self.unlisted[victim] |= quirk != SaQuirk::OmniPathMtu;
+            return "change a quirk of the SA";
+        }
+        let attach_delay = Duration::from_millis(random.choice([0, 5, 25]).unwrap());
         let group = random.choice([broadcast(PKey::DEFAULT), mgid(ip(GROUP))]).unwrap();
         let direction = random.choice([Direction::Tx, Direction::Rx]).unwrap();
         let table = random.choice([[STORAGE, PKey::DEFAULT], [PKey(0), PKey::DEFAULT]]).unwrap();
-        let faults: [(_, &dyn Fn()); 14] = [
+        let faults: [(_, &dyn Fn()); 15] = [
             ("pull the cable", &|| adapter.pull_cable()),
             ("unplug", &|| adapter.unplug()),
             ("change the LID", &|| adapter.set_lid(lid)),
@@ -91,6 +105,7 @@ impl Chaos {
             ("fail a send", &|| adapter.fail_sends(1)),
             ("fail the QP", &|| adapter.fail_qps()),
             ("fail the CQ", &|| adapter.fail_cqs()),
+            ("slow the attachments", &|| adapter.set_attach_delay(attach_delay)),
             ("hold sends", &|| adapter.hold_sends()),
             ("mend", &|| mend(host)),
             ("mend", &|| mend(host)),
@@ -134,17 +149,32 @@ impl Chaos {
             listener.await_from(b);
         }
         connections.iter().for_each(|connection| connection.exchange(100_000));
-        self.hosts.iter().for_each(Host::await_agreement);
+        for (host, is_unlisted) in self.hosts.iter().zip(self.unlisted) {
+            if is_unlisted {
+                delete_unclaimed_memberships(host);
+            }
+            host.await_agreement();
+        }
     }
 
     /// Descriptors, QPs and address handles, less one for each group that was sent to lately:
     /// which those are depends on the kernel's timers, and each is given up after a minute.
     fn resources(&self) -> [usize; 3] {
         let handles = |host: &Host| {
-            host.adapter.live_addresses().saturating_sub(host.count("groups_sent_to") as usize)
+            let senders = usize::try_from(host.count("groups_sent_to")).unwrap();
+            host.adapter.live_addresses().saturating_sub(senders)
         };
         let qps = self.hosts.iter().map(|host| host.adapter.live_qps()).sum();
         [descriptors(), qps, self.hosts.iter().map(handles).sum()]
+    }
+}
+
+/// Only a table can show the daemon what an earlier run, or a lost leave, has left at the SA.
+fn delete_unclaimed_memberships(host: &Host) {
+    for (mgid, states) in host.adapter.memberships() {
+        if host.group(mgid).is_none_or(|group| group.join_state != states) {
+            host.adapter.delete_membership(mgid);
+        }
     }
 }
 
@@ -159,13 +189,15 @@ fn mend(host: &Host) {
 fn all_works_and_nothing_leaks_after_random_faults() {
     alone(|| {
         let (seed, rounds) = (setting("IPOIBD_CHAOS_SEED", 1), setting("IPOIBD_CHAOS_ROUNDS", 3));
+        println!("to repeat this run, set IPOIBD_CHAOS_SEED={seed}");
         let subnet = subnet_with(two_partitions());
         let hosts = hosts_with(&subnet, |host| {
             (host.settings().persist, host.settings().wait_for_device) = (true, true);
-            host.config.audit_interval = Some(Duration::from_secs(1));
+            host.config.audit_interval = Some(Duration::from_millis(400));
         });
         let probe = subnet.add_adapter(Default::default());
-        let mut chaos = Chaos { hosts, probe, random: Rng::with_seed(seed), last_lid: Lid(0) };
+        let random = Rng::with_seed(seed);
+        let mut chaos = Chaos { hosts, probe, random, last_lid: Lid(0), unlisted: [false; 3] };
         let identities = |chaos: &Chaos| {
             chaos.hosts.each_ref().map(|h| (h.index(), h.status().mac, h.addresses("ipoib0")))
         };

@@ -85,7 +85,7 @@ fn a_udp_super_packet_arrives_as_its_datagrams() {
     let [a, b] = hosts(&Subnet::default());
     for (from, to) in [(a.ipv4, b.ipv4), (a.ipv6, b.ipv6)] {
         let (sender, receiver, bytes) = (a.udp(from), b.udp(to), noise(1, 20 * SEGMENT + 77));
-        setsockopt(&sender, UdpGsoSegment, &(SEGMENT as i32)).unwrap();
+        setsockopt(&sender, UdpGsoSegment, &i32::try_from(SEGMENT).unwrap()).unwrap();
         sender.send_to(&bytes, receiver.local_addr().unwrap()).unwrap();
         let mut buffer = [0; 2 * SEGMENT];
         for segment in bytes.chunks(SEGMENT) {

@@ -131,18 +131,10 @@ fn silent_guests_are_reachable_after_a_restart() {
     let [mut host, peer] = hosts_with(&Subnet::default(), |host| host.settings().persist = true);
     let addresses = [ip("10.77.1.1"), ip("fd77::1:1")];
     let guest = macvlan_guest(&host, &addresses);
-    // A silent guest never shows its addresses, so they return only when the peer finds them
-    // unreachable and asks again. By default that takes up to a minute.
-    let timers = [
-        ("base_reachable_time_ms", "500"),
-        ("delay_first_probe_time", "1"),
-        ("ucast_solicit", "1"),
-    ];
+    // The guest never shows its addresses unasked, and the peer never doubts what it has learnt.
     for family in ["ipv4", "ipv6"] {
         guest.sysctl(&format!("{family}/neigh/eth0/delay_first_probe_time"), "3600");
-        for (name, value) in timers {
-            peer.sysctl(&format!("{family}/neigh/ipoib0/{name}"), value);
-        }
+        peer.sysctl(&format!("{family}/neigh/ipoib0/delay_first_probe_time"), "3600");
     }
     let reach = || {
         await_reachable((&peer, peer.ipv4), (&guest, addresses[0]));

@@ -18,7 +18,7 @@ fn inject(host: &Host, payloads: impl IntoIterator<Item = (LinkAddr, Vec<u8>)>) 
             wait_for("receive buffers", || qp().empty_buffers > 2 * BATCH);
         }
         let datagram = Datagram {
-            source_lid: Lid(1000 + (number % 40_000) as u16),
+            source_lid: Lid(1000 + u16::try_from(number % 40_000).unwrap()),
             source_gid: sender.gid,
             source_qpn: sender.qpn,
             qpn,
@@ -137,7 +137,7 @@ fn mads_that_answer_no_request_of_ours_change_nothing() {
         };
         a.adapter.inject_mad(sm, &header.with_record(&record.to_bytes()));
         a.adapter.inject_mad(Lid(99), &header.with_record(&record.to_bytes()));
-        a.adapter.inject_mad(sm, &noise(number, 3 * number as usize));
+        a.adapter.inject_mad(sm, &noise(number, 3 * usize::try_from(number).unwrap()));
     }
     wait_for("each to be counted", || counted() >= before + 300);
     assert_eq!(a.status(), status);

@@ -115,7 +115,7 @@ fn a_change_that_cannot_start_leaves_the_interface_as_it_was() {
         (Connection::open(&a, &b, b.ipv4), (a.index(), a.addresses("ipoib0")));
     a.settings().addresses.push("10.77.1.1/16".parse().unwrap());
     a.settings().mtu = Some(1500);
-    a.settings().cpu = Some(100_000);
+    a.settings().cpu = vec![100_000];
     a.reload();
     wait_for("the complaint", || a.log().contains("earlier settings"));
     a.await_up();

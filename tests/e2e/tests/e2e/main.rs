@@ -3,15 +3,22 @@
 //! Each test makes a subnet and nameless network namespaces of its own. They need `ip`, `ping`,
 //! access to `/dev/net/tun`, and root or user namespaces.
 //!
+//! `IPOIBD_WORKERS` gives every host that many packet threads.
+//!
 //! Tests wait for outcomes and do not time them: `bench/` measures how long recovery takes.
 
 mod capture;
+mod changes;
 mod chaos;
 mod clients;
+mod diagnose;
 mod forwarding;
 mod guests;
 mod hostile;
 mod lifecycle;
 mod multicast;
+mod other_fabrics;
+mod reconciling;
 mod recovery;
 mod support;
+mod workers;

@@ -146,7 +146,7 @@ fn a_bounded_number_of_packets_wait_for_a_senders_join() {
     let mut heard = 0;
     wait_for("each packet to be heard or counted", || {
         heard += listener.drain();
-        heard + a.count("tx_backlog_full") as usize == SENT
+        heard as u64 + a.count("tx_backlog_full") == SENT as u64
     });
     assert!(heard > 0);
 }

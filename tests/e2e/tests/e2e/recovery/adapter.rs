@@ -3,7 +3,7 @@
 use std::thread;
 
 use fabric::raw::QpState;
-use fabric_soft::Counter;
+use fabric_soft::{Counter, Subnet};
 
 use super::Scene;
 use crate::support::*;
@@ -60,7 +60,9 @@ fn send_errors_and_qp_errors_are_repaired_in_place() {
 fn withheld_completions_give_back_pressure_and_no_loss() {
     /// More than the send queue holds, and less than that and the TAP's queue together.
     const BURST: usize = 700;
-    let scene = Scene::new();
+    // So small a share fills for at least one of four workers.
+    let scene =
+        Scene::of(hosts_with(&Subnet::default(), |host| host.settings().tx_buffers = Some(256)));
     let (a, b, buffers) = (&scene.a, &scene.b, receive_buffers(&scene));
     // Many sockets, since each has room for only so many datagrams.
     let pairs: Vec<_> = (0..10).map(|_| (a.udp(a.ipv4), b.udp(b.ipv4))).collect();

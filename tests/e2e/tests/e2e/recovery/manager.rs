@@ -71,6 +71,20 @@ fn a_busy_sa_and_lost_mads_lose_no_unicast() {
 }
 
 #[test]
+fn failed_writes_and_reads_of_mads_are_counted_and_lose_no_join() {
+    let scene = Scene::new();
+    let failures = [
+        (Direction::Tx, "mad_send_errors", "239.2.2.2"),
+        (Direction::Rx, "mad_receive_errors", "239.2.2.3"),
+    ];
+    for (direction, counter, group) in failures {
+        scene.a.adapter.fail_sa(direction, 2);
+        Listener::join(&scene.a, ip(group)).await_from(&scene.b);
+        assert_eq!(scene.a.sa_count(counter), 2, "{counter}");
+    }
+}
+
+#[test]
 fn a_time_out_finds_a_manager_that_moved_in_silence() {
     let scene = Scene::new();
     scene.assert_seamless(|_| {

@@ -1,6 +1,6 @@
 //! A machine: an adapter, a namespace and a daemon.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::net::IpAddr;
 use std::ops::Deref;
@@ -47,9 +47,14 @@ impl Host {
         let (namespace, directory) = (Namespace::new(), TempDir::new().unwrap());
         let (ipv4, ipv6) = (ip(&format!("10.77.0.{number}")), ip(&format!("fd77::{number}")));
         let addresses = [format!("{ipv4}/16"), format!("{ipv6}/64")].map(|a| a.parse().unwrap());
+        let workers = std::env::var("IPOIBD_WORKERS").map_or(1, |count| count.parse().unwrap());
         let config = Config {
             socket: directory.path().join("control"),
-            interfaces: vec![InterfaceConfig { addresses: addresses.into(), ..Default::default() }],
+            interfaces: vec![InterfaceConfig {
+                addresses: addresses.into(),
+                workers,
+                ..Default::default()
+            }],
             ..Config::default()
         };
         let (adapter, subnet) = (subnet.add_adapter(adapter), subnet.clone());
@@ -182,9 +187,15 @@ impl Host {
         {
             return Some(format!("the SA has MLID {:?} for {odd:?}", mlid(odd)));
         }
-        let claimed = groups.iter().map(|group| (group.mgid, group.join_state)).collect();
+        let claimed: BTreeMap<_, _> = groups.iter().map(|g| (g.mgid, g.join_state)).collect();
         let listed = self.adapter.memberships();
-        if listed != claimed {
+        // On a shared port nothing is left, so the SA also lists what the daemon once held.
+        let agrees = if self.status().shared {
+            claimed.iter().all(|(mgid, &state)| listed.get(mgid).is_some_and(|s| s.contains(state)))
+        } else {
+            listed == claimed
+        };
+        if !agrees {
             return Some(format!("the daemon claims {claimed:?} and the SA lists {listed:?}"));
         }
         let claimed: BTreeSet<_> =

@@ -70,7 +70,7 @@ pub fn hosts<const N: usize>(subnet: &Subnet) -> [Host; N] {
 /// The same, after `prepare` has changed each.
 pub fn hosts_with<const N: usize>(subnet: &Subnet, prepare: impl Fn(&mut Host)) -> [Host; N] {
     let hosts = std::array::from_fn(|index| {
-        let mut host = Host::new(subnet, index as u8 + 1);
+        let mut host = Host::new(subnet, u8::try_from(index + 1).unwrap());
         prepare(&mut host);
         host.start();
         host

@@ -1,0 +1,179 @@
+//! What the runtime passes in: environment variables, and the network's configuration
+//! (CNI specification, sections 1 and 2).
+
+use std::io::Read;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use wire::PKey;
+
+use super::error::{Code, Result};
+use crate::config::{DEFAULT_SOCKET, DeviceChoice, value};
+use crate::diagnosis::Diagnosis;
+
+/// In order, which is also their order as text.
+pub const VERSIONS: [&str; 4] = ["0.3.1", "0.4.0", "1.0.0", NEWEST_VERSION];
+pub const NEWEST_VERSION: &str = "1.1.0";
+const OWN_KEYS: [&str; 5] = ["device", "port", "pkey", "mtu", "socket"];
+const LARGEST_INPUT: usize = 4 << 20;
+
+pub type Object = Map<String, Value>;
+
+pub fn read_object(input: impl Read) -> Result<Object> {
+    let mut bytes = Vec::new();
+    input.take(LARGEST_INPUT as u64 + 1).read_to_end(&mut bytes).map_err(|cause| {
+        Code::IO_FAILURE.error("cannot read the network's configuration", cause.to_string())
+    })?;
+    if bytes.len() > LARGEST_INPUT {
+        let cause = format!("the network's configuration is over {} MiB", LARGEST_INPUT >> 20);
+        return Err(Code::UNDECODABLE.error(cause, "check that it is the right file"));
+    }
+    serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|cause| {
+        Code::UNDECODABLE.error("the network's configuration is no JSON object", cause.to_string())
+    })
+}
+
+/// An environment variable that the operation needs.
+pub fn variable(name: &str) -> Result<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty()).ok_or_else(|| {
+        Code::INVALID_ENVIRONMENT.error(format!("{name} is not set"), "the runtime must set it")
+    })
+}
+
+/// One interface of one container. It is also an entry of GC's list.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Attachment {
+    #[serde(rename = "containerID")]
+    pub container: String,
+    pub ifname: String,
+}
+
+impl Attachment {
+    pub fn from_environment() -> Result<Self> {
+        let parse = |name: &str, parser: fn(&str) -> std::result::Result<String, Diagnosis>| {
+            parser(&variable(name)?).map_err(|why| {
+                Code::INVALID_ENVIRONMENT.error(format!("{name}: {}", why.cause), why.cure)
+            })
+        };
+        Ok(Self {
+            container: parse("CNI_CONTAINERID", identifier)?,
+            ifname: parse("CNI_IFNAME", value::interface_name)?,
+        })
+    }
+}
+
+/// A container's or a network's name.
+fn identifier(text: &str) -> std::result::Result<String, Diagnosis> {
+    let is_valid = text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+    let cure = "start with a letter or a digit, and go on with those, `_`, `.` and `-`";
+    is_valid.then(|| text.into()).ok_or_else(|| value::invalid(text, "a valid name", cure))
+}
+
+/// The network's configuration.
+pub struct Network {
+    pub version: &'static str,
+    pub name: String,
+    pub socket: PathBuf,
+    /// All of it, for the delegate.
+    pub fields: Object,
+}
+
+/// Where the network's pods go. DEL does not read these, so that a mistake in them cannot keep
+/// a pod from being deleted.
+pub struct Placement {
+    pub device: Option<DeviceChoice>,
+    pub port: Option<u8>,
+    pub pkey: Option<PKey>,
+    pub mtu: Option<u16>,
+}
+
+impl Network {
+    pub fn parse(fields: Object) -> Result<Self> {
+        let asked = fields.get("cniVersion").unwrap_or(&Value::Null);
+        let Some(version) = VERSIONS.into_iter().find(|version| asked == version) else {
+            let cure = format!("give one of {}", VERSIONS.join(", "));
+            let cause = format!("the cniVersion {} is not supported", excerpt(asked));
+            return Err(Code::INCOMPATIBLE_VERSION.error(cause, cure));
+        };
+        let name = setting(&fields, "name", identifier)?.ok_or_else(|| {
+            Code::INVALID_CONFIGURATION.error("the network has no name", "add the key `name`")
+        })?;
+        let socket = setting(&fields, "socket", value::socket_path)?;
+        Ok(Self { version, name, socket: socket.unwrap_or(DEFAULT_SOCKET.into()), fields })
+    }
+
+    pub fn require_version(&self, command: &str, first: &str) -> Result<()> {
+        if self.version >= first {
+            return Ok(());
+        }
+        let cause = format!("CNI {} has no {command}", self.version);
+        Err(Code::INCOMPATIBLE_VERSION.error(cause, format!("set cniVersion to {first} or later")))
+    }
+
+    pub fn placement(&self) -> Result<Placement> {
+        for (key, value) in &self.fields {
+            if let Some(cure) = misplaced_key(key) {
+                let cause = format!("the field {key:?}: {} is not supported", excerpt(value));
+                return Err(Code::UNSUPPORTED_FIELD.error(cause, cure));
+            }
+        }
+        // To the reference plugins, an MTU of 0 means the parent's.
+        let mtu = |text: &str| (text != "0").then(|| value::mtu(text)).transpose();
+        Ok(Placement {
+            device: setting(&self.fields, "device", value::device)?,
+            port: setting(&self.fields, "port", value::port)?,
+            pkey: setting(&self.fields, "pkey", value::pkey)?,
+            mtu: setting(&self.fields, "mtu", mtu)?.flatten(),
+        })
+    }
+
+    /// The attachments that GC must keep. libcni leaves the list out when there are none, and its
+    /// version 1.2 gave the list another name.
+    pub fn valid_attachments(&self) -> Result<Vec<Attachment>> {
+        let keys = ["cni.dev/valid-attachments", "cni.dev/attachments"];
+        let list = keys.into_iter().find_map(|key| self.fields.get(key)).unwrap_or(&Value::Null);
+        Option::deserialize(list).map(Option::unwrap_or_default).map_err(|cause| {
+            Code::UNDECODABLE.error(format!("cannot read {}", keys[0]), cause.to_string())
+        })
+    }
+}
+
+/// Other keys belong to the runtime or the delegate. But a misspelt `pkey` would put the pod in
+/// the wrong partition, and so would a `master`.
+fn misplaced_key(key: &str) -> Option<String> {
+    let lower = key.to_lowercase();
+    if matches!(&*lower, "master" | "linkincontainer" | "partition") {
+        return Some("choose the partition with `device`, `port` and `pkey`".into());
+    }
+    let is_near = |own: &&str| {
+        *own != key && lower.len() <= own.len() + 1 && strsim::osa_distance(own, &lower) <= 1
+    };
+    OWN_KEYS.into_iter().find(is_near).map(|own| format!("the nearest key is `{own}`"))
+}
+
+/// The start of a value, for a message.
+fn excerpt(value: &Value) -> String {
+    value::excerpt(&value.to_string())
+}
+
+/// Reads a string or a number with the parser that the daemon's own settings use.
+fn setting<T>(
+    fields: &Object,
+    key: &str,
+    parser: impl Fn(&str) -> std::result::Result<T, Diagnosis>,
+) -> Result<Option<T>> {
+    let parsed = match fields.get(key) {
+        None | Some(Value::Null) => return Ok(None),
+        Some(Value::String(text)) => parser(text),
+        Some(Value::Number(number)) => parser(&number.to_string()),
+        Some(other) => {
+            Err(Diagnosis::new(format!("{} has the wrong type", excerpt(other)), "give a string"))
+        }
+    };
+    let invalid = |why: Diagnosis| {
+        Code::INVALID_CONFIGURATION.error(format!("`{key}`: {}", why.cause), why.cure)
+    };
+    parsed.map(Some).map_err(invalid)
+}

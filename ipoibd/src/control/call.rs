@@ -1,0 +1,102 @@
+//! What the servers ask of the daemon.
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::events::EventSink;
+use super::protocol::{Added, GroupName, GroupRecord, JoinSpec, MembershipId, Refusal, Reloaded};
+use crate::capture::CaptureSink;
+use crate::config::InterfaceConfig;
+use crate::report::{Groups, Neighbours, Reachability, Stats, Status, Target};
+
+/// One connection. No number is used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClientId(pub u64);
+
+/// Where the answer goes to a call that can be refused.
+pub type Reply<T = ()> = oneshot::Sender<Result<T, Refusal>>;
+
+/// What a client wants of the daemon. Each client has one call outstanding at most, and names
+/// only memberships that it holds.
+#[derive(Debug)]
+pub enum Call {
+    Status(oneshot::Sender<Status>),
+    Groups(oneshot::Sender<Groups>),
+    Neighbours(oneshot::Sender<Neighbours>),
+    Stats(oneshot::Sender<Stats>),
+    /// Answered at once, without waiting for the SA. Once accepted, the membership is held
+    /// until it is cancelled or its client is closed, even if it fails.
+    Join {
+        client: ClientId,
+        id: MembershipId,
+        pid: Option<u32>,
+        spec: JoinSpec,
+        reply: Reply,
+        events: EventSink,
+    },
+    Attach {
+        client: ClientId,
+        id: MembershipId,
+        reply: Reply,
+    },
+    Detach {
+        client: ClientId,
+        id: MembershipId,
+        reply: Reply,
+    },
+    /// The membership is gone for the client, whatever the answer.
+    Cancel {
+        client: ClientId,
+        id: MembershipId,
+        reply: Reply,
+    },
+    /// The record of a held group or, with no `group`, the one that a new group would get.
+    Lookup {
+        interface: Option<String>,
+        group: Option<GroupName>,
+        reply: Reply<GroupRecord>,
+    },
+    /// Answered once the link and the SA have been asked, which can take many seconds.
+    Diagnose {
+        target: Target,
+        interface: Option<String>,
+        reply: Reply<Reachability>,
+    },
+    /// Feed `sink` from one interface and its port, or from all, until it is closed.
+    Capture {
+        interface: Option<String>,
+        sink: CaptureSink,
+        reply: Reply,
+    },
+    /// Release all that the client holds. Sent, last, for each client that asked to join.
+    Closed(ClientId),
+    /// Comes only from root or the daemon's user.
+    Change(Change),
+}
+
+/// A change to the daemon's set of interfaces. Each is answered once it has been carried out.
+#[derive(Debug)]
+pub enum Change {
+    /// Read the files again.
+    Reload(Reply<Reloaded>),
+    /// `owner` is a label by which a program knows its own interfaces in `status`.
+    Add {
+        interface: Box<InterfaceConfig>,
+        owner: Option<String>,
+        reply: Reply<Added>,
+    },
+    Remove {
+        name: String,
+        force: bool,
+        reply: Reply,
+    },
+}
+
+/// Makes a call and awaits its answer, unless the daemon is stopping.
+pub(crate) async fn ask<T>(
+    calls: &mpsc::Sender<Call>,
+    call: impl FnOnce(oneshot::Sender<T>) -> Call,
+) -> Result<T, Refusal> {
+    let (reply, answer) = oneshot::channel();
+    calls.send(call(reply)).await.map_err(|_| Refusal::stopping())?;
+    answer.await.map_err(|_| Refusal::stopping())
+}

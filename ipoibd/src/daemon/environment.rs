@@ -1,0 +1,30 @@
+//! What a daemon needs of the machine that it runs on.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use fabric::Fabric;
+use netlink::{Netlink, Observer};
+
+use super::inbox::Inbox;
+
+pub struct Environment {
+    pub fabric: Arc<dyn Fabric>,
+    /// Where daemons that may share a port take their locks.
+    pub lock_directory: Option<PathBuf>,
+    pub netlink: Netlink,
+    pub observer: Observer,
+    pub inbox: Inbox,
+}
+
+impl Environment {
+    /// Connects to the calling thread's network namespace.
+    pub fn open(
+        fabric: Arc<dyn Fabric>,
+        lock_directory: Option<PathBuf>,
+        inbox: Inbox,
+    ) -> netlink::Result<Self> {
+        let netlink = Netlink::open()?;
+        Ok(Self { fabric, lock_directory, observer: Observer::open(&netlink)?, netlink, inbox })
+    }
+}

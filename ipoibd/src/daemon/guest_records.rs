@@ -1,0 +1,163 @@
+//! The guests' addresses are kept in files beside the control socket, so that the next run can
+//! tell peers where they are. A guest that only receives would otherwise stay unknown to it.
+
+use std::fs;
+use std::io::{self, Write};
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use wire::Mac;
+
+use crate::report::{NeighbourKind, Neighbours, plain};
+
+const VERSION: u32 = 1;
+/// Full tables of peers and guests make a listing of under 10 MiB.
+const LARGEST_FILE: u64 = 32 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    guests: Vec<Guest>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Guest {
+    ip: IpAddr,
+    #[serde(with = "plain")]
+    mac: Mac,
+}
+
+pub struct GuestRecords<'a> {
+    pub socket: &'a Path,
+}
+
+impl GuestRecords<'_> {
+    pub fn path(&self, interface: &str) -> PathBuf {
+        self.beside_socket(&format!(".{interface}.guests"))
+    }
+
+    /// The first release keeps no record, so the package saves its `neighbours --json` here before
+    /// it restarts the service.
+    fn listing(&self) -> PathBuf {
+        self.beside_socket(".neighbours")
+    }
+
+    fn beside_socket(&self, suffix: &str) -> PathBuf {
+        let mut path = self.socket.as_os_str().to_owned();
+        path.push(suffix);
+        path.into()
+    }
+
+    pub fn load(&self, interface: &str) -> io::Result<Vec<(IpAddr, Mac)>> {
+        match read::<Record>(&self.path(interface))? {
+            Some(Record { version: VERSION, guests }) => {
+                Ok(guests.into_iter().map(|Guest { ip, mac }| (ip, mac)).collect())
+            }
+            Some(Record { version, .. }) => Err(io::Error::other(format!(
+                "it has version {version}, which a later release wrote"
+            ))),
+            None => {
+                let rows = read::<Neighbours>(&self.listing())?.unwrap_or_default().neighbours;
+                let rows = rows
+                    .iter()
+                    .filter(|row| row.kind == NeighbourKind::Guest && row.interface == interface);
+                Ok(rows.flat_map(|row| row.ips.iter().map(|&ip| (ip, row.mac))).collect())
+            }
+        }
+    }
+
+    /// Replaces the record in one step. It need not outlast a reboot, so it is not synced.
+    pub fn store(&self, interface: &str, guests: &[(IpAddr, Mac)]) -> io::Result<()> {
+        let path = self.path(interface);
+        if guests.is_empty() {
+            return unless_absent(fs::remove_file(path)).map(drop);
+        }
+        let guests = guests.iter().map(|&(ip, mac)| Guest { ip, mac }).collect();
+        let mut file = NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
+        file.write_all(&serde_json::to_vec(&Record { version: VERSION, guests })?)?;
+        file.persist(path)?;
+        Ok(())
+    }
+
+    pub fn discard_listing(&self) {
+        // One that cannot be removed only has some guests asked for in vain at the next start.
+        let _ = fs::remove_file(self.listing());
+    }
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+    let Some(file) = unless_absent(fs::symlink_metadata(path))? else { return Ok(None) };
+    // The socket may be in a folder where anyone can make a file.
+    if !file.is_file() || ![0, nix::unistd::geteuid().as_raw()].contains(&file.uid()) {
+        return Err(io::Error::other("it is not a plain file of the daemon's user"));
+    }
+    if file.len() > LARGEST_FILE {
+        return Err(io::Error::other(format!("it is larger than {} MiB", LARGEST_FILE >> 20)));
+    }
+    Ok(Some(serde_json::from_slice(&fs::read(path)?)?))
+}
+
+fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GUEST: (IpAddr, Mac) =
+        (IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, 7)), Mac([2, 0, 0, 0, 0, 7]));
+
+    fn with_records(test: impl FnOnce(GuestRecords<'_>, &Path)) {
+        let folder = tempfile::tempdir().unwrap();
+        test(GuestRecords { socket: &folder.path().join("ipoibd.sock") }, folder.path());
+    }
+
+    #[test]
+    fn each_interface_has_a_record_that_goes_with_its_last_guest() {
+        with_records(|records, folder| {
+            records.store("ipoib0", &[GUEST]).unwrap();
+            assert_eq!(
+                ["ipoib0", "ipoib1"].map(|name| records.load(name).unwrap()),
+                [vec![GUEST], vec![]]
+            );
+            records.store("ipoib0", &[]).unwrap();
+            assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
+        });
+    }
+
+    #[test]
+    fn the_listing_of_the_first_release_stands_in_for_a_record() {
+        with_records(|records, folder| {
+            let listing = r#"{"neighbours": [
+                {"interface": "ipoib0", "kind": "peer", "ips": ["10.0.0.1"], "mac": "b6:00:00:00:00:01"},
+                {"interface": "ipoib1", "kind": "guest", "ips": ["10.1.0.7"], "mac": "02:00:00:00:01:07"},
+                {"interface": "ipoib0", "kind": "guest", "ips": ["10.0.0.7"], "mac": "02:00:00:00:00:07",
+                 "qpn": null, "gid": null, "lid": null, "state": "local"}]}"#;
+            fs::write(folder.join("ipoibd.sock.neighbours"), listing).unwrap();
+            assert_eq!(records.load("ipoib0").unwrap(), [GUEST]);
+            records.discard_listing();
+            assert_eq!(records.load("ipoib0").unwrap(), []);
+        });
+    }
+
+    #[test]
+    fn a_record_that_cannot_be_trusted_is_refused_with_its_cause() {
+        with_records(|records, folder| {
+            fs::write(records.path("later"), r#"{"version": 2, "guests": []}"#).unwrap();
+            fs::write(records.path("cut"), r#"{"version": 1, "gue"#).unwrap();
+            std::os::unix::fs::symlink(folder.join("other"), records.path("linked")).unwrap();
+            for (name, cause) in [("later", "version 2"), ("cut", "EOF"), ("linked", "plain file")]
+            {
+                assert!(records.load(name).unwrap_err().to_string().contains(cause), "{name}");
+            }
+        });
+    }
+}

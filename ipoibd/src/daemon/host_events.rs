@@ -1,0 +1,62 @@
+//! Carries what the kernel says of links, addresses and groups to the interfaces that it concerns.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use tracing::warn;
+
+use super::inbox::Input;
+use super::state::Daemon;
+
+impl Daemon {
+    pub(super) fn read_host_events(&mut self, now: Instant) {
+        let news = self.environment.observer.read(&self.environment.netlink);
+        // A failed read is made good at the next tick.
+        self.host_events_failed = news.is_err();
+        let news = match news {
+            Ok(news) => news,
+            Err(error) => return warn!("{error}"),
+        };
+        if news.is_partial {
+            self.environment.inbox.send(Input::HostChanged);
+        }
+        for interface in self.interfaces.values_mut() {
+            if interface.handle_host_news(now, &news, &self.environment) {
+                self.group_poll.handle_device_change();
+            }
+        }
+    }
+
+    /// Lists the groups of every interface at once, if that is due.
+    pub(super) fn poll_host_groups(&mut self, now: Instant) {
+        if self.group_poll.deadline().is_none_or(|deadline| deadline > now) {
+            return;
+        }
+        let devices: BTreeSet<_> =
+            self.interfaces.values().flat_map(|interface| interface.devices()).collect();
+        match self.environment.netlink.memberships(&devices) {
+            Ok(found) => {
+                // The pause starts when the listing ends, however long that took.
+                self.group_poll.record_listing(Instant::now(), self.interfaces.len(), found.listed);
+                for interface in self.interfaces.values_mut() {
+                    interface.set_host_groups(now, &found.groups);
+                }
+            }
+            Err(error) => {
+                self.group_poll.record_listing(now, 0, 0);
+                self.host_events_failed = true;
+                if self.log_limit.admits(now, "netlink") {
+                    warn!("{error}");
+                }
+            }
+        }
+    }
+
+    /// Asks the kernel again for whatever it failed to give.
+    pub(super) fn retry_host_reads(&mut self, now: Instant) {
+        if self.host_events_failed {
+            self.group_poll.handle_device_change();
+            self.read_host_events(now);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! What should hold of an interface, as a pure function of its settings, its port and the host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use datapath::{Link, macs};
+use fabric::{Keys, PortInfo, PortName, PortState};
+use netlink::{Cidr, Route};
+use wire::ipoib::{self, Partition};
+use wire::{LinkAddr, Mac};
+
+use super::adoption::alias_start;
+use super::identity::{Identity, on_link};
+use super::observed::{Attachment, Observed, Priority};
+use crate::config::InterfaceConfig;
+use crate::diagnosis;
+
+/// No report names these groups (RFC 2236, 6; RFC 2710, 5), but every node listens to them.
+const ALL_NODES: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1)), IpAddr::V6(ipoib::ALL_NODES)];
+/// A guest chooses its own groups, so it must not be able to make any number of them essential.
+const ESSENTIAL_GUEST_GROUPS: usize = 256;
+
+/// The port that the interface is bound to.
+#[derive(Clone, Copy)]
+pub struct PortView<'a> {
+    pub name: &'a PortName,
+    /// `None` while the adapter is gone.
+    pub info: Option<&'a PortInfo>,
+}
+
+/// A field that is `None` is left as it is, except for `link`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Desired {
+    pub partition: Option<Partition>,
+    /// Whether the interface should have its partition's lock and a queue pair.
+    pub uses_adapter: bool,
+    pub is_shared: bool,
+    /// Whether the port should be a member of the link's groups.
+    pub is_member: bool,
+    pub groups: Option<BTreeMap<IpAddr, Priority>>,
+    pub mac: Option<Mac>,
+    pub alias: Option<String>,
+    pub is_isolated: bool,
+    pub link_local: Option<Ipv6Addr>,
+    /// In the settings' order, because the first address of a subnet is the host's source for it.
+    pub addresses: Vec<Cidr>,
+    pub routes: Vec<Route>,
+    pub host: Option<datapath::Host>,
+    pub link: Option<Link>,
+    pub mtu: Option<u32>,
+    pub mbps: Option<u32>,
+    pub has_carrier: bool,
+}
+
+pub fn desired(
+    config: &InterfaceConfig,
+    port: Option<PortView<'_>>,
+    observed: &Observed,
+) -> Desired {
+    let (host, state) = (&observed.host, observed.partition.as_ref());
+    let info = port.and_then(|port| port.info);
+    let partition = partition(config, info, observed.partition());
+    // Another daemon may have taken the partition while our adapter was away.
+    let may_join = info.is_none() || observed.lock == partition;
+    let is_member = host.is_up() && may_join;
+    let is_shared = config.shared || state.is_some_and(|state| state.kernel_interface.is_some());
+    let own_mac = port.map(|port| macs::own(port.name.guid, config.pkey));
+    let identity = port.zip(own_mac).map(|(port, mac)| {
+        let avoids_kernel = is_shared || state.is_some_and(|state| state.was_ever_shared);
+        if avoids_kernel { Identity::BesideKernel(mac) } else { Identity::Port(port.name.guid) }
+    });
+    let link = info.filter(|_| is_member).and_then(|info| link(info, observed));
+    let link_mtu = link.and_then(|link| link.mtu.try_into().ok()).or(observed.thread.link_mtu);
+    let serves_host = !config.guests_only;
+    let link_local = identity.filter(|_| serves_host).map(Identity::link_local);
+    Desired {
+        partition,
+        uses_adapter: info.is_some(),
+        is_shared,
+        is_member,
+        groups: observed.broadcast().filter(|_| is_member).and_then(|_| groups(observed)),
+        // A MAC that is not of our kind is an administrator's, and a bond sets its ports' MACs.
+        mac: own_mac.filter(|_| macs::is_own_kind(host.mac) && host.bond.is_none()),
+        alias: port.zip(observed.partition()).map(|(port, partition)| {
+            let start = alias_start(&config.name);
+            format!("{start} on {}, partition {}", port.name, partition.pkey())
+        }),
+        is_isolated: config.guests_only,
+        link_local,
+        addresses: config.addresses.iter().copied().filter(|_| serves_host).collect(),
+        routes: config.routes.iter().filter(|_| serves_host).map(|r| r.normalized()).collect(),
+        host: identity.map(|identity| datapath::Host {
+            mac: host.top.mac,
+            addresses: host.top.addresses.clone(),
+            is_router: host.top.forwards_ipv6,
+            is_bridged: host.is_bridged,
+            is_standby: host.is_standby,
+            dhcp_identity: identity.for_dhcp(&config.dhcp_client_id, host),
+        }),
+        link,
+        mtu: observed.ownership.mtu_limit.into_iter().chain(link_mtu).min(),
+        mbps: info.map(|info| info.mbps).filter(|&mbps| mbps != 0 && link.is_some()),
+        has_carrier: link.is_some() && is_ready(observed) && (serves_host || host.is_isolated()),
+    }
+}
+
+impl Desired {
+    /// The link-local address and the configured ones.
+    pub fn all_addresses(&self) -> BTreeSet<Cidr> {
+        self.addresses.iter().copied().chain(self.link_local.map(on_link)).collect()
+    }
+}
+
+/// The configured partition, or else the first in the port's table. The table of a port that is
+/// not active is only a default, so the `current` partition stands meanwhile.
+pub fn partition(
+    config: &InterfaceConfig,
+    info: Option<&PortInfo>,
+    current: Option<Partition>,
+) -> Option<Partition> {
+    let active = info.filter(|info| info.state == PortState::Active);
+    let first = active.and_then(|info| info.pkeys.first().copied()).filter(|pkey| pkey.is_valid());
+    config.pkey.or(first).map(Partition::new).or(current)
+}
+
+/// The broadcast group gives the link its Q_Key and MTU (RFC 4391, 5 and 7).
+fn link(info: &PortInfo, observed: &Observed) -> Option<Link> {
+    let (partition, group) = (observed.partition()?, observed.broadcast()?);
+    let (pkey_index, pkey) = diagnosis::usable_pkey(info, Some(partition.pkey())).ok()?;
+    Some(Link {
+        address: LinkAddr { qpn: observed.thread.qpn?, gid: info.gid },
+        lid: info.lid,
+        partition,
+        keys: Keys { pkey, pkey_index, qkey: group.qkey },
+        mtu: group.mtu.value.clamped().min(info.active_mtu.clamped()).bytes()? - ipoib::HEADER_LEN,
+    })
+}
+
+/// Whether the QP has the link's keys, and receives its broadcasts.
+fn is_ready(observed: &Observed) -> bool {
+    let attachment = observed.partition.as_ref().map(|state| state.broadcast_attachment);
+    observed.thread.is_link_confirmed
+        && match attachment {
+            Some(Attachment::Attached) => true,
+            // A move to a new MLID is no reason to drop the carrier.
+            Some(Attachment::Changing) => observed.tap.has_carrier,
+            Some(Attachment::Absent) | None => false,
+        }
+}
+
+fn groups(observed: &Observed) -> Option<BTreeMap<IpAddr, Priority>> {
+    let listeners = &observed.listeners;
+    let host = listeners.host.as_ref()?.iter().map(|&(_, group)| group);
+    let guests = listeners.guests.union(&listeners.siblings_guests).copied();
+    let guests_all_nodes = ALL_NODES.into_iter().filter(|_| guests.clone().next().is_some());
+    let all = host.chain(guests.clone()).chain(guests_all_nodes);
+    let mut groups: BTreeMap<_, _> = all.map(|group| (group, Priority::Ordinary)).collect();
+
+    let for_guests = guests.filter(|&group| is_solicited_node(group)).take(ESSENTIAL_GUEST_GROUPS);
+    let for_host = observed.host.solicited_nodes.iter().copied();
+    for essential in ALL_NODES.into_iter().chain(for_host).chain(for_guests) {
+        groups.entry(essential).and_modify(|priority| *priority = Priority::Essential);
+    }
+    Some(groups)
+}
+
+fn is_solicited_node(group: IpAddr) -> bool {
+    matches!(group, IpAddr::V6(group) if ipoib::solicited_node(group) == group)
+}

@@ -1,0 +1,145 @@
+//! What the kernel says of the TAP, and of every device that is stacked above it.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use netlink::{Cidr, Device, Ipv6Settings, LinkKind, MasterRole, Stack};
+use wire::{Mac, ipoib};
+
+/// How an interface left this namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    Deleted,
+    Moved,
+}
+
+/// A bond or a team that the interface is a port of.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bond {
+    pub index: u32,
+    pub name: String,
+    pub mtu: u32,
+    /// Whether its MAC may change at a failover.
+    pub has_changing_mac: bool,
+    /// The kernel does not tell a team's ports which of them is active.
+    pub is_team: bool,
+}
+
+/// The device at the top of the stack, which is the TAP itself unless that has a master.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Top {
+    pub index: u32,
+    pub mac: Mac,
+    pub has_carrier: bool,
+    pub forwards_ipv6: bool,
+    /// The addresses that the host receives for at `mac`, less those that are not usable yet.
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostState {
+    pub index: u32,
+    pub name: String,
+    pub mac: Mac,
+    pub mtu: u32,
+    pub is_admin_up: bool,
+    pub departure: Option<Departure>,
+    /// `None` while IPv6 is off.
+    pub ipv6: Option<Ipv6Settings>,
+    pub ignores_ipv4: bool,
+    /// The TAP's own addresses that do not expire.
+    pub addresses: BTreeSet<Cidr>,
+    /// The name of the TAP's master. A VRF does not count.
+    pub master: Option<String>,
+    pub bond: Option<Bond>,
+    pub is_standby: bool,
+    /// Whether a bridge or another switch is above it, so that guests are to be expected.
+    pub is_bridged: bool,
+    /// A bridge's port that gets only the multicast for which the bridge has seen a listener.
+    pub snooped_port: Option<u32>,
+    pub top: Top,
+    /// Every device of the stack, the TAP included.
+    pub devices: BTreeSet<u32>,
+    /// The groups without which their IPv6 addresses cannot be resolved (RFC 4861, 7.2.1).
+    pub solicited_nodes: BTreeSet<IpAddr>,
+}
+
+impl HostState {
+    pub fn is_up(&self) -> bool {
+        self.departure.is_none() && self.is_admin_up
+    }
+
+    pub fn is_isolated(&self) -> bool {
+        self.ignores_ipv4 && self.ipv6.is_none()
+    }
+
+    pub fn has_link_local(&self) -> bool {
+        self.addresses.iter().copied().any(is_link_local)
+    }
+}
+
+pub fn is_link_local(cidr: Cidr) -> bool {
+    matches!(cidr.address, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+impl From<&Stack> for HostState {
+    fn from(stack: &Stack) -> Self {
+        let (link, addresses) = (&stack.base.link, &stack.base.addresses);
+        let mut ports_and_masters = stack.trunk().zip(&stack.masters);
+        let bridge_port = ports_and_masters.find(|(_, up)| up.link.kind == LinkKind::Bridge);
+        let solicited_node = |address: &netlink::Address| match address.cidr.address {
+            IpAddr::V6(ip) if !ip.is_multicast() => Some(ipoib::solicited_node(ip).into()),
+            _ => None,
+        };
+        let all_addresses = stack.devices().flat_map(|device| &device.addresses);
+        Self {
+            index: link.index,
+            name: link.name.clone(),
+            mac: link.mac,
+            mtu: link.mtu,
+            is_admin_up: link.up,
+            departure: None,
+            ipv6: link.ipv6,
+            ignores_ipv4: stack.base.ignores_ipv4,
+            addresses: addresses.iter().filter(|own| own.permanent).map(|own| own.cidr).collect(),
+            master: stack.masters.first().map(|master| master.link.name.clone()),
+            bond: stack.masters.iter().find_map(bond),
+            is_standby: stack.trunk().any(|device| device.link.standby),
+            is_bridged: stack.masters.iter().any(|master| master.role == MasterRole::Switch),
+            snooped_port: bridge_port
+                .filter(|(port, _)| !port.link.multicast_router)
+                .map(|(port, _)| port.link.index),
+            top: top(stack),
+            devices: stack.devices().map(|device| device.link.index).collect(),
+            solicited_nodes: all_addresses.filter_map(solicited_node).collect(),
+        }
+    }
+}
+
+fn bond(master: &Device) -> Option<Bond> {
+    let (has_changing_mac, is_team) = match master.role {
+        MasterRole::Bond { takes_active_mac } => (takes_active_mac, false),
+        // Its `hwaddr_policy` is known only to `teamd`.
+        MasterRole::Team => (true, true),
+        _ => return None,
+    };
+    let link = &master.link;
+    let name = link.name.clone();
+    Some(Bond { index: link.index, name, mtu: link.mtu, has_changing_mac, is_team })
+}
+
+fn top(stack: &Stack) -> Top {
+    let link = &stack.top().link;
+    // An ipvlan shares its parent's MAC. A macvlan has its own, and so is a guest.
+    let ipvlans = stack.branches.iter().filter(|branch| branch.link.mac == link.mac);
+    let addresses = stack.trunk().chain(ipvlans).flat_map(|device| &device.addresses);
+    let usable = addresses.filter(|address| !address.tentative && !address.dad_failed);
+    Top {
+        index: link.index,
+        mac: link.mac,
+        has_carrier: link.carrier,
+        forwards_ipv6: link.ipv6.is_some_and(|ipv6| ipv6.forwarding),
+        // `ip address add ... autojoin` makes a group one of the interface's addresses.
+        addresses: usable.map(|own| own.cidr.address).filter(|ip| !ip.is_multicast()).collect(),
+    }
+}

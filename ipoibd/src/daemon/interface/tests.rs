@@ -1,0 +1,450 @@
+//! Tables for the two pure functions: each row changes a working interface, and lists the steps.
+
+use std::net::IpAddr;
+
+use datapath::{ClientId, Link, macs};
+use fabric::{Keys, LinkLayer, PortInfo, PortName, PortState};
+use netlink::{Cidr, Ipv6Settings, Prefix, Route};
+use wire::ipoib::Partition;
+use wire::sa::{McMemberRecord, Selected};
+use wire::{Gid, Guid, Lid, LinkAddr, Mac, Mtu, PKey, QKey, Qpn};
+
+use super::desired::{Desired, PortView, desired};
+use super::diff::Step::{self, *};
+use super::diff::steps;
+use super::host_state::{Bond, Departure, HostState, Top};
+use super::lifetime::renew;
+use super::observed::{Attachment, Observed, PartitionState, Priority};
+use crate::config::InterfaceConfig;
+
+const GUID: Guid = Guid(0xf452_1403_0028_0581);
+/// What Linux gives the ib0 of that port.
+const LINK_LOCAL: &str = "fe80::f652:1403:28:581";
+const DEFAULT: Partition = Partition::new(PKey::DEFAULT);
+const STORAGE: Partition = Partition::new(PKey(0x8001));
+const IPV6: Ipv6Settings = Ipv6Settings { forwarding: false, token: None, addr_gen_mode: None };
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+fn cidr(text: &str) -> Cidr {
+    text.parse().unwrap()
+}
+
+fn link_local() -> Cidr {
+    cidr(&format!("{LINK_LOCAL}/64"))
+}
+
+fn add_link_local() -> Step {
+    AddLinkLocal(LINK_LOCAL.parse().unwrap())
+}
+
+fn route() -> Route {
+    let to = Prefix { address: ip("10.1.0.0"), len: 16 };
+    Route { to, via: Some(ip("10.0.0.1")), metric: None }
+}
+
+fn mac() -> Mac {
+    macs::own(GUID, None)
+}
+
+fn link() -> Link {
+    Link {
+        address: LinkAddr { qpn: Qpn(0x48), gid: Gid::default() },
+        lid: Lid(7),
+        partition: DEFAULT,
+        keys: Keys { pkey: PKey::DEFAULT, pkey_index: 0, qkey: QKey(0xb1b) },
+        mtu: 2044,
+    }
+}
+
+struct World {
+    config: InterfaceConfig,
+    name: PortName,
+    info: Option<PortInfo>,
+    observed: Observed,
+}
+
+impl World {
+    /// An interface with 10.0.0.2/24 that is up, and has nothing left to do.
+    fn working() -> Self {
+        let config = InterfaceConfig { addresses: vec![cidr("10.0.0.2/24")], ..Default::default() };
+        let (device, link_layer) = ("mlx5_0".into(), LinkLayer::InfiniBand);
+        let name = PortName { device, port: 1, guid: GUID, node_guid: GUID, link_layer };
+        let info = PortInfo {
+            state: PortState::Active,
+            gid: Gid::default(),
+            lid: Lid(7),
+            lmc: 0,
+            sm_lid: Lid(1),
+            sm_sl: 0,
+            max_mtu: Mtu::B4096,
+            active_mtu: Mtu::B4096,
+            mbps: 0,
+            grh_required: false,
+            pkeys: vec![PKey::DEFAULT, STORAGE.pkey()],
+        };
+        let mut world = Self { config, name, info: Some(info), observed: working_state() };
+        world.observed.thread.host = world.desired().host;
+        world
+    }
+
+    fn desired(&self) -> Desired {
+        let port = PortView { name: &self.name, info: self.info.as_ref() };
+        desired(&self.config, Some(port), &self.observed)
+    }
+
+    /// What the packet thread is told of the host has its own table.
+    fn steps(&self) -> Vec<Step> {
+        let mut steps = steps(&self.desired(), &self.observed);
+        steps.retain(|step| !matches!(step, SetHost(_)));
+        steps
+    }
+
+    fn reload(&mut self, change: impl FnOnce(&mut InterfaceConfig)) {
+        let old = self.config.clone();
+        change(&mut self.config);
+        self.observed.ownership = renew(self.observed.ownership.clone(), &old, &self.config);
+    }
+
+    /// The kernel reports a change.
+    fn host(&mut self, change: impl FnOnce(&mut HostState)) {
+        let mut host = self.observed.host.clone();
+        change(&mut host);
+        self.observed.set_host(host, false);
+    }
+
+    fn port(&mut self) -> &mut PortInfo {
+        self.info.as_mut().unwrap()
+    }
+
+    fn partition(&mut self) -> &mut PartitionState {
+        self.observed.partition.as_mut().unwrap()
+    }
+
+    fn group_mtu(&mut self, mtu: Mtu) {
+        self.partition().broadcast.as_mut().unwrap().mtu = Selected::exactly(mtu);
+    }
+
+    /// The settings and the TAP gain fd00::2.
+    fn with_ipv6(&mut self) -> &mut Self {
+        self.reload(|config| config.addresses.push(cidr("fd00::2/64")));
+        self.host(|host| host.addresses.extend([cidr("fd00::2/64")]));
+        self
+    }
+}
+
+fn working_state() -> Observed {
+    let mut observed = Observed { lock: Some(DEFAULT), ..Observed::default() };
+    observed.host = HostState {
+        mac: mac(),
+        mtu: 2044,
+        is_admin_up: true,
+        ipv6: Some(IPV6),
+        addresses: [cidr("10.0.0.2/24"), link_local()].into(),
+        top: Top { mac: mac(), ..Top::default() },
+        ..HostState::default()
+    };
+    observed.ownership.addresses = observed.host.addresses.clone();
+    observed.listeners.host = Some([].into());
+    let (qkey, mtu) = (QKey(0xb1b), Selected::exactly(Mtu::B2048));
+    observed.partition = Some(PartitionState {
+        is_shared: Some(false),
+        holds_broadcast: true,
+        broadcast: Some(McMemberRecord { qkey, mtu, ..McMemberRecord::default() }),
+        broadcast_attachment: Attachment::Attached,
+        ..PartitionState::new(DEFAULT)
+    });
+    let thread = &mut observed.thread;
+    (thread.qpn, thread.link, thread.link_mtu) = (Some(Qpn(0x48)), Some(link()), Some(2044));
+    thread.is_link_confirmed = true;
+    observed.tap.mac = Some(mac());
+    observed.tap.alias = Some("ipoibd (ipoib0) on mlx5_0 port 1, partition 0xffff".into());
+    observed.tap.has_carrier = true;
+    observed
+}
+
+type Row<Expected> = (&'static str, fn(&mut World), Expected);
+
+fn check<const N: usize>(rows: [Row<Vec<Step>>; N]) {
+    for (situation, change, expected) in rows {
+        let mut world = World::working();
+        change(&mut world);
+        assert_eq!(world.steps(), expected, "{situation}");
+    }
+}
+
+fn drop_ipv6(host: &mut HostState) {
+    host.addresses.retain(|cidr| cidr.address.is_ipv4());
+}
+
+#[test]
+fn the_link() {
+    let down = || [SetLink(None), SetCarrier(false)];
+    let moved_key = Keys { pkey_index: 1, ..link().keys };
+    check([
+        ("nothing has changed", |_| {}, vec![]),
+        ("the cable is pulled", |w| w.port().state = PortState::Down, down().into()),
+        ("the SA refuses the group", |w| w.partition().broadcast = None, down().into()),
+        (
+            "the interface is set down",
+            |w| w.host(|host| host.is_admin_up = false),
+            vec![ReleaseGroups, SetLink(None), SetCarrier(false)],
+        ),
+        (
+            "it is deleted",
+            |w| w.host(|host| host.departure = Some(Departure::Deleted)),
+            vec![ReleaseGroups, SetLink(None), SetCarrier(false)],
+        ),
+        ("the MLID changes", |w| w.partition().broadcast_attachment = Attachment::Changing, vec![]),
+        (
+            "the QP has not taken its keys yet",
+            |w| (w.observed.tap.has_carrier, w.observed.thread.is_link_confirmed) = (false, false),
+            vec![],
+        ),
+        (
+            "a configured key moves in the table",
+            |w| {
+                w.config.pkey = Some(PKey::DEFAULT);
+                w.observed.tap.mac = w.desired().mac;
+                w.port().pkeys.reverse();
+            },
+            vec![SetLink(Some(Link { keys: moved_key, ..link() }))],
+        ),
+        (
+            "the adapter is gone",
+            |w| {
+                (w.info, w.observed.lock) = (None, None);
+                w.observed.thread.forget_queue_pair();
+            },
+            vec![SetCarrier(false)],
+        ),
+        (
+            "it is back, and another daemon may have the partition",
+            |w| {
+                w.observed.lock = None;
+                w.observed.thread.forget_queue_pair();
+            },
+            vec![LockPartition(DEFAULT), CreateQueuePair, ReleaseGroups, SetCarrier(false)],
+        ),
+    ]);
+}
+
+#[test]
+fn a_new_first_key_is_left_locked_and_entered_in_that_order() {
+    let mut world = World::working();
+    world.port().pkeys.reverse();
+    assert_eq!(world.steps()[0], LeavePartition);
+    (world.observed.partition, world.observed.lock) = (None, None);
+    assert_eq!(world.steps()[0], LockPartition(STORAGE));
+    world.observed.lock = Some(STORAGE);
+    assert_eq!(world.steps()[0], EnterPartition(STORAGE));
+}
+
+#[test]
+fn the_mtu() {
+    let with_mtu = |mtu| SetLink(Some(Link { mtu, ..link() }));
+    check([
+        ("the group's rises", |w| w.group_mtu(Mtu::B4096), vec![SetMtu(4092), with_mtu(4092)]),
+        ("it falls", |w| w.group_mtu(Mtu(3)), vec![SetMtu(1020), with_mtu(1020)]),
+        (
+            "it is one that only Omni-Path has",
+            |w| w.group_mtu(Mtu(7)),
+            vec![SetMtu(4092), with_mtu(4092)],
+        ),
+        (
+            "the kernel has refused the new one",
+            |w| {
+                w.group_mtu(Mtu::B4096);
+                w.observed.thread.link = w.desired().link;
+            },
+            vec![SetMtu(4092)],
+        ),
+        (
+            "an administrator has lowered it, and the group's rises",
+            |w| {
+                w.host(|host| host.mtu = 1500);
+                w.group_mtu(Mtu::B4096);
+            },
+            vec![with_mtu(4092)],
+        ),
+        (
+            "an administrator raises it beyond the link's and the settings'",
+            |w| {
+                w.reload(|config| config.mtu = Some(1500));
+                w.host(|host| host.mtu = 9000);
+            },
+            vec![SetMtu(2044)],
+        ),
+        ("the settings limit it", |w| w.reload(|c| c.mtu = Some(1500)), vec![SetMtu(1500)]),
+    ]);
+}
+
+#[test]
+fn addresses() {
+    let (old, new, ipv6) = (cidr("10.0.0.2/24"), cidr("10.0.0.3/24"), cidr("fd00::2/64"));
+    check([
+        (
+            "a reload adds before it removes",
+            |w| w.reload(|c| c.addresses = vec![cidr("fd00::2/64"), cidr("10.0.0.3/24")]),
+            vec![AddAddress(ipv6), AddAddress(new), RemoveAddress(old)],
+        ),
+        (
+            "an administrator adds one",
+            |w| w.host(|h| h.addresses.extend([cidr("10.9.0.1/8")])),
+            vec![],
+        ),
+        (
+            "an administrator deletes ours",
+            |w| w.host(|h| h.addresses.retain(|a| a.address.is_ipv6())),
+            vec![],
+        ),
+        (
+            "a reload gives that back",
+            |w| {
+                w.host(|host| host.addresses.retain(|cidr| cidr.address.is_ipv6()));
+                w.reload(|_| {});
+            },
+            vec![AddAddress(old)],
+        ),
+        (
+            "IPv6 is switched off, so that its refusal shows",
+            |w| {
+                w.with_ipv6().host(|host| host.ipv6 = None);
+                w.host(drop_ipv6);
+            },
+            vec![AddAddress(ipv6)],
+        ),
+        (
+            "it is switched off and on between two readings",
+            |w| w.with_ipv6().host(drop_ipv6),
+            vec![add_link_local(), AddAddress(ipv6)],
+        ),
+        (
+            "a bond's port gets none",
+            |w| {
+                w.with_ipv6().host(|host| host.master = Some("bond0".into()));
+                w.host(drop_ipv6);
+            },
+            vec![],
+        ),
+        (
+            "it comes back from another namespace",
+            |w| {
+                w.host(|host| host.departure = Some(Departure::Moved));
+                w.host(|host| (host.departure, host.addresses) = (None, [].into()));
+            },
+            vec![add_link_local(), AddAddress(old)],
+        ),
+        (
+            "an earlier run gave another",
+            |w| {
+                w.observed.ownership.inherited_addresses.insert(cidr("10.0.0.3/24"));
+                w.host(|host| host.addresses.extend([cidr("10.0.0.3/24")]));
+            },
+            vec![RemoveAddress(new)],
+        ),
+        (
+            "the kernel's ib0 comes up, and needs the GUID's address",
+            |w| w.partition().kernel_interface = Some("ib0".into()),
+            vec![
+                SetShared(true),
+                AddLinkLocal(macs::link_local(mac())),
+                RemoveAddress(link_local()),
+            ],
+        ),
+        (
+            "the interface becomes one for guests",
+            |w| w.reload(|config| config.guests_only = true),
+            vec![
+                SetIsolated(true),
+                RemoveAddress(old),
+                RemoveAddress(link_local()),
+                SetGuestsOnly(true),
+                SetCarrier(false),
+            ],
+        ),
+        (
+            "an administrator's own isolation stays",
+            |w| w.host(|host| (host.ignores_ipv4, host.ipv6) = (true, None)),
+            vec![],
+        ),
+    ]);
+}
+
+#[test]
+fn routes() {
+    check([
+        ("one is added", |w| w.reload(|c| c.routes.push(route())), vec![AddRoute(route())]),
+        (
+            "it is there, under the metric that the kernel gave it",
+            |w| {
+                w.config.routes.push(Route { metric: Some(0), ..route() });
+                w.observed.ownership.routes.insert(route(), true);
+            },
+            vec![],
+        ),
+        (
+            "it is no longer in the settings",
+            |w| w.observed.ownership.routes.extend([(route(), true)]),
+            vec![RemoveRoute(route())],
+        ),
+    ]);
+}
+
+#[test]
+fn essential_groups_come_before_the_carrier_and_the_others_after_it() {
+    let (own, other) = (ip("ff02::1:ff28:581"), ip("ff02::1:ff00:1"));
+    let mut world = World::working();
+    world.observed.tap.has_carrier = false;
+    world.observed.has_stale_groups = true;
+    world.observed.host.solicited_nodes.insert(own);
+    let groups = [ip("239.0.0.1"), ip("224.0.0.1"), own, other];
+    world.observed.listeners.host = Some(groups.map(|group| (5, group)).into());
+    world.partition().groups.insert(ip("239.0.0.2"), Priority::Ordinary);
+    let expected = [
+        Listen(ip("224.0.0.1"), Priority::Essential),
+        Listen(own, Priority::Essential),
+        SetCarrier(true),
+        Listen(ip("239.0.0.1"), Priority::Ordinary),
+        Listen(other, Priority::Ordinary),
+        StopListening(ip("239.0.0.2")),
+        LeaveStaleGroups,
+    ];
+    assert_eq!(world.steps(), expected);
+}
+
+#[test]
+fn guests_need_all_nodes_and_have_only_so_many_essential_groups() {
+    let mut world = World::working();
+    world.observed.listeners.guests = (0..1000).map(|n| ip(&format!("ff02::1:ff00:{n}"))).collect();
+    let groups = world.desired().groups.unwrap();
+    let essential = groups.values().filter(|&&priority| priority == Priority::Essential).count();
+    assert_eq!((groups.len(), essential), (1000 + 2, 256 + 2));
+}
+
+#[test]
+fn the_dhcp_identifier() {
+    use datapath::Identity::{ClientsOwn, Fixed};
+    const BOND_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
+    fn bond(world: &mut World, has_changing_mac: bool) {
+        world.observed.host.bond = Some(Bond { has_changing_mac, ..Bond::default() });
+        world.observed.host.top.mac = BOND_MAC;
+    }
+    let rows: [Row<datapath::Identity>; 4] = [
+        ("alone", |_| {}, Fixed(ClientId::mellanox(GUID))),
+        (
+            "after ib0 was up",
+            |w| w.partition().was_ever_shared = true,
+            Fixed(ClientId::of_mac(mac())),
+        ),
+        ("in a bond", |w| bond(w, false), Fixed(ClientId::of_mac(BOND_MAC))),
+        ("in one whose MAC follows its active port", |w| bond(w, true), ClientsOwn),
+    ];
+    for (situation, change, expected) in rows {
+        let mut world = World::working();
+        change(&mut world);
+        assert_eq!(world.desired().host.unwrap().dhcp_identity, expected, "{situation}");
+    }
+}

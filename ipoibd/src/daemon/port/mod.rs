@@ -1,0 +1,15 @@
+//! One port: its attributes, and its one client of the SA. The join engine is that client. It
+//! outlives the adapter, and nothing outside this module sees it.
+
+mod adapter;
+mod descriptions;
+mod groups;
+mod notices;
+mod paths;
+mod queries;
+mod state;
+mod stats;
+mod tallies;
+
+pub use notices::Notice;
+pub use state::{Owner, Port, Ports};

@@ -1,0 +1,135 @@
+//! A reload, from reading the files to saying what is in force.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow};
+use tokio::sync::oneshot;
+use tracing::{error, info, warn};
+
+use super::adapters::engine_config;
+use super::change_queue::InProgress;
+use super::inbox::Input;
+use super::state::Daemon;
+use crate::config::{self, Config, Source};
+use crate::control::{Code, Refusal, Reloaded, Reply};
+use crate::plan::Origin;
+
+const LONGEST_READ: Duration = Duration::from_secs(30);
+/// How long the answer waits for interfaces that still have steps to take.
+const LONGEST_SETTLING: Duration = Duration::from_secs(40);
+
+impl Daemon {
+    pub(super) fn begin_reload(
+        &mut self,
+        now: Instant,
+        reply: Reply<Reloaded>,
+    ) -> Option<InProgress> {
+        let Some(source) = self.changes.source.clone() else {
+            return self.take_settings(now, Ok(self.config.clone()), reply);
+        };
+        let ((done, config), inbox) = (oneshot::channel(), self.environment.inbox.clone());
+        let spawned = std::thread::Builder::new().name("reload".into()).spawn(move || {
+            done.send(source.load()).ok();
+            inbox.send(Input::Wake);
+        });
+        match spawned.context("cannot start a thread to read the files") {
+            Ok(_) => Some(InProgress::Reading { config, since: now, reply }),
+            Err(why) => self.take_settings(now, Err(why), reply),
+        }
+    }
+
+    pub(super) fn await_files(
+        &mut self,
+        now: Instant,
+        mut config: oneshot::Receiver<anyhow::Result<Config>>,
+        since: Instant,
+        reply: Reply<Reloaded>,
+    ) -> Option<InProgress> {
+        let outcome = match config.try_recv() {
+            Ok(outcome) => outcome,
+            Err(_) if now < since + LONGEST_READ => {
+                return Some(InProgress::Reading { config, since, reply });
+            }
+            Err(_) => Err(anyhow!("the files were not read in {} s", LONGEST_READ.as_secs())),
+        };
+        self.take_settings(now, outcome, reply)
+    }
+
+    pub(super) fn take_settings(
+        &mut self,
+        now: Instant,
+        config: anyhow::Result<Config>,
+        reply: Reply<Reloaded>,
+    ) -> Option<InProgress> {
+        match config.and_then(|config| self.replace_settings(now, config)) {
+            Ok(failures) => Some(InProgress::Reloading { failures, since: now, reply }),
+            Err(why) => {
+                error!("not reloaded, and nothing has changed: {why:#}");
+                self.changes.last_reload_failed = true;
+                let message = format!("nothing has changed: {why:#}");
+                reply.send(Err(Refusal::new(Code::Failed, message))).ok();
+                None
+            }
+        }
+    }
+
+    /// Returns the settings that cannot change while the daemon runs.
+    fn replace_settings(&mut self, now: Instant, new: Config) -> anyhow::Result<Vec<String>> {
+        let file = self.changes.source.as_ref().and_then(Source::file);
+        self.planning.edit(&self.environment)?.set_tables(now, &new.interfaces, file);
+        // A reload also tries again what has failed, and gives back what has been deleted.
+        self.rollout.tried.clear();
+        self.rollout.warnings.clear();
+        if new.audit_interval != self.config.audit_interval {
+            let interval = engine_config(&new).audit_interval;
+            self.ports.values_mut().for_each(|port| port.set_audit_interval(now, interval));
+        }
+        let old = &mut self.config;
+        let fixed = [
+            ("socket", new.socket != old.socket),
+            ("socket_group", new.socket_group != old.socket_group),
+            ("metrics", new.metrics != old.metrics),
+        ];
+        (old.audit_interval, old.interfaces) = (new.audit_interval, new.interfaces);
+        let changed = fixed.into_iter().filter(|&(_, has_changed)| has_changed);
+        Ok(changed
+            .map(|(key, _)| format!("`{key}` changes only when the daemon is restarted"))
+            .collect())
+    }
+
+    /// Called once the plan has been carried out.
+    pub(super) fn finish_reload(
+        &mut self,
+        now: Instant,
+        mut failures: Vec<String>,
+        since: Instant,
+        reply: Reply<Reloaded>,
+    ) -> Option<InProgress> {
+        let is_busy =
+            self.interfaces.values().any(|own| own.deadline().is_some_and(|due| due <= now));
+        if is_busy && now < since + LONGEST_SETTLING {
+            return Some(InProgress::Reloading { failures, since, reply });
+        }
+        failures.iter().for_each(|failure| warn!("{failure}"));
+        let mut warnings = std::mem::take(&mut self.rollout.warnings);
+        let doubts = config::warnings(&self.planning.plan().configs());
+        warnings.extend(doubts.into_iter().inspect(|doubt| warn!("{doubt}")));
+        let statuses = self.status().interfaces;
+        for own in statuses.iter().filter(|own| own.source.as_deref() != Some(Origin::ADDED)) {
+            if own.device_absent {
+                warnings.extend((!own.optional).then(|| own.why_down()));
+            } else if own.ifindex.is_none() {
+                failures.push(own.why_down());
+            }
+            failures.extend(own.problems.iter().map(|problem| format!("{}: {problem}", own.name)));
+        }
+        self.changes.last_reload_failed = !failures.is_empty();
+        if failures.is_empty() {
+            info!("reloaded the configuration");
+        } else {
+            warn!("reloaded the configuration, of which some is not in force; see `ipoibd status`");
+        }
+        reply.send(Ok(Reloaded { failures, warnings })).ok();
+        None
+    }
+}

@@ -1,0 +1,89 @@
+//! What a packet thread notices about the host and its guests: the list of guests, which the next
+//! run needs, and rivals for the host's addresses.
+
+use std::net::IpAddr;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use datapath::{Command, Neighbour, Notice, Request};
+use tracing::warn;
+use wire::Mac;
+
+use super::guest_records::GuestRecords;
+use super::ids::InterfaceId;
+use super::inbox::Input;
+use super::interface::Interface;
+use super::state::Daemon;
+
+const LAST_ANSWER_TIME: Duration = Duration::from_secs(1);
+
+impl Daemon {
+    pub(super) fn guest_records(&self) -> GuestRecords<'_> {
+        GuestRecords { socket: &self.config.socket }
+    }
+
+    /// Subscribes to a new interface's notices, and tells it of its predecessor's guests.
+    pub(super) fn watch_stations(&self, interface: &Interface) {
+        let (id, inbox) = (interface.id, self.environment.inbox.clone());
+        interface.request(Request::Watch(Box::new(move |notice| {
+            inbox.send(Input::Stations(id, notice))
+        })));
+        let name = &interface.config.name;
+        match self.guest_records().load(name) {
+            Ok(guests) => interface.send(Command::ExpectGuests(guests)),
+            Err(why) => warn!(
+                "{name}: cannot read the guests of the last run from {}: {why}; peers may need a \
+                 minute to find them",
+                self.guest_records().path(name).display()
+            ),
+        }
+    }
+
+    pub(super) fn handle_stations(&mut self, now: Instant, id: InterfaceId, notice: Notice) {
+        let Some(interface) = self.interfaces.get(&id) else { return };
+        let name = interface.name();
+        match notice {
+            Notice::AddressConflict { ip, rival } => {
+                let (guid, qpn) = (rival.gid.guid(), rival.qpn);
+                let cure = if self.ports.contains_key(&guid) {
+                    "that port is in this host, so give the address to one interface only, and \
+                     set arp_ignore=1 and arp_announce=2"
+                } else {
+                    "remove it from one of the two hosts"
+                };
+                warn!("{name}: our address {ip} is also claimed by port {guid} (QP {qpn}); {cure}");
+            }
+            Notice::Guests(guests) => {
+                let name = interface.config.name.clone();
+                self.record_guests(now, &name, &guests);
+            }
+            _ => {}
+        }
+    }
+
+    /// Writes a stopping interface's last record, since its latest notice may not be out yet.
+    pub(super) fn record_last_guests(&mut self, now: Instant, interface: &Interface) {
+        let (reply, answer) = mpsc::channel();
+        interface.send(Command::Neighbours(Box::new(move |known| drop(reply.send(known)))));
+        // The stop waits for the packet thread in any case.
+        let Ok(known) = answer.recv_timeout(LAST_ANSWER_TIME) else { return };
+        let claimed = |neighbour| match neighbour {
+            Neighbour::Guest { ip, mac, is_claimed: true } => Some((ip, mac)),
+            _ => None,
+        };
+        let guests: Vec<_> = known.into_iter().filter_map(claimed).collect();
+        self.record_guests(now, &interface.config.name, &guests);
+    }
+
+    pub(super) fn record_guests(&mut self, now: Instant, name: &str, guests: &[(IpAddr, Mac)]) {
+        if let Err(why) = self.guest_records().store(name, guests)
+            && self.log_limit.admits(now, name)
+        {
+            warn!(
+                "{name}: cannot record the guests in {}: {why}; after a restart, peers may need a \
+                 minute to find them",
+                self.guest_records().path(name).display()
+            );
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! What a running daemon says of an interface.
+
+use crate::diagnosis::Diagnosis;
+use crate::findings::{Findings, Stopped};
+use crate::report::{InterfaceStatus, LinkState};
+
+pub fn examine(own: &InterfaceStatus, findings: &mut Findings) -> Result<(), Stopped> {
+    if own.optional && own.device_absent {
+        findings.note("daemon", format!("{} is optional, and its device is absent", own.name));
+        return Ok(());
+    }
+    let state = match own.state {
+        LinkState::Up => Ok(()),
+        LinkState::Down => Err(Diagnosis::new(own.why_down(), "")),
+    };
+    findings.require("daemon", state)?;
+    findings.ok("daemon", format!("{} is up", own.name));
+    for message in own.problems.iter().chain(&own.warnings) {
+        findings.warn("daemon", &Diagnosis::split(message));
+    }
+    match own.audit.as_deref() {
+        Some("table") => findings.ok("audit", "table: one request lists all the port's groups"),
+        Some("rejoin") => findings.note(
+            "audit",
+            "rejoin: the SA does not list the port's groups, so each audit repeats three joins, \
+             and a membership that it drops in silence takes longer to repair",
+        ),
+        Some("off") => {
+            findings.note("audit", "off: a membership that the SA drops in silence is not repaired")
+        }
+        _ => {}
+    }
+    Ok(())
+}

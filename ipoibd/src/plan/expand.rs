@@ -1,0 +1,289 @@
+//! The pure step from tables to interfaces.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+
+use netlink::{Cidr, Route};
+
+use super::names::Names;
+use super::numbering::{NumberedPort, number_ports};
+use crate::config::template::{self, Address, HostName, Placeholders, RouteTemplate};
+use crate::config::{
+    DeviceChoice, HostPort, InterfaceConfig, MOST_INTERFACES, PickError, pick_among,
+};
+use crate::diagnosis::Diagnosis;
+
+/// The facts on which a table's meaning depends.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Host {
+    /// Up to its first dot.
+    pub name: String,
+    pub ports: Vec<HostPort>,
+}
+
+/// Where a table came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// A file's path, or the word `flags`.
+    Settings(String),
+    Added {
+        owner: Option<String>,
+    },
+}
+
+impl Origin {
+    pub const ADDED: &str = "add";
+
+    /// As `status` shows it.
+    pub fn source(&self) -> &str {
+        match self {
+            Self::Settings(source) => source,
+            Self::Added { .. } => Self::ADDED,
+        }
+    }
+
+    pub fn is_added(&self) -> bool {
+        matches!(self, Self::Added { .. })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Table {
+    pub config: InterfaceConfig,
+    pub origin: Origin,
+}
+
+impl Table {
+    /// Whether its interfaces cannot be described before their ports are known.
+    pub fn needs_ports(&self) -> bool {
+        let config = &self.config;
+        let routes = config.route_templates.iter().flat_map(RouteTemplate::texts);
+        let mut texts = [&config.name].into_iter().chain(&config.address_templates).chain(routes);
+        config.has_pattern() || texts.any(|text| template::needs_port(text))
+    }
+
+    /// Whether an absent device is awaited, instead of being a failure. The daemon checks the
+    /// device of an added table only when it is added.
+    fn awaits_device(&self) -> bool {
+        let config = &self.config;
+        config.wait_for_device || config.optional || config.has_pattern() || self.origin.is_added()
+    }
+}
+
+/// An interface to make.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Planned {
+    /// With no pattern, placeholder or host name left.
+    pub config: InterfaceConfig,
+    pub origin: Origin,
+    /// The name that its table gives, with any placeholders.
+    pub table_name: String,
+    /// Its port, if the table had to choose it.
+    pub numbered: Option<NumberedPort>,
+    /// Why addresses or routes are missing from `config`, or may be out of date.
+    pub problems: Vec<String>,
+    /// The host names that have no address yet.
+    pub unresolved: Vec<String>,
+}
+
+/// A table, or one port of it, from which no interface can be made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unplanned {
+    pub name: String,
+    pub table_name: String,
+    pub origin: Origin,
+    pub why: Diagnosis,
+    pub optional: bool,
+    /// Whether it only waits for a device.
+    pub is_awaited: bool,
+    /// Whether the daemon may start without it.
+    pub is_unattended: bool,
+}
+
+/// What the tables mean on one host, in their order.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    pub interfaces: Vec<Planned>,
+    pub unplanned: Vec<Unplanned>,
+    /// Every host name that the interfaces use.
+    pub host_names: BTreeSet<HostName>,
+}
+
+impl Plan {
+    pub fn find(&self, name: &str) -> Option<&Planned> {
+        self.interfaces.iter().find(|planned| planned.config.name == name)
+    }
+
+    pub fn configs(&self) -> Vec<InterfaceConfig> {
+        self.interfaces.iter().map(|planned| planned.config.clone()).collect()
+    }
+}
+
+/// `numbered` has the ports that the tables had before, and `earlier` the interfaces.
+pub fn expand<'a>(
+    tables: impl Iterator<Item = &'a Table>,
+    host: &Host,
+    names: &Names,
+    numbered: &[NumberedPort],
+    earlier: &Plan,
+) -> Plan {
+    let mut plan = Plan::default();
+    let mut candidates = Vec::new();
+    for table in tables {
+        let ports: Vec<_> = if table.needs_ports() {
+            number_ports(&table.config, &host.ports, numbered).into_iter().map(Some).collect()
+        } else {
+            vec![None]
+        };
+        if ports.is_empty() {
+            plan.unplanned.push(without_port(table, host));
+        }
+        for port in ports {
+            match fill(table, &host.name, port, names, &mut plan.host_names) {
+                Ok(planned) => candidates.push((table, planned)),
+                Err(why) => plan.unplanned.push(unplanned(table, &table.config.name, why)),
+            }
+        }
+    }
+    admit(&mut plan, candidates, earlier);
+    plan
+}
+
+/// Gives each name to one interface. One that exists keeps its name, whatever comes before it in
+/// the files.
+fn admit(plan: &mut Plan, candidates: Vec<(&Table, Planned)>, earlier: &Plan) {
+    fn identity(of: &Planned) -> (&str, &str, bool, Option<usize>) {
+        let is_added = of.origin.is_added();
+        (&of.config.name, &of.table_name, is_added, of.numbered.as_ref().map(|port| port.n))
+    }
+    let existing: HashSet<_> = earlier.interfaces.iter().map(identity).collect();
+    let mut candidates: Vec<_> = candidates.into_iter().enumerate().collect();
+    candidates.sort_by_key(|(_, (_, planned))| !existing.contains(&identity(planned)));
+    let (mut taken, mut admitted) = (HashSet::new(), Vec::new());
+    for (place, (table, planned)) in candidates {
+        let name = &planned.config.name;
+        let why = if taken.contains(name) {
+            let cure = "give each its own `name`, with {n} in it if `device` is a pattern, or \
+                        remove the one that `ipoibd add` made";
+            Diagnosis::new(format!("two interfaces are named {name}"), cure)
+        } else if taken.len() == MOST_INTERFACES {
+            Diagnosis::new(format!("the daemon has {MOST_INTERFACES} interfaces"), "remove some")
+        } else {
+            taken.insert(name.clone());
+            admitted.push((place, planned));
+            continue;
+        };
+        // The name itself is another's, and `status` must not list one name twice.
+        let label = match &planned.numbered {
+            Some(own) => format!("{name} on {}", own.port.name),
+            None => format!("{name} (table {})", place + 1),
+        };
+        plan.unplanned.push(unplanned(table, &label, why));
+    }
+    admitted.sort_by_key(|&(place, _)| place);
+    plan.interfaces = admitted.into_iter().map(|(_, planned)| planned).collect();
+}
+
+fn unplanned(table: &Table, name: &str, why: Diagnosis) -> Unplanned {
+    Unplanned {
+        name: name.into(),
+        table_name: table.config.name.clone(),
+        origin: table.origin.clone(),
+        why,
+        optional: table.config.optional,
+        is_awaited: false,
+        is_unattended: table.awaits_device(),
+    }
+}
+
+fn without_port(table: &Table, host: &Host) -> Unplanned {
+    let config = &table.config;
+    let (why, may_come) = match pick_among(&host.ports, config.device.as_ref(), config.port) {
+        Err(PickError::Absent(why)) => (why, true),
+        Err(other) => (other.into(), config.has_pattern() || config.optional),
+        Ok(port) => {
+            let cure = "give the virtual function a port GUID on its host";
+            (Diagnosis::new(format!("{port} has no GUID"), cure), true)
+        }
+    };
+    let is_awaited = may_come && table.awaits_device();
+    Unplanned { is_awaited, ..unplanned(table, &config.name, why) }
+}
+
+/// One interface of `table`. A fault in an address or a route costs only that entry.
+fn fill(
+    table: &Table,
+    hostname: &str,
+    numbered: Option<NumberedPort>,
+    names: &Names,
+    host_names: &mut BTreeSet<HostName>,
+) -> Result<Planned, Diagnosis> {
+    let mut config = table.config.clone();
+    let mut values = Placeholders { hostname, device: "", port: 0, n: 0 };
+    if let Some(NumberedPort { n, port: HostPort { name, .. }, .. }) = &numbered {
+        values = Placeholders { hostname, device: &name.device, port: name.port, n: *n };
+        (config.device, config.port) = (Some(DeviceChoice::Guid(name.guid)), Some(name.port));
+    }
+    config.name = values.fill_name(&config.name)?;
+    config.wait_for_device = table.awaits_device();
+    config.included_from = None;
+
+    let mut entries = Entries { values, names, host_names, problems: vec![], unresolved: vec![] };
+    for text in std::mem::take(&mut config.address_templates) {
+        let address = entries.address(&text);
+        config.addresses.extend(entries.or_problem(address));
+    }
+    for template in std::mem::take(&mut config.route_templates) {
+        let route = entries.route(&template);
+        config.routes.extend(entries.or_problem(route));
+    }
+    let Entries { problems, unresolved, .. } = entries;
+    let (origin, table_name) = (table.origin.clone(), table.config.name.clone());
+    Ok(Planned { config, origin, table_name, numbered, problems, unresolved })
+}
+
+/// Fills in one interface's addresses and routes. `None` stands for one whose name has no address.
+struct Entries<'a> {
+    values: Placeholders<'a>,
+    names: &'a Names,
+    host_names: &'a mut BTreeSet<HostName>,
+    problems: Vec<String>,
+    unresolved: Vec<String>,
+}
+
+impl Entries<'_> {
+    fn address(&mut self, template: &str) -> Result<Option<Cidr>, Diagnosis> {
+        Ok(match Address::parse(&self.values.fill(template)?)? {
+            Address::Literal(address) => Some(address),
+            Address::Named { host, prefix_len } => {
+                self.resolve(host).map(|address| Cidr { address, prefix_len })
+            }
+        })
+    }
+
+    fn route(&mut self, template: &RouteTemplate) -> Result<Option<Route>, Diagnosis> {
+        Ok(match template.fill(&self.values)? {
+            (route, None) => Some(route),
+            (route, Some(gateway)) => {
+                self.resolve(gateway).map(|via| Route { via: Some(via), ..route })
+            }
+        })
+    }
+
+    fn or_problem<T>(&mut self, entry: Result<Option<T>, Diagnosis>) -> Option<T> {
+        entry.map_err(|why| self.problems.push(why.to_string())).ok().flatten()
+    }
+
+    fn resolve(&mut self, host: HostName) -> Option<IpAddr> {
+        let (name, address) = (&host.name, self.names.address(&host));
+        self.problems.extend(match (address, self.names.fault(&host)) {
+            (Some(_), None) => None,
+            (Some(old), Some(fault)) => Some(format!("{fault}; {old} stays in use meanwhile")),
+            (None, Some(fault)) => Some(fault.into()),
+            (None, None) => Some(format!("the resolver has not yet answered for the name {name}")),
+        });
+        self.unresolved.extend(address.is_none().then(|| name.clone()));
+        self.host_names.insert(host);
+        address
+    }
+}

@@ -3,7 +3,12 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: build demo test lint workspace-test lab bench deb
+# On a busy host a QEMU guest now and then hangs as a whole, and the lab then exits with 124 or 125.
+once_more_if_hung = $(1) || case $$? in 124 | 125) $(1) ;; *) exit 1 ;; esac
+# Runs the first command in the background of the second, and fails if either does.
+beside = $(1) & trap 'kill $$!' INT; $(2); status=$$?; wait $$! && exit $$status
+
+.PHONY: build demo test lint workspace-test lab lab-test lab-setup lab-programs bench deb rpm
 .NOTPARALLEL:
 
 build:
@@ -14,7 +19,11 @@ demo: build
 	scripts/install-deps demo
 	$(TARGET)/release/ipoibd demo
 
-test: lint workspace-test lab
+# The checks often wait, so the lab's programs are built in the time that they leave.
+test:
+	scripts/install-deps build lint test deb rpm lab
+	$(call beside,nice -n 19 $(MAKE) lab-programs,$(MAKE) lint workspace-test lab-setup)
+	$(MAKE) lab-test
 
 lint:
 	scripts/install-deps build lint
@@ -24,15 +33,30 @@ lint:
 workspace-test:
 	scripts/install-deps build test
 	cargo test --workspace --locked
+	for count in 2 4; do \
+	    IPOIBD_WORKERS=$$count cargo test --workspace --locked --test e2e -- recovery:: chaos:: hostile:: || exit; \
+	done
 
-lab: build
-	scripts/install-deps lab
-	cargo build --workspace --locked --bin verbs-conformance
+# A release build ends on one core, so the lab is set up meanwhile.
+lab:
+	scripts/install-deps build deb rpm lab
+	$(call beside,$(MAKE) lab-setup,$(MAKE) lab-programs)
+	$(MAKE) lab-test
+
+# The suite's first tests mostly wait.
+lab-test:
+	$(call beside,tests/virtual-machine && { $(call once_more_if_hung,netlink/tests/in-lab); },tests/lab-suite/run)
+
+lab-setup:
 	tests/lab/iblab setup
+	IBLAB_KERNEL=newest tests/lab/iblab setup
 	scripts/unpack-lab-tools
-	tests/virtual-machine
-	netlink/tests/in-lab
-	tests/lab-suite/run
+	$(call once_more_if_hung,tests/lab/selftest.sh)
+
+# With --tests, the programs have the features of the dependencies that are already built.
+lab-programs: deb rpm
+	RPM_RELEASE=2 packaging/build-rpm $(TARGET)/el8/ipoibd $(TARGET)/el8/upgrade
+	cargo build --workspace --locked --tests --bin verbs-conformance --bin ipoibd-bench
 
 bench:
 	bench/run
@@ -40,3 +64,7 @@ bench:
 deb:
 	scripts/install-deps build deb
 	packaging/build-deb
+
+rpm:
+	scripts/install-deps build rpm
+	packaging/build-rpm

@@ -82,3 +82,27 @@ test_agrees_with_the_daemon() {
     gives 1 "FAULT.*$reason" ctl 2 doctor
     wait_event ipoibd2 "$reason"
 }
+
+test_checks_every_port_and_warns() {
+    local report
+    fabric_up
+    cable_pull 3
+    gives 1 "vib3 port 1: the port is down" ctl 2 doctor
+
+    printf '[[interface]]\nname = "rail%s"\ndevice = "vib%s"\naddresses = ["10.0.0.%s/24"]\n' \
+        1 1 1 2 2 2 >"$SCRATCH/rails.toml"
+    ipoibd_launch 2 --config "$SCRATCH/rails.toml"
+    wait_up 2
+    report=$(ctl 2 doctor)
+    contains "$report" 'WARN .*rail1 is one of 2 interfaces in 10.0.0.0/24'
+    contains "$report" 'vib3 port 1 has no interface; the port is down'
+
+    # The cure is run as it is printed. Then ib0 is raised, as NetworkManager would.
+    [[ $report =~ \`(sysctl [^\`]*)\` ]]
+    on 2 sh -c "${BASH_REMATCH[1]}" >/dev/null
+    fails grep WARN <<<"$(ctl 2 doctor)"
+    ipoib_up 2
+    wait_event ipoibd2 'DHCP identifier'
+    gives 0 'WARN .*ib0 has been up .* DHCP identifier' ctl 2 doctor
+    gives 0 'unmanaged-devices=type:infiniband' on 2 "$IPOIBD" doctor --socket /none --device vib2
+}

@@ -17,9 +17,24 @@ a_flood_to_a_refused_group_is_quiet() {
     (($(grep -Ec 'f63:6363|239\.99\.99\.99' "$(log_of 2)") <= 1))
 }
 
+has_refused_groups() { report_has 2 groups 'any(.groups[]; .reason // "" | test("resources|MLID"))'; }
+has_reregistered() { report_has 2 stats '.ports[0].events.client_reregister > 0'; }
+
+# With 1,100 groups. Those of IPv6 sort after all the others, and must still be joined first.
+essential_groups_survive_a_restart() {
+    listen 2 239.3.0.{1..100}
+    sm_restart
+    wait_for 60 has_reregistered
+    wait_for 120 has_refused_groups
+    sa_member 2 ff12:601b:ffff::1
+    sa_member 2 ff12:601b:ffff::1:ff00:2
+    ip -n host1 neighbour flush all
+    wait_reaches 1 fd00::2
+}
+
 test_a_thousand_groups_and_then_no_mlid() {
     fabric_up
-    ipoib_up 1 10.0.0.1/24
+    kernel_up 1
     ipoibd_up 2
     listen 2 239.1.{0..3}.{1..250}
     wait_for 120 attachments_reach ff12:401b:ffff::f01: 1000
@@ -27,7 +42,7 @@ test_a_thousand_groups_and_then_no_mlid() {
     wait_group_answers 1 239.1.3.250
 
     listen 2 239.2.0.{1..30}
-    wait_for 60 report_has 2 groups 'any(.groups[]; .reason // "" | test("resources|MLID"))'
+    wait_for 60 has_refused_groups
     wait_reaches 1 10.0.0.2
     wait_group_answers 1 239.1.0.1
     a_flood_to_a_refused_group_is_quiet
@@ -36,6 +51,8 @@ test_a_thousand_groups_and_then_no_mlid() {
     stop_listening 2 239.1.0.{1..30}
     wait_for 120 attachments_reach ff12:401b:ffff::f02: 30
     wait_group_answers 1 239.2.0.30
+
+    essential_groups_survive_a_restart
     ipoibd_stop 2
     same "$(saquery -t 5000 --smkey 1 MCMR --gid "$(port_gid 2)")" ""
 }

@@ -99,7 +99,7 @@ END
     report_has 2 stats '.interfaces[0].drops.tx_unsupported > 0'
 }
 
-test_bridged_guest_outlives_the_queue_pair_and_the_daemon() {
+test_bridged_guest_outlives_the_queue_pair() {
     bridge_up 2
     add_veth 2 21 1500
     peer_reaches_both 2
@@ -118,14 +118,91 @@ test_bridged_guest_outlives_the_queue_pair_and_the_daemon() {
     local qpn
     qpn=$(qpn_bytes 2)
     for address in 10.0.0.2 10.0.0.21 fd00::21; do wait_for 30 peer_knows $address "$qpn"; done
+}
 
-    # The guest stays silent; the peer's own probes must find it. These make that a few seconds.
-    on 1 sysctl -qw net.ipv{4,6}.neigh.ib0.{base_reachable_time_ms=500,delay_first_probe_time=1}
-    ipoibd_stop 2 KILL
-    ipoibd_start 2
+# The guests never send unasked, and the peer never doubts an address that it has learnt.
+silence() {
+    on 1 sysctl -qw net.ipv{4,6}.neigh.ib0.delay_first_probe_time=3600
+    on "$1" sysctl -qw net.ipv{4,6}.neigh.eth0.delay_first_probe_time=3600 \
+        net.ipv4.icmp_echo_ignore_broadcasts=0
+}
+
+# outlasts_restart I N SIGNAL: guest N is reachable and has its groups when the daemon is back.
+outlasts_restart() {
+    ipoibd_stop "$1" "$3"
+    ipoibd_start "$1" --persist
+    wait_up "$1"
+    peer_reaches_both "$1"
+    peer_reaches_both "$2"
+    wait_group_answers 1 "239.1.2.$2"
+    wait_group_answers 1 "ff05::$2"
+}
+
+# Guest 21 is on a macvlan of host 2, and guest 31 on the bridge of host 3.
+add_silent_guests() {
+    local guest
+    ipoibd_start 2 --persist
     wait_up 2
+    ip -n host2 -batch - <<<$'address add 10.0.0.2/24 dev ipoib0\naddress add fd00::2/64 dev ipoib0'
+    add_macvlan 2 21
+    configure_guest 21
+    bridge_up 3
+    add_veth 3 31
+    for guest in 21 31; do
+        silence $guest
+        peer_reaches_both $guest
+        guest_groups add $guest 239.1.2.$guest ff05::$guest
+        wait_group_answers 1 239.1.2.$guest
+    done
+    wait_reaches 1 10.0.0.2
+    wait_reaches 1 10.0.0.3
+}
+
+test_silent_guests_outlast_the_daemon() {
+    add_silent_guests
+    outlasts_restart 2 21 TERM
+    # The row of a peer's earlier QPN goes as soon as the new one is announced.
+    wait_reaches 2 10.0.0.3
+    outlasts_restart 3 31 KILL
+    report_has 2 neighbours "[.neighbours[] | select(.lid == $(port_lid 3))] |
+        length == 1 and .[0].qpn == $(status 3 qpn) and .[0].last_heard_seconds < 300"
+}
+
+test_the_host_is_unreachable_with_guests_only() {
+    local address
+    ipoibd_start 2 --guests-only
+    wait_up 2
+    add_macvlan 2 21
+    configure_guest 21
     peer_reaches_both 21
-    peer_reaches_both 2
+    same "$(ip -n host2 -o address show ipoib0)" ''
+
+    # The host has addresses elsewhere, and a socket that takes whatever reaches it.
+    ip -n host2 -batch - <<END
+link add other up type veth peer other-end
+link set other-end up
+address add 10.0.0.99/24 dev other
+address add fd00::99/64 dev other nodad
+END
+    on 2 sysctl -qw net.ipv4.icmp_echo_ignore_broadcasts=0
+    for address in 2 21; do
+        ip netns exec host$address socat -u UDP6-RECV:7000 "CREATE:$SCRATCH/heard$address.log" &
+        wait_for 30 test -e "$SCRATCH/heard$address.log"
+    done
+    fails reaches 1 10.0.0.99
+    fails reaches 1 fd00::99
+    # A router on the partition would send the host's packets to the guest's link-layer address.
+    ip -n host1 -batch - <<END
+route add 10.0.0.99 via 10.0.0.21
+route add fd00::99 via fd00::21
+END
+    for address in 10.0.0.99 '[fd00::99]' 10.0.0.255 255.255.255.255 224.0.0.1 '[ff02::1]' 10.0.0.21; do
+        on 1 socat -u - "UDP-DATAGRAM:$address:7000,broadcast,so-bindtodevice=ib0" <<<"$address"
+    done
+    wait_event heard21 '^10.0.0.21$'
+    wait_event heard21 '^255.255.255.255$'
+    same "$(<"$SCRATCH/heard2.log")" ''
+    report_has 2 stats '.interfaces[0].drops.rx_guests_only >= 2'
 }
 
 test_each_guest_gets_its_own_lease_and_slaac_address() {

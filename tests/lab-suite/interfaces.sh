@@ -59,8 +59,8 @@ test_ports_partitions_and_reloads() {
     wait_row two "up vib3 1 0x8002 4092 $(port_lid 3) "
     wait_for 30 status_says "partition 0x8003 has no broadcast group"
     for address in 10.{0,1,2}.0.2; do wait_reaches 1 "$address"; done
-    # One join engine, and so one umad file, for each port.
-    same "$(find "/proc/${daemons[2]}/fd" -lname '/dev/infiniband/umad*' | wc -l)" 2
+    # One join engine, and so one umad file that is read, for each port. Locks are only written.
+    same "$(find "/proc/${daemons[2]}/fd" -lname '/dev/infiniband/umad*' -perm -u=r | wc -l)" 2
 
     before=$(fingerprint steady)
     ip netns exec host1 ping -n -i 0.2 10.0.0.2 >"$SCRATCH/ping.log" &
@@ -122,6 +122,31 @@ test_a_reload_leaves_nothing_behind() {
     wait_row ipoib0 'up vib3 '
     ipoibd_stop 2
     fails exists ipoib0
+}
+
+test_routes_and_other_addresses_outlast_a_refused_address() {
+    local table=$'[[interface]]\ndevice = "vib2"\naddresses ='
+    fabric_up
+    kernel_up 1
+    echo "$table [\"10.0.0.2/24\"]" >"$SCRATCH/ipoibd.toml"
+    ipoibd_launch 2 --config "$SCRATCH/ipoibd.toml"
+    wait_up 2
+    ip -n host2 route add 10.99.0.0/16 via 10.0.0.1
+    on 2 sysctl -qw net.ipv6.conf.ipoib0.disable_ipv6=1
+
+    reload <<<"$table [\"fd00::2/64\", \"10.0.0.3/24\"]"
+    wait_reaches 1 10.0.0.3
+    same "$(ipv4_of ipoib0)" 10.0.0.3/24
+    contains "$(ip -n host2 route show 10.99.0.0/16)" 'via 10.0.0.1 dev ipoib0'
+    wait_for 30 report_has 2 status 'any(.interfaces[0].problems[]; test("fd00::2/64.*disable_ipv6"))'
+
+    on 2 sysctl -qw net.ipv6.conf.ipoib0.disable_ipv6=0
+    wait_reaches 1 fd00::2
+    wait_for 30 report_has 2 status '.interfaces[0].problems == []'
+
+    on 2 sysctl -qw net.ipv6.conf.ipoib0.disable_ipv6={1,0}
+    wait_reaches 1 fd00::2
+    contains "$(ip -n host2 -6 address show dev ipoib0)" 'fe80::214:5a1:b2c3:21/64'
 }
 
 # Host 2 routes between the fabric and host 20, on an Ethernet with a smaller MTU.

@@ -65,8 +65,10 @@ answers_or_is_gone() { answers "$1" || process_is_gone "${daemons[$1]}"; }
 
 # ipoibd_launch I [OPTION...]: `ipoibd run` with only these options. Waits for its socket.
 ipoibd_launch() {
+    local workers=()
+    [[ -z ${IBLAB_WORKERS:-} || $* =~ --(config|workers) ]] || workers=(--workers "$IBLAB_WORKERS")
     host_add "$1"
-    ip netns exec "host$1" "$IPOIBD" run --socket "$(socket_of "$1")" "${@:2}" &>>"$(log_of "$1")" &
+    ip netns exec "host$1" "$IPOIBD" run --socket "$(socket_of "$1")" "${workers[@]}" "${@:2}" &>>"$(log_of "$1")" &
     daemons[$1]=$!
     wait_for 60 answers_or_is_gone "$1"
     ! process_is_gone "${daemons[$1]}" || fail "ipoibd on vib$1 exited at once"

@@ -92,7 +92,14 @@ test_metrics() {
     at_least 2 joins_total joined
     at_least 1 paths_total found
     at_least 3 sa_latency_seconds_count
+    same "$(metric sm_reachable) $(metric port_lid)" "1 $(port_lid 2)"
+    at_least 2 port_groups
+    at_least 1000000000 port_rate_bytes_per_second
+    same "$(metric port_events_total port_error) $(metric joins_total lost)" "0 0"
+    contains "$(<"$SCRATCH/metrics")" "^process_start_time_seconds ${EPOCHSECONDS:0:5}"
     promtool check metrics <"$SCRATCH/metrics"
+    promtool test rules packaging/monitoring/tests/alerts.yml
+    /usr/bin/python3 tests/lab-suite/check_queries.py "$SCRATCH/metrics" packaging/monitoring
 
     cable_pull 2
     wait_for 30 up_is 0

@@ -1,7 +1,7 @@
 #!/bin/bash
-# The Debian package under real systemd, from installing it to purging it.
+# The Debian package and then the RPM under real systemd, from installing each to removing it.
 # The service runs on vib2 in the guest's first namespace, and its peer is the kernel on vib1.
-# Usage: iblab run package.sh [PACKAGE]; by default it packages the debug build.
+# The packages are those that "make lab" has built.
 set -euo pipefail
 # shellcheck source=tests/lab/guest/lib.sh
 source "$IBLAB_LIB"
@@ -9,6 +9,8 @@ source "$IBLAB_LIB"
 CONFIG=/etc/ipoibd/ipoibd.toml
 PEER=10.0.0.1
 SELF=10.0.0.2
+POD=10.0.0.3
+TOOLS=${IBLAB_CACHE:-$HOME/.cache/iblab}/tools
 # CAP_NET_ADMIN, CAP_NET_RAW and CAP_IPC_LOCK.
 ALLOWED_CAPABILITIES=$((1 << 12 | 1 << 13 | 1 << 14))
 
@@ -19,6 +21,8 @@ unit_is() { [[ $(property "$1" ActiveState) == "$2" ]]; }
 has_link() { [[ -e /sys/class/net/$1 ]]; }
 reaches_us() { on 1 ping -q -c1 -W1 "$1" >/dev/null; }
 quiet_dpkg() { booted dpkg --force-depends "$@" &>/tmp/dpkg.log || fail "dpkg $*: $(</tmp/dpkg.log)"; }
+# The host's libraries are in no database of rpm's.
+quiet_rpm() { booted rpm --dbpath /tmp/rpm --nodeps "$@" &>/tmp/rpm.log || fail "rpm $*: $(</tmp/rpm.log)"; }
 udev_rule() { sed -n "s/.* $1=\"\([^\"]*\)\".*/\1/p" /usr/lib/udev/rules.d/70-ipoibd.rules; }
 show_log() { booted journalctl --no-pager -n 60 -u 'ipoibd*' >&2; }
 
@@ -31,15 +35,18 @@ boot_systemd() {
         mkdir -p /lib/systemd/system/$target.target.wants
         mount -t tmpfs wants /lib/systemd/system/$target.target.wants
     done
+    # The host's generators would run at every daemon-reload, and take most of the test's time.
+    mount -t tmpfs generators /lib/systemd/system-generators
     mount -t cgroup2 cgroup2 /sys/fs/cgroup
     container=lab unshare -pf --mount-proc /lib/systemd/systemd --unit=lab.target &>/dev/null &
     systemd=$(wait_for 30 pgrep -P $!)
     wait_for 90 unit_is systemd-journald.service active 2>/dev/null || fail "systemd did not boot"
 }
 
-# What a real Debian has and the guest lacks, or the reverse.
+# What a real system has and the guest lacks, or the reverse.
 prepare_guest() {
-    chmod 1777 /run/lock
+    # As on RHEL, where only root can write to it.
+    chmod 755 /run/lock
     chmod 666 /dev/net/tun
     sysctl -q fs.protected_regular=2
     rm -f /usr/sbin/policy-rc.d
@@ -47,13 +54,20 @@ prepare_guest() {
     mount -t tmpfs database /var/lib/dpkg
 }
 
-installing_starts_nothing() {
-    quiet_dpkg --install "$package"
+# is_installed_and_idle CNI_DIRECTORY
+is_installed_and_idle() {
+    [[ $(CNI_COMMAND=VERSION "$1/ipoibd" <<<'{}') == *supportedVersions* ]] || fail "no plugin in $1"
+    ls /usr/share/ipoibd/monitoring/{alerts.yml,dashboard.json} >/dev/null
     unit_is ipoibd inactive || fail "the service is running"
     [[ $(property ipoibd UnitFileState) == disabled ]] || fail "the service is enabled"
     # The guest has no udev, so do what the rule says.
     chown "$(udev_rule OWNER):$(udev_rule GROUP)" /dev/infiniband/umad*
     chmod "$(udev_rule MODE)" /dev/infiniband/umad*
+}
+
+installing_starts_nothing() {
+    quiet_dpkg --install "$package"
+    is_installed_and_idle /usr/lib/cni
 }
 
 ready_comes_before_the_link_and_online_after() {
@@ -77,6 +91,8 @@ runs_with_few_privileges() {
     [[ $status =~ NoNewPrivs:.1 && $status =~ Seccomp:.2 ]] || fail "no sandbox: $status"
     capabilities=0x$(awk '$1 == "CapPrm:" { print $2 }' <<<"$status")
     ((!(capabilities & ~ALLOWED_CAPABILITIES))) || fail "it has the capabilities $capabilities"
+    [[ $(booted cat "/proc/$(property ipoibd MainPID)/oom_score_adj") == -1000 ]] ||
+        fail "the OOM killer may choose it"
 }
 
 reload_adds_an_interface_and_refuses_a_broken_file() {
@@ -86,10 +102,32 @@ reload_adds_an_interface_and_refuses_a_broken_file() {
     ! booted systemctl reload ipoibd 2>/dev/null || fail "a broken file was accepted"
     sed -i '$d' $CONFIG
     printf '[[interface]]\nname = "ipoib1"\ndevice = "vib3"\n' >>$CONFIG
+    ip tuntap add ipoib1 mode tun
+    ! booted systemctl reload ipoibd 2>/dev/null || fail "the reload hid that a name was taken"
+    ip link delete ipoib1
     booted systemctl reload ipoibd
-    wait_for 30 has_link ipoib1
+    has_link ipoib1 || fail "the reload returned too soon"
     booted ipoibd wait --timeout 60
     [[ $(property ipoibd MainPID) == "$pid" ]] || fail "the reload restarted the daemon"
+}
+
+# pod COMMAND: the pod is the namespace host3, and the daemon has no interface on its port yet.
+pod() {
+    CNI_COMMAND=$1 CNI_CONTAINERID=pod CNI_NETNS=/run/netns/host3 CNI_IFNAME=eth0 \
+        CNI_PATH=$TOOLS/usr/lib/cni booted /usr/lib/cni/ipoibd <<END
+{"cniVersion": "1.0.0", "name": "pods", "type": "ipoibd", "device": "vib0",
+ "ipam": {"type": "static", "addresses": [{"address": "$POD/24"}]}}
+END
+}
+
+the_sandbox_lets_a_pod_in_and_keeps_it_over_a_stop() {
+    pod ADD >/tmp/pod.log || fail "ADD: $(</tmp/pod.log)"
+    [[ $(</proc/sys/net/ipv6/conf/ibcni0.ffff/disable_ipv6) == 1 ]] || fail "the host has IPv6 there"
+    booted systemctl stop ipoibd
+    booted systemctl start ipoibd
+    wait_for 60 reaches_us $POD
+    pod DEL
+    ! has_link ibcni0.ffff || fail "the pod's interface is left"
 }
 
 # echoes WORD: through the TCP connection in $connection.
@@ -144,37 +182,75 @@ watchdog_is_fed() {
     [[ $(property ipoibd NRestarts) == "$restarts" ]] || fail "the watchdog restarted the daemon"
 }
 
-# The service's user now owns the lock files, in a sticky directory.
-root_can_take_over_from_the_service() {
+# A daemon of root's, in a network namespace of its own.
+rival() { exec ip netns exec host2 ipoibd run --device vib2 --address $SELF/24 --socket /tmp/root.sock; }
+service_names_the_rival() { [[ $(booted journalctl -u ipoibd -n 20; booted ipoibd status) == *"already runs on vib2"* ]]; }
+
+root_and_the_service_keep_each_other_out() {
+    local output daemon
+    output=$(rival 2>&1) && fail "root's daemon ran beside the service"
+    [[ $output == *"already runs on vib2"* ]] || fail "root's daemon said: $output"
+
     booted systemctl stop ipoibd
     has_link ipoib0 || fail "stopping the service removed the interface"
-    ipoibd run --config $CONFIG --persist --socket /tmp/root.sock &>/tmp/root.log &
-    local daemon=$!
+    rival &>/tmp/root.log &
+    daemon=$!
     wait_for 60 reaches_us $SELF || fail "as root: $(</tmp/root.log)"
+    booted systemctl start --no-block ipoibd
+    wait_for 60 service_names_the_rival 2>/dev/null || fail "the service ran beside root's daemon"
     kill $daemon
     wait $daemon
-    booted systemctl start ipoibd
+    booted systemctl restart ipoibd
     wait_for 60 reaches_us $SELF
 }
 
-removal_takes_only_its_own_interfaces() {
-    ip tuntap add foreign mode tap
-    quiet_dpkg --remove ipoibd
+# is_removed: but for the settings, and another program's TAP.
+is_removed() {
     unit_is ipoibd inactive || fail "the service is still there"
     if has_link ipoib0 || has_link ipoib1; then fail "an interface is left"; fi
     has_link foreign || fail "another program's TAP was deleted"
     [[ -z $(find /dev/infiniband /etc/systemd/system -user ipoibd -o -name 'ipoibd*') ]] ||
         fail "a device or a unit's link is left"
+}
+
+removal_takes_only_its_own_interfaces() {
+    ip tuntap add foreign mode tap
+    quiet_dpkg --remove ipoibd
+    is_removed
     [[ -e $CONFIG ]] || fail "removal deleted the settings"
     quiet_dpkg --purge ipoibd
     [[ ! -e $CONFIG ]] || fail "purging kept the settings"
 }
 
-package=${1:-$(DPKG_DEB_COMPRESSOR_TYPE=none \
-    packaging/build-deb "${CARGO_TARGET_DIR:-target}/debug/ipoibd" /tmp)}
-package=$(readlink -f "$package")
+rpm_installs_and_runs() {
+    userdel ipoibd
+    quiet_rpm --install "$target"/rpm/*.rpm
+    is_installed_and_idle /usr/libexec/cni
+    printf '[[interface]]\ndevice = "vib2"\naddresses = ["%s/24"]\n' $SELF >$CONFIG
+    booted systemctl --quiet enable --now ipoibd
+    wait_for 60 reaches_us $SELF
+}
+
+rpm_upgrade_keeps_connections_and_settings() {
+    under_traffic "an upgrade of the RPM" quiet_rpm --upgrade "$target"/el8/upgrade/*.rpm
+    grep -q vib2 $CONFIG || fail "the settings were replaced"
+    [[ $(property ipoibd UnitFileState) == enabled ]] || fail "the upgrade disabled the service"
+}
+
+rpm_removal_saves_the_settings() {
+    quiet_rpm --erase ipoibd
+    is_removed
+    grep -q vib2 $CONFIG.rpmsave || fail "the settings were lost"
+    [[ ! -e /usr/bin/ipoibd && ! -L /usr/libexec/cni/ipoibd ]] || fail "the program is left"
+}
+
+target=$(readlink -f "${CARGO_TARGET_DIR:-target}")
+package=$(readlink -e "$target"/debian/*.deb) || fail "there is no package; run make lab"
 fabric_up
 ipoib_up 1 $PEER/24
+host_add 2
+host_add 3
+modprobe macvlan
 prepare_guest
 boot_systemd
 trap '(($? == 0)) || show_log' EXIT
@@ -183,12 +259,16 @@ for step in \
     ready_comes_before_the_link_and_online_after \
     runs_with_few_privileges \
     reload_adds_an_interface_and_refuses_a_broken_file \
+    the_sandbox_lets_a_pod_in_and_keeps_it_over_a_stop \
     restart_keeps_connections \
     crash_keeps_connections \
     upgrade_keeps_connections_and_settings \
     watchdog_is_fed \
-    root_can_take_over_from_the_service \
-    removal_takes_only_its_own_interfaces; do
+    root_and_the_service_keep_each_other_out \
+    removal_takes_only_its_own_interfaces \
+    rpm_installs_and_runs \
+    rpm_upgrade_keeps_connections_and_settings \
+    rpm_removal_saves_the_settings; do
     $step
     echo "ok $step"
 done

@@ -4,9 +4,6 @@
 # shellcheck source=tests/lab-suite/recovery.bash
 source "${BASH_SOURCE[0]%/*}/recovery.bash"
 
-# shellcheck disable=SC2034
-TIME_LIMIT=400
-
 pair_up() {
     fabric_up 0
     ipoibd_up 1
@@ -92,7 +89,9 @@ test_full_send_queue_and_qp_errors() {
 
     # A leaked slot would stop the daemon sooner.
     a_held_burst_arrives_whole
-    same "$depth" "$first_depth"
+    # Each other worker may hold up to 31 slots with sends that asked for no completion.
+    local change=$((${depth%/*} - ${first_depth%/*}))
+    ((${change#-} <= 31 * (${IBLAB_WORKERS:-1} - 1))) || fail "$first_depth slots, and then $depth"
     same "$(counter 2 sq_full) $(counter 2 cq_overrun)" "0 0"
     recovered
     carrier_never_changed
@@ -205,7 +204,9 @@ test_stuck_packet_thread_ends_the_process() {
     local name status=0
     name=$(grep -lx packets "/proc/${daemons[2]}/task/"*/comm)
     name=${name%/comm}
-    freeze_thread "${name##*/}"
+    freeze_thread "${name##*/}" &
+    # A thread that sleeps counts as stuck only once it has work.
+    ip netns exec host3 ping -q 10.0.0.2 &>/dev/null &
     wait "${daemons[2]}" || status=$?
     same $status 1
     contains "$(<"$(log_of 2)")" 'packet thread is stuck'

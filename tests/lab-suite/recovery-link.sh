@@ -4,9 +4,6 @@
 # shellcheck source=tests/lab-suite/recovery.bash
 source "${BASH_SOURCE[0]%/*}/recovery.bash"
 
-# shellcheck disable=SC2034
-TIME_LIMIT=400
-
 beside_the_kernel() {
     fabric_up 0
     kernel_up 3
@@ -71,7 +68,7 @@ test_a_peers_lid_changes_in_silence() {
     sm_option 0 'no_clients_rereg TRUE'
     move_lid 3 43
     host_is_intact
-    same "$(qpn_of 2) $(stat_of 2 '.ports[0].events')" "$old_qpn {}"
+    same "$(qpn_of 2) $(stat_of 2 '.ports[0].events | add')" "$old_qpn 0"
 }
 
 kernel_address() { on 3 cat /sys/class/net/ib0/address; }

@@ -5,9 +5,6 @@
 # shellcheck source=tests/lab-suite/recovery.bash
 source "${BASH_SOURCE[0]%/*}/recovery.bash"
 
-# shellcheck disable=SC2034
-TIME_LIMIT=400
-
 pair_under_pings() {
     fabric_up 0
     ipoibd_up 1 "$@"
@@ -76,7 +73,7 @@ test_failover_with_no_event_at_all() {
     echo 1 | tee "$VIB"/vib{1,2}/no_sm_change >/dev/null
     sm_option 3 'no_clients_rereg TRUE'
     fail_over
-    same "$(events '')" '{}'
+    same "$(events ' | add')" 0
     stat_exceeds 2 '.ports[0].sa.timeouts' 0
 }
 
@@ -108,7 +105,7 @@ test_membership_deleted_in_silence() {
     kill -CONT "${daemons[2]}"
     wait_for 30 stat_exceeds 2 '.ports[0].sa.audit_repairs' 0
     nothing_was_noticed
-    same "$(events '')" '{}'
+    same "$(events ' | add')" 0
 }
 
 test_an_audit_costs_one_request() {
@@ -121,4 +118,21 @@ test_an_audit_costs_one_request() {
     # One may be unanswered at either moment.
     report_has 2 stats "def others: .requests - .join_requests - .timeouts - .audits;
         .ports[0].sa | others - ($before | others) <= 1 and .audit_repairs == 0"
+}
+
+test_loss_and_return_are_logged_once() {
+    fabric_up 0
+    ipoibd_up 2 --audit-interval 1 --log-level debug
+    sm_stop 0 KILL
+    wait_for 60 status_is 2 sm_reachable false
+    contains "$(ctl 2 status)" 'subnet manager does not answer'
+    # Several more requests go unanswered.
+    wait_for 60 stat_exceeds 2 '.ports[0].sa.timeouts' $(($(stat_of 2 '.ports[0].sa.timeouts') + 1))
+    sm_start 0
+    wait_for 60 status_is 2 sm_reachable true
+    wait_event ipoibd2 'the subnet manager is back'
+    same "$(grep -c 'lost the subnet manager' "$(log_of 2)")" 1
+    same "$(grep -c 'the subnet manager is back' "$(log_of 2)")" 1
+    wait_event ipoibd2 "SA exchange.*Set.*MCMemberRecord.*$BROADCAST"
+    wait_event ipoibd2 "group changed state.*$BROADCAST.*joined"
 }

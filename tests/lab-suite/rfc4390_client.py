@@ -1,10 +1,14 @@
-"""Gets and renews a lease on ib0. Arguments: the client identifier in hex, and the server."""
+"""Gets and renews a lease on ib0.
+
+Arguments: the client identifier in hex, the server, and optionally `chaddr` in hex.
+"""
 
 import os
 import socket
 import sys
 
 identifier, server = bytes.fromhex(sys.argv[1]), sys.argv[2]
+chaddr = bytes.fromhex("".join(sys.argv[3:]))
 link = socket.socket(type=socket.SOCK_DGRAM)
 for option, value in (socket.SO_BROADCAST, 1), (socket.SO_BINDTODEVICE, b"ib0"):
     link.setsockopt(socket.SOL_SOCKET, option, value)
@@ -13,13 +17,12 @@ link.settimeout(30)
 
 
 def ask(kind, own=b"", more=b""):
-    header = b"\x01\x20\0\0" + b"4390" + (b"\0\0\0\0" + own if own else b"\0\0\x80\0")
-    options = b"\x63\x82\x53\x63\x35\x01%c\x3d%c%b%b\xff" % (
-        kind,
-        len(identifier),
-        identifier,
-        more,
-    )
+    header = bytes([1, 32, len(chaddr), 0]) + b"4390"
+    header += b"\0\0\0\0" + own if own else b"\0\0\x80\0"
+    header = header.ljust(28, b"\0") + chaddr
+    if identifier:
+        more += b"\x3d%c%b" % (len(identifier), identifier)
+    options = b"\x63\x82\x53\x63\x35\x01%c%b\xff" % (kind, more)
     link.sendto(
         header.ljust(236, b"\0") + options.ljust(64, b"\0"),
         (server if own else "<broadcast>", 67),

@@ -81,9 +81,7 @@ load() {
 
 test_many_clients() {
     fabric_up
-    # These guests never answer, so each is asked 15 times. On a slow emulated processor, a packet
-    # thread at its usual priority would let no client run until it had asked them all.
-    ipoibd_start 2 --nice 0
+    ipoibd_start 2
     wait_up 2
     load '.held == 16384 and .refused > 1024' memberships
     ip -n host2 -batch - <<'END'
@@ -92,5 +90,6 @@ link set ipoib0 master br0
 link add port0 master br0 up type veth peer name guests
 link set guests up
 END
+    # These guests never answer, so the packet thread keeps asking them while the clients wait.
     load '.answered == 250' listings guests
 }

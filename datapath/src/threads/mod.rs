@@ -11,6 +11,7 @@
 
 mod dispatcher;
 mod doorbell;
+mod duty_cycle;
 mod handle;
 mod linger;
 mod mailbox;

@@ -10,6 +10,7 @@ use fabric::{Address, QueuePair};
 use wire::Qpn;
 
 use super::doorbell::Doorbell;
+use super::duty_cycle::DutyCycle;
 use super::mailbox::{Epoch, Job, Maintenance, Rings};
 use super::observers::Observers;
 use super::pulse::Pulse;
@@ -50,6 +51,7 @@ pub struct State {
     /// For each worker, whether it knows of the frames that are ready for it.
     is_told: Box<[bool]>,
     timer: Timer,
+    duty_cycle: DutyCycle,
     jobs: Sender<Job>,
     report: Reporter,
 }
@@ -73,6 +75,7 @@ impl Shared {
             maintenance: None,
             is_told: vec![false; workers].into(),
             timer,
+            duty_cycle: DutyCycle::default(),
             jobs,
             report,
         });
@@ -108,10 +111,10 @@ impl Shared {
     /// Returns when the next one is.
     #[inline]
     pub fn settle(&self, now: Instant, state: &mut State, worker: usize) -> Option<Instant> {
-        let mut deadline = state.forwarder.next_deadline();
+        let mut deadline = state.next_deadline();
         if deadline.is_some_and(|due| due <= now) {
-            state.forwarder.handle_timeout(now);
-            deadline = state.forwarder.next_deadline();
+            self.run_timers(now, state);
+            deadline = state.next_deadline();
         }
         self.drain_outputs(state);
         for (queue, seat) in self.seats.iter().enumerate() {
@@ -125,6 +128,15 @@ impl Shared {
         let deadline = earliest([deadline, self.observers.check_on(now)]);
         state.timer.fire_by(now, deadline);
         deadline
+    }
+
+    #[cold]
+    fn run_timers(&self, now: Instant, state: &mut State) {
+        let start = Instant::now();
+        state.forwarder.handle_timeout(now);
+        // The host's stack runs inside each write to the TAP, which is most of the cost.
+        self.drain_outputs(state);
+        state.duty_cycle.note_run(start, Instant::now());
     }
 
     /// Ends the link, gives QP control the present queue pair to destroy, and the workers the new.
@@ -174,6 +186,11 @@ impl Seat {
 }
 
 impl State {
+    #[inline]
+    fn next_deadline(&self) -> Option<Instant> {
+        self.duty_cycle.defer(self.forwarder.next_deadline())
+    }
+
     pub fn report(&self, report: Report) {
         (self.report)(report);
     }

@@ -45,6 +45,7 @@ pub(crate) const WAITING_ESSENTIALS_PER_DESTINATION: usize = WAITING_PER_DESTINA
 pub(crate) const WAITING_FRAMES: usize = 4096;
 pub(crate) const WAITING_BYTES: usize = 4 * 1024 * 1024;
 pub(crate) const WAITING_DAD_PROBES: usize = 1024;
+pub(crate) const WAITING_PORT_CLAIMS: usize = 256;
 
 /// How many different addresses a second we look for, among guests and again among peers.
 pub(crate) const SEARCHES_PER_SECOND: usize = 256;

@@ -55,6 +55,11 @@ pub enum Request {
     Neighbours(Box<dyn FnOnce(Vec<NeighbourEntry>) + Send>),
     /// Asks the fabric who has an address, three times in 1.2 s, by ARP or neighbour discovery.
     Probe(IpAddr, ProbeReply),
+    /// Answers [`Notice::PortClaimsWait`].
+    SettlePortClaims {
+        /// Whether the claims are sent. They are dropped if the addresses are the kernel's.
+        is_ours: bool,
+    },
 }
 
 /// Receives [`Notice`]s.
@@ -75,7 +80,7 @@ pub enum ProbeError {
     Busy,
 }
 
-/// News that needs no answer.
+/// News for the [`Watcher`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Notice {
@@ -89,6 +94,9 @@ pub enum Notice {
     /// The addresses that guests have claimed are now these. Give them to the next packet thread
     /// with [`Command::ExpectGuests`].
     Guests(Vec<(IpAddr, Mac)>),
+    /// Claims to IPv6 addresses that are made from the port's GUID wait for
+    /// [`Request::SettlePortClaims`]. Without a watcher they leave at once.
+    PortClaimsWait,
 }
 
 /// Sees datagrams on the packet thread, so it must not wait. It is also called with `None` now

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2119
+# shellcheck shell=bash disable=SC2119,SC2154
 # IPv6 addresses: those that ib0 had, and others while ib0 has them. Host 1 is the router.
 
 # shellcheck source=tests/lab-suite/tools.bash
@@ -105,4 +105,37 @@ test_beside_a_live_ib0() {
     ipoib_up 3
     both_have_their_own 2 $IB0
     both_have_their_own 3 $ib0_on_vib3
+}
+
+# The daemon's QP is one of the two.
+ib0_hears_all_nodes() { (($(grep -c 'mgid ff12:601b:ffff::1 ' "$VIB/vib2/qps") == 2)); }
+
+ib0_found_a_duplicate() { [[ $(ip -n "host$1" -6 address show dev ib0 dadfailed) ]]; }
+
+# claim_as_ib0_starts I: vib2's ib0 comes up in hostI, and host 2 advertises the same link-local
+# address before the daemon can know. ib0's address then stays tentative unless it finds a rival.
+claim_as_ib0_starts() {
+    ipoibd_start 2
+    wait_addresses 2 ipoib0 "fe80::$IB0"
+    ipoib_add 2
+    host_add "$1"
+    ip -n host2 link set ib0 netns "host$1"
+    on "$1" sysctl -qw net.ipv6.neigh.ib0.retrans_time_ms=600000
+    on 2 sysctl -qw net.ipv6.conf.ipoib0.ndisc_notify=1
+    kill -STOP "${daemons[2]}"
+    ipoib_configure "$1" ib0
+    wait_for 30 ib0_hears_all_nodes
+    ip -n host2 link set ipoib0 address "$(on 2 cat /sys/class/net/ipoib0/address)"
+    kill -CONT "${daemons[2]}"
+}
+
+test_no_claim_reaches_the_ib0_that_takes_the_address_over() {
+    claim_as_ib0_starts 2
+    wait_addresses 2 ipoib0 "fe80::$(identifier_from_mac 2)"
+    fails ib0_found_a_duplicate 2
+}
+
+test_a_claim_reaches_an_ib0_that_is_out_of_sight() {
+    claim_as_ib0_starts 4
+    wait_for 30 ib0_found_a_duplicate 4
 }

@@ -20,6 +20,7 @@ use translate::{dhcp, ethernet};
 use wire::{AddressVector, Lid, LinkAddr, Mac, Mgid};
 
 use crate::machines::dad::DadProbes;
+use crate::machines::port_claims::PortClaims;
 use crate::machines::prober::{self, Prober};
 use crate::machines::{STEPS_PER_TURN, earliest};
 use crate::packets::{Envelope, Inbound, Outbound};
@@ -45,6 +46,7 @@ pub struct Forwarder<A> {
     stations: Stations,
     dhcp: dhcp::Translator,
     dad_probes: DadProbes,
+    port_claims: PortClaims,
     prober: Prober<ProbeReply>,
     /// The packet that an outbound translation makes.
     translated: Vec<u8>,
@@ -61,6 +63,7 @@ impl<A> Default for Forwarder<A> {
             stations,
             dhcp,
             dad_probes,
+            port_claims: PortClaims::default(),
             prober,
             translated,
             out,
@@ -85,9 +88,10 @@ impl<A> Forwarder<A> {
         frame: &Outbound,
         buffer: &mut [u8],
     ) -> Option<Transmission<'_, A>> {
-        let Self { link, router, stations, dhcp, dad_probes, translated, out, .. } = self;
+        let Self { link, router, stations, dhcp, dad_probes, port_claims, translated, out, .. } =
+            self;
         let link = link.as_ref();
-        Egress { now, link, router, stations, dhcp, dad_probes, translated, out }
+        Egress { now, link, router, stations, dhcp, dad_probes, port_claims, translated, out }
             .route(from, frame, buffer)
     }
 
@@ -221,6 +225,11 @@ impl<A> Forwarder<A> {
     pub fn handle_request(&mut self, now: Instant, request: Request) {
         match request {
             Request::SetGuestsOnly(guests_only) => self.stations.guests_only = guests_only,
+            Request::SettlePortClaims { is_ours } => {
+                for frame in self.port_claims.settle(is_ours) {
+                    self.router.send(frame, &mut self.out);
+                }
+            }
             Request::Watch(watcher) => self.out.watcher = Some(watcher),
             Request::Neighbours(reply) => reply(self.neighbours(now).collect()),
             Request::Probe(_, reply) if self.link.is_none() => reply(Err(ProbeError::LinkDown)),

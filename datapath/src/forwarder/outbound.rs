@@ -8,7 +8,7 @@ use translate::dhcp::{self, ToFabric};
 use translate::ip::Kind;
 use translate::membership::{self, Interest};
 use translate::{FlaggedLinkAddr, ethernet, ndp};
-use wire::ipoib::ALL_NODES;
+use wire::ipoib::{self, ALL_NODES};
 use wire::{LinkAddr, Mac};
 
 use super::outbox::{Destination, Outbox};
@@ -19,9 +19,10 @@ use crate::counters::Isolation;
 use crate::limits::Priority;
 use crate::machines::dad::DadProbes;
 use crate::machines::groups::Room;
+use crate::machines::port_claims::PortClaims;
 use crate::machines::waiting::Frame;
 use crate::packets::{Outbound, PACKET_START};
-use crate::{Link, macs};
+use crate::{Link, Notice, macs};
 
 /// Where a frame comes from.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +61,7 @@ pub struct Egress<'a, A> {
     pub stations: &'a mut Stations,
     pub dhcp: &'a mut dhcp::Translator,
     pub dad_probes: &'a mut DadProbes,
+    pub port_claims: &'a mut PortClaims,
     pub translated: &'a mut Vec<u8>,
     pub out: &'a mut Outbox,
 }
@@ -224,6 +226,17 @@ impl<'a, A> Egress<'a, A> {
                 self.stations.handle_interest(self.now, mac, group, Interest::Listening, self.out);
                 return Ok(None);
             }
+            (_, Some(target))
+                if claims_port_address(link, &message)
+                    && frame.len() <= PACKET_START + link.mtu
+                    && self.out.watcher.is_some()
+                    && !self.port_claims.take_pass(target) =>
+            {
+                if self.port_claims.hold(target, frame)? {
+                    self.out.notify(Notice::PortClaimsWait);
+                }
+                return Ok(None);
+            }
             (ndp::Kind::NeighbourAdvertisement, Some(target)) => {
                 (target, Some(message.is_from_router()))
             }
@@ -278,4 +291,12 @@ impl<'a, A> Egress<'a, A> {
             peer.note_probe();
         }
     }
+}
+
+/// Whether a kernel interface on our port would hear `message` as a rival for its own address.
+fn claims_port_address(link: &Link, message: &ndp::Message<'_, Mac>) -> bool {
+    let identifier = ipoib::interface_id(link.address.gid.guid()).to_be_bytes();
+    (message.is_dad_probe() || message.kind == ndp::Kind::NeighbourAdvertisement)
+        && message.destination.is_multicast()
+        && message.target.is_some_and(|target| target.octets().ends_with(&identifier))
 }

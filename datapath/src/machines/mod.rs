@@ -12,6 +12,7 @@ pub mod groups;
 pub mod guests;
 pub mod pacer;
 pub mod peers;
+pub mod port_claims;
 pub mod prober;
 pub mod querier;
 pub mod route;

@@ -57,7 +57,16 @@ impl Daemon {
                 let name = interface.config.name.clone();
                 self.record_guests(now, &name, &guests);
             }
+            Notice::PortClaimsWait => self.settle_port_claims(now, id),
             _ => {}
+        }
+    }
+
+    /// The kernel reports that its interface is up before that can hear any claim.
+    fn settle_port_claims(&mut self, now: Instant, id: InterfaceId) {
+        self.read_host_events(now);
+        if let Some(interface) = self.interfaces.get(&id) {
+            interface.request(Request::SettlePortClaims { is_ours: !interface.is_beside_kernel() });
         }
     }
 

@@ -5,5 +5,6 @@ mod dhcp;
 mod echoing;
 mod essentials;
 mod guests;
+mod port_claims;
 mod random;
 mod rig;

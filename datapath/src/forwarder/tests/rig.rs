@@ -69,6 +69,7 @@ impl Rig {
 
     pub fn request(&mut self, request: Request) {
         self.forwarder.handle_request(at(self.time), request);
+        self.settle();
     }
 
     pub fn set_addresses(&mut self, addresses: &[IpAddr]) {

@@ -19,6 +19,7 @@ mod demo;
 #[doc(hidden)]
 pub mod diagnosis;
 mod doctor;
+mod files;
 mod findings;
 mod logging;
 #[doc(hidden)]

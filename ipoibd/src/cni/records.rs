@@ -5,7 +5,7 @@
 //! added interfaces. That folder belongs to the daemon's user, so no write follows a link.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Code, Error, Result};
 use super::request::Attachment;
+use crate::files::{replace_with_json, with_suffix};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -41,7 +42,7 @@ pub struct Records {
 impl Records {
     /// Waits for the lock. `None` if the socket's folder is missing, as before any daemon has run.
     pub fn lock(socket: &Path) -> Result<Option<Self>> {
-        let (path, lock_path) = (beside(socket, ".cni"), beside(socket, ".cni.lock"));
+        let (path, lock_path) = (with_suffix(socket, ".cni"), with_suffix(socket, ".cni.lock"));
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600).custom_flags(nix::libc::O_NOFOLLOW);
         let lock = match options.open(&lock_path) {
@@ -54,21 +55,10 @@ impl Records {
     }
 
     pub fn save(&self) -> Result<()> {
-        let write = || -> io::Result<()> {
-            let contents = Contents { version: FORMAT_VERSION, pods: self.pods.clone() };
-            let mut file = tempfile::NamedTempFile::new_in(self.path.with_file_name("."))?;
-            file.write_all(&serde_json::to_vec(&contents)?)?;
-            file.persist(&self.path)?;
-            Ok(())
-        };
-        write().map_err(|cause| failure("write", &self.path, &cause))
+        let contents = Contents { version: FORMAT_VERSION, pods: self.pods.clone() };
+        replace_with_json(&self.path, &contents)
+            .map_err(|cause| failure("write", &self.path, &cause))
     }
-}
-
-fn beside(socket: &Path, suffix: &str) -> PathBuf {
-    let mut path = socket.as_os_str().to_owned();
-    path.push(suffix);
-    path.into()
 }
 
 fn read(path: &Path) -> io::Result<Vec<Record>> {

@@ -2,16 +2,16 @@
 //! tell peers where they are. A guest that only receives would otherwise stay unknown to it.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io::{self};
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 use wire::Mac;
 
+use crate::files::{remove_if_present, replace_with_json, unless_absent, with_suffix};
 use crate::report::{NeighbourKind, Neighbours, plain};
 
 const VERSION: u32 = 1;
@@ -37,19 +37,13 @@ pub struct GuestRecords<'a> {
 
 impl GuestRecords<'_> {
     pub fn path(&self, interface: &str) -> PathBuf {
-        self.beside_socket(&format!(".{interface}.guests"))
+        with_suffix(self.socket, &format!(".{interface}.guests"))
     }
 
     /// The first release keeps no record, so the package saves its `neighbours --json` here before
     /// it restarts the service.
     fn listing(&self) -> PathBuf {
-        self.beside_socket(".neighbours")
-    }
-
-    fn beside_socket(&self, suffix: &str) -> PathBuf {
-        let mut path = self.socket.as_os_str().to_owned();
-        path.push(suffix);
-        path.into()
+        with_suffix(self.socket, ".neighbours")
     }
 
     pub fn load(&self, interface: &str) -> io::Result<Vec<(IpAddr, Mac)>> {
@@ -70,17 +64,13 @@ impl GuestRecords<'_> {
         }
     }
 
-    /// Replaces the record in one step. It need not outlast a reboot, so it is not synced.
     pub fn store(&self, interface: &str, guests: &[(IpAddr, Mac)]) -> io::Result<()> {
         let path = self.path(interface);
         if guests.is_empty() {
-            return unless_absent(fs::remove_file(path)).map(drop);
+            return remove_if_present(&path);
         }
         let guests = guests.iter().map(|&(ip, mac)| Guest { ip, mac }).collect();
-        let mut file = NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-        file.write_all(&serde_json::to_vec(&Record { version: VERSION, guests })?)?;
-        file.persist(path)?;
-        Ok(())
+        replace_with_json(&path, &Record { version: VERSION, guests })
     }
 
     pub fn discard_listing(&self) {
@@ -99,13 +89,6 @@ fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
         return Err(io::Error::other(format!("it is larger than {} MiB", LARGEST_FILE >> 20)));
     }
     Ok(Some(serde_json::from_slice(&fs::read(path)?)?))
-}
-
-fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
-    }
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ use wire::Guid;
 use super::numbering::NumberedPort;
 use crate::config::template::HostName;
 use crate::config::{HostPort, InterfaceConfig, PciAddress};
+use crate::files::{remove_if_present, with_suffix};
 use crate::report::plain;
 
 /// Changes only when a daemon of the one before would be misled.
@@ -100,19 +101,6 @@ impl RecordFile {
         let mut file = File::options().write(true).create_new(true).mode(0o644).open(&draft)?;
         file.write_all(&serde_json::to_vec(stored)?)?;
         fs::rename(draft, &self.path)
-    }
-}
-
-fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
-}
-
-fn remove_if_present(path: &Path) -> std::io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
     }
 }
 

@@ -7,7 +7,7 @@ use wire::ipoib::Partition;
 use wire::sa::McMemberRecord;
 use wire::{Lid, Mgid, PKey};
 
-use super::state::{Asker, Owner, Port};
+use super::state::{Owner, Port};
 use crate::daemon::ids::InterfaceId;
 
 impl Port {
@@ -91,11 +91,11 @@ impl Port {
 
     /// Asks for the record of a broadcast group that has refused the port, to learn why.
     pub fn look_up_refused_broadcast(&mut self, now: Instant, partition: Partition) {
-        let asker = Asker::RefusedBroadcast(partition.pkey());
-        self.refused_broadcasts.remove(&partition.pkey());
-        if !self.askers.values().any(|&pending| pending == asker) {
+        let pkey = partition.pkey();
+        self.refused_broadcasts.remove(&pkey);
+        if !self.broadcast_queries.values().any(|&pending| pending == pkey) {
             let id = self.engine.query(now, Query::group(partition.broadcast()));
-            self.askers.insert(id, asker);
+            self.broadcast_queries.insert(id, pkey);
         }
     }
 

@@ -8,7 +8,7 @@ use tracing::{debug, info, warn};
 use wire::sa::McMemberRecord;
 use wire::{Lid, Mgid};
 
-use super::state::{Asker, Owner, Port};
+use super::state::{Owner, Port};
 use super::tallies::count;
 use crate::daemon::ids::InterfaceId;
 
@@ -81,8 +81,8 @@ impl Port {
 
     fn finish_queries(&mut self) {
         while let Some((id, result)) = self.engine.poll_query() {
-            match self.askers.remove(&id) {
-                Some(Asker::RefusedBroadcast(pkey)) => {
+            match self.broadcast_queries.remove(&id) {
+                Some(pkey) => {
                     let records = result.unwrap_or_default();
                     let group = records.first().and_then(|bytes| McMemberRecord::parse(bytes).ok());
                     self.refused_broadcasts.extend(group.map(|group| (pkey, group)));

@@ -25,13 +25,6 @@ pub enum Owner {
     Client(MembershipKey),
 }
 
-/// Whom a query's result is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Asker {
-    /// The port itself, to learn why this partition's broadcast group has refused it.
-    RefusedBroadcast(PKey),
-}
-
 /// What exists only while the adapter does.
 pub(super) struct Adapter {
     pub handle: Box<dyn fabric::Port>,
@@ -52,7 +45,8 @@ pub struct Port {
     pub(super) announced: Option<PortInfo>,
     pub(super) owners: HashMap<Handle, Owner>,
     pub(super) path_askers: HashMap<PathId, (InterfaceId, LinkAddr)>,
-    pub(super) askers: HashMap<QueryId, Asker>,
+    /// The port's own queries, to learn why a partition's broadcast group has refused it.
+    pub(super) broadcast_queries: HashMap<QueryId, PKey>,
     pub(super) query_replies: HashMap<QueryId, QueryReply>,
     pub(super) descriptions: NodeDescriptions,
     pub(super) refused_broadcasts: HashMap<PKey, McMemberRecord>,
@@ -83,7 +77,7 @@ impl Port {
             announced: None,
             owners: HashMap::new(),
             path_askers: HashMap::new(),
-            askers: HashMap::new(),
+            broadcast_queries: HashMap::new(),
             query_replies: HashMap::new(),
             descriptions: NodeDescriptions::default(),
             refused_broadcasts: HashMap::new(),

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::deadlines::Deadlines;
+use super::earliest;
 use crate::limits;
 
 /// The milliseconds after each question. The carrier comes on a moment after the link, a bridge
@@ -70,7 +71,7 @@ impl Announcer {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.questions.next_deadline().into_iter().chain(self.announcements.next_deadline()).min()
+        earliest([self.questions.next_deadline(), self.announcements.next_deadline()])
     }
 
     pub fn poll(&mut self, now: Instant) -> Option<Step> {

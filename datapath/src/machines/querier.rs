@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use translate::membership::Timing;
 
 use super::deadlines::Deadlines;
+use super::earliest;
 use super::groups::IDLE_AFTER;
 use crate::limits;
 
@@ -104,7 +105,7 @@ impl Querier {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        [self.next_query, self.solicited.next(), self.others.next()].into_iter().flatten().min()
+        earliest([self.next_query, self.solicited.next(), self.others.next()])
     }
 
     /// The periodic queries end once there is no listener, unless the caller `expects_guests`.

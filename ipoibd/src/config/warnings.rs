@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use super::settings::InterfaceConfig;
-use super::template::{unknown_placeholder, varies_by_port};
+use super::template::{needs_port, unknown_placeholder, varies_by_port};
 
 /// Enough to show a mistake that was copied into every table.
 const MOST_WARNINGS: usize = 20;
@@ -32,7 +32,7 @@ pub fn warnings(tables: &[InterfaceConfig]) -> Vec<String> {
         }
         for address in own_addresses(table) {
             // The same text can mean two addresses if it names the port.
-            let is_same_everywhere = !address.contains("{device}") && !address.contains("{port}");
+            let is_same_everywhere = !needs_port(&address);
             let (first, other) = *holders.entry(address.clone()).or_insert((index, name));
             if first != index && is_same_everywhere {
                 warnings.push(format!("{address} is on both {other} and {name}: {CURE}"));

@@ -1,6 +1,6 @@
 //! Asks the link who has an address, and the SA what it knows of that port.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use datapath::{Neighbour, NeighbourEntry, ProbeError, Request};
@@ -8,12 +8,13 @@ use mcast_core::{Query, QueryError};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use wire::sa::{McMemberRecord, NodeRecord, PathRecord, PortInfoRecord, Status};
-use wire::{Gid, Guid, LinkAddr, ParseError, ipoib};
+use wire::{Gid, Guid, LinkAddr, ParseError};
 
 use super::verdict::{Link, PeerRecords, Record, Steps};
 use crate::control::{Code, Refusal};
 use crate::daemon::ids::InterfaceId;
 use crate::daemon::inbox::{Inbox, Input};
+use crate::daemon::interface::Identity;
 use crate::daemon::sa_reader::SaReader;
 use crate::diagnosis::{self, Diagnosis};
 use crate::report::{Reachability, Step, Target, Verdict};
@@ -22,7 +23,6 @@ use crate::report::{Reachability, Step, Target, Verdict};
 const SA_PATIENCE: Duration = Duration::from_secs(5);
 /// The wait for what only adds to a verdict that is already known.
 const DETAIL_PATIENCE: Duration = Duration::from_secs(2);
-const LINK_LOCAL_PREFIX: u128 = 0xfe80 << 112;
 
 pub struct Inquiry {
     pub interface: InterfaceId,
@@ -200,7 +200,7 @@ fn is_guest(neighbours: &[NeighbourEntry], address: IpAddr) -> bool {
 
 /// The last address that a port claimed, and the one that its GUID gives it (RFC 4391, 8).
 fn addresses_of(guid: Guid, earlier: Option<&NeighbourEntry>) -> Vec<IpAddr> {
-    let link_local = Ipv6Addr::from_bits(LINK_LOCAL_PREFIX | u128::from(ipoib::interface_id(guid)));
+    let link_local = Identity::Port(guid).link_local();
     let claimed = earlier.and_then(|entry| entry.ips().find(|ip| *ip != link_local));
     claimed.into_iter().chain([link_local.into()]).collect()
 }

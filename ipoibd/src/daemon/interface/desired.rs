@@ -64,7 +64,7 @@ pub fn desired(
     // Another daemon may have taken the partition while our adapter was away.
     let may_join = info.is_none() || observed.lock == partition;
     let is_member = host.is_up() && may_join;
-    let is_shared = config.shared || state.is_some_and(|state| state.kernel_interface.is_some());
+    let is_shared = config.shared || observed.is_beside_kernel();
     let own_mac = port.map(|port| macs::own(port.name.guid, config.pkey));
     let identity = port.zip(own_mac).map(|(port, mac)| {
         let avoids_kernel = is_shared || state.is_some_and(|state| state.was_ever_shared);

@@ -87,11 +87,6 @@ impl Interface {
         }
     }
 
-    /// Whether an interface of the kernel's is up on the same port and partition.
-    pub fn is_beside_kernel(&self) -> bool {
-        self.observed.partition.as_ref().is_some_and(|state| state.kernel_interface.is_some())
-    }
-
     /// Takes its own from a listing of all interfaces' groups.
     pub fn set_host_groups(&mut self, now: Instant, listing: &BTreeSet<(u32, IpAddr)>) {
         let least = IpAddr::from([0; 4]);

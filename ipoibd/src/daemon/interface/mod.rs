@@ -25,5 +25,6 @@ mod tests;
 mod watchdog;
 
 pub use adoption::discard_if_ours;
+pub use identity::Identity;
 pub use lifetime::Handover;
 pub use state::Interface;

@@ -171,6 +171,11 @@ impl Observed {
         self.partition.as_ref().map(|state| state.partition)
     }
 
+    /// Whether an interface of the kernel's is up on the same port and partition.
+    pub fn is_beside_kernel(&self) -> bool {
+        self.partition.as_ref().is_some_and(|state| state.kernel_interface.is_some())
+    }
+
     pub fn broadcast(&self) -> Option<&McMemberRecord> {
         self.partition.as_ref()?.broadcast.as_ref()
     }

@@ -120,6 +120,10 @@ impl Interface {
         &self.observed.listeners.guests
     }
 
+    pub fn is_beside_kernel(&self) -> bool {
+        self.observed.is_beside_kernel()
+    }
+
     pub fn is_stuck(&self) -> bool {
         self.watchdog.is_stuck()
     }

@@ -90,10 +90,9 @@ impl PacketThread {
         let (cpu, nice) = (options.cpu_of(number), options.nice);
         let (placed, outcome) = mpsc::sync_channel(1);
         let thread = Joined::spawn(name, move || {
-            let nice = scheduling::set_nice(nice);
-            scheduling::shorten_slice(nice);
-            let _ = placed.send(cpu.map_or(Ok(()), scheduling::pin_to).map(|()| nice));
-            worker.run();
+            let priority = scheduling::Priority::take(nice);
+            let _ = placed.send(cpu.map_or(Ok(()), scheduling::pin_to).map(|()| priority.usual()));
+            worker.run(priority);
         });
         self.workers.push(thread.map_err(cannot_start)?);
         self.nice = outcome.recv().map_err(io::Error::other)??;

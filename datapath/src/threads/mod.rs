@@ -12,6 +12,7 @@
 mod dispatcher;
 mod doorbell;
 mod duty_cycle;
+mod flood;
 mod handle;
 mod linger;
 mod mailbox;

@@ -5,13 +5,14 @@
 
 #![allow(unsafe_code)]
 
-use std::io;
+use std::{io, mem};
 
 use rustix::process::{getpriority_process, setpriority_process};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-/// The shortest time slice that Linux grants, in nanoseconds.
-const SLICE: u64 = 100_000;
+/// The shortest time slice that Linux grants, in nanoseconds, and what asks for its default.
+const SHORTEST_SLICE: u64 = 100_000;
+const DEFAULT_SLICE: u64 = 0;
 
 pub fn pin_to(cpu: usize) -> io::Result<()> {
     let mut set = CpuSet::new();
@@ -25,18 +26,48 @@ pub fn pin_to(cpu: usize) -> io::Result<()> {
     })
 }
 
-/// Gives the calling thread a nice value, and returns the one that it has then.
-pub fn set_nice(nice: Option<i8>) -> i32 {
-    if let Some(nice) = nice {
+/// The calling thread's nice value and time slice.
+#[derive(Debug)]
+pub struct Priority {
+    usual: i32,
+    /// What it has while it makes way: the daemon's own value, unless that is the stronger.
+    ordinary: i32,
+    is_making_way: bool,
+}
+
+impl Priority {
+    /// Gives the calling thread a nice value, if it may take it.
+    pub fn take(nice: Option<i8>) -> Self {
+        let inherited = getpriority_process(None).unwrap_or(0);
         // Without CAP_SYS_NICE or room in RLIMIT_NICE it stays as it is.
-        let _ = setpriority_process(None, nice.into());
+        let taken = nice.map(i32::from).filter(|&nice| setpriority_process(None, nice).is_ok());
+        let usual = taken.unwrap_or(inherited);
+        set_slice(usual, SHORTEST_SLICE);
+        Self { usual, ordinary: usual.max(inherited), is_making_way: false }
     }
-    getpriority_process(None).unwrap_or(0)
+
+    pub fn usual(&self) -> i32 {
+        self.usual
+    }
+
+    #[inline]
+    pub fn make_way(&mut self, is_wanted: bool) {
+        if mem::replace(&mut self.is_making_way, is_wanted) != is_wanted {
+            let (nice, slice) = if is_wanted {
+                (self.ordinary, DEFAULT_SLICE)
+            } else {
+                (self.usual, SHORTEST_SLICE)
+            };
+            // The thread has gone from the one value to the other before, so it may again.
+            let _ = setpriority_process(None, nice);
+            set_slice(nice, slice);
+        }
+    }
 }
 
 /// From Linux 6.12, a waking thread with a short slice preempts one with a longer slice. It gets
 /// no more time than before, so this needs no privilege. Earlier kernels ignore it.
-pub fn shorten_slice(nice: i32) {
+fn set_slice(nice: i32, nanoseconds: u64) {
     // SAFETY: the call takes no pointer.
     if unsafe { libc::sched_getscheduler(0) } != libc::SCHED_OTHER {
         return;
@@ -47,7 +78,7 @@ pub fn shorten_slice(nice: i32) {
         sched_flags: 0,
         sched_nice: nice,
         sched_priority: 0,
-        sched_runtime: SLICE,
+        sched_runtime: nanoseconds,
         sched_deadline: 0,
         sched_period: 0,
     };

@@ -9,11 +9,13 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::dispatcher::Dispatcher;
+use super::flood::Flood;
 use super::linger::{Linger, Work};
 use super::mailbox::{Epoch, Job, Maintenance, Rings};
 use super::nap::{Moved, Naps};
 use super::options::PacketOptions;
 use super::receive::{Receiver, flow_of};
+use super::scheduling::Priority;
 use super::shared::{Shared, State};
 use super::sleep::Source;
 use super::transmit::Transmitter;
@@ -61,6 +63,8 @@ pub struct Worker {
     linger: Linger,
     /// `None` if the settings rule them out.
     naps: Option<Naps>,
+    /// `None` for one of several workers, which may never see the answers to its traffic.
+    flood: Option<Flood>,
     /// What this turn has counted.
     counters: Counters,
     /// The forwarder's next deadline, as this worker last saw it.
@@ -91,6 +95,7 @@ impl Worker {
             receiver: Receiver::new(&shared.tap, options.drops_superseded_acks),
             linger: Linger::new(options.busy_poll),
             naps: (options.naps && !options.busy_poll.is_zero()).then(Naps::default),
+            flood: (shared.seats.len() == 1).then(Flood::default),
             counters: Counters::default(),
             deadline: None,
             has_waiting: false,
@@ -101,7 +106,7 @@ impl Worker {
         }
     }
 
-    pub fn run(mut self) {
+    pub fn run(mut self, mut priority: Priority) {
         let shared = Arc::clone(&self.shared);
         let seat = &shared.seats[self.number];
         let mut was_idle = false;
@@ -118,6 +123,7 @@ impl Worker {
                 if turn.has_worked || self.deadline.is_some_and(|due| due <= now) {
                     self.settle(now, &mut shared.lock());
                 }
+                priority.make_way(self.flood_remaining(now).is_some());
                 was_idle = !(turn.has_more || self.has_waiting && self.can_send());
                 if was_idle && let Some(nap) = self.naps.as_mut().and_then(Naps::take) {
                     was_idle = false;
@@ -201,6 +207,9 @@ impl Worker {
             && moved.iter().any(|moved| moved.datagrams > 0)
         {
             naps.worked(now, Instant::now(), moved);
+            if let Some(flood) = &mut self.flood {
+                flood.worked(now, moved.map(|moved| moved.datagrams), naps.are_due());
+            }
         }
         Ok(Turn {
             has_worked: received.has_worked || sent.has_worked,
@@ -298,6 +307,11 @@ impl Worker {
         true
     }
 
+    #[inline]
+    fn flood_remaining(&self, now: Instant) -> Option<Duration> {
+        self.flood.as_ref()?.remaining(now)
+    }
+
     fn can_send(&self) -> bool {
         self.stalled_since.is_none()
             && self.rings.as_ref().is_some_and(|rings| !rings.1.is_damaged())
@@ -318,7 +332,9 @@ impl Worker {
             return receives.arm();
         }
         self.watch_tap(self.has_tap_queue && self.can_send())?;
-        let patience = self.stalled_since.map(|since| LONGEST_STALL.saturating_sub(now - since));
+        let stall = self.stalled_since.map(|since| LONGEST_STALL.saturating_sub(now - since));
+        // The first packet after a flood must find the worker with its priority back.
+        let patience = stall.into_iter().chain(self.flood_remaining(now)).min();
         let seat = &self.shared.seats[self.number];
         let ready = seat.doorbell.unless_rung(|| seat.poller.sleep(patience)).unwrap_or_default();
         if ready.timer {

@@ -149,6 +149,20 @@ test_routes_and_other_addresses_outlast_a_refused_address() {
     contains "$(ip -n host2 -6 address show dev ipoib0)" 'fe80::214:5a1:b2c3:21/64'
 }
 
+test_its_own_changes_are_heard_among_those_of_other_links() {
+    local pair
+    fabric_up
+    ipoibd_up 2
+    modprobe veth
+    for pair in {1..200}; do echo "link add a$pair type veth peer b$pair"; done | ip -n host2 -batch -
+    yes $'link add other type veth\nlink delete other' | ip -n host2 -batch - &
+    ip -n host2 link set ipoib0 address 02:00:00:00:00:42
+    wait_row ipoib0 'up .* 02:00:00:00:00:42 '
+    kill $!
+    ip -n host2 link set ipoib0 address 02:00:00:00:00:43
+    wait_row ipoib0 'up .* 02:00:00:00:00:43 '
+}
+
 # Host 2 routes between the fabric and host 20, on an Ethernet with a smaller MTU.
 routes_both_ways() {
     modprobe veth

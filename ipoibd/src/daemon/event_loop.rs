@@ -84,7 +84,7 @@ impl Daemon {
     fn deadlines(&self) -> impl Iterator<Item = Instant> {
         let ports = self.ports.values().filter_map(Port::deadline);
         let interfaces = self.interfaces.values().filter_map(Interface::deadline);
-        ports.chain(interfaces).chain(self.group_poll.deadline())
+        ports.chain(interfaces).chain(self.group_poll.deadline()).chain(self.host_watch.deadline())
     }
 
     fn may_stop(&self, now: Instant) -> bool {
@@ -177,6 +177,7 @@ impl Daemon {
 
     /// Acts on what has changed. Returns whether more may follow from that.
     fn settle(&mut self, now: Instant) -> bool {
+        self.poll_host_events(now);
         self.poll_host_groups(now);
         self.ports.values_mut().for_each(|port| port.handle_timeout(now));
         self.reconcile_interfaces(now);

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use netlink::News;
 use tracing::warn;
 
+use super::host_watch::Reading;
 use super::inbox::Input;
 use super::state::Daemon;
 
@@ -13,17 +15,31 @@ impl Daemon {
         let news = self.environment.observer.read(&self.environment.netlink);
         // A failed read is made good at the next tick.
         self.host_events_failed = news.is_err();
-        let news = match news {
-            Ok(news) => news,
-            Err(error) => return warn!("{error}"),
-        };
+        let news = news.inspect_err(|error| warn!("{error}")).unwrap_or_default();
+        let reading = self.spread_host_news(now, &news);
+        self.host_watch.record_reading(now, reading, &self.environment);
+    }
+
+    fn spread_host_news(&mut self, now: Instant, news: &News) -> Reading {
         if news.is_partial {
             self.environment.inbox.send(Input::HostChanged);
         }
+        let mut reading = if *news == News::default() { Reading::Empty } else { Reading::Foreign };
         for interface in self.interfaces.values_mut() {
-            if interface.handle_host_news(now, &news, &self.environment) {
+            if interface.handle_host_news(now, news, &self.environment) {
                 self.group_poll.handle_device_change();
             }
+            if interface.deadline().is_some_and(|deadline| deadline <= now) {
+                reading = Reading::Ours;
+            }
+        }
+        reading
+    }
+
+    /// Reads the next batch of events, if that is due.
+    pub(super) fn poll_host_events(&mut self, now: Instant) {
+        if self.host_watch.deadline().is_some_and(|deadline| deadline <= now) {
+            self.read_host_events(now);
         }
     }
 

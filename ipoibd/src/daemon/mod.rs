@@ -20,6 +20,7 @@ mod event_loop;
 mod group_poll;
 mod guest_records;
 mod host_events;
+mod host_watch;
 mod ids;
 mod inbox;
 mod interface;

@@ -1,7 +1,6 @@
 //! All that the control plane owns. The modules beside this one each add a job to it.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -14,8 +13,9 @@ use super::change_queue::ChangeQueue;
 use super::clients::Clients;
 use super::environment::Environment;
 use super::group_poll::GroupPoll;
+use super::host_watch::HostWatch;
 use super::ids::InterfaceId;
-use super::inbox::{Inbox, Input, Watch};
+use super::inbox::{Inbox, Input};
 use super::interface::Interface;
 use super::log_limit::LogLimit;
 use super::planning::Planning;
@@ -36,12 +36,12 @@ pub struct Daemon {
     pub clients: Clients,
     pub captures: Captures,
     pub group_poll: GroupPoll,
+    pub host_watch: HostWatch,
     /// Whether the kernel failed to give its events or the groups, the last time that we asked.
     pub host_events_failed: bool,
     pub log_limit: LogLimit,
     pub started: SystemTime,
     pub stopping_since: Option<Instant>,
-    _host_watch: Watch,
 }
 
 impl Daemon {
@@ -54,10 +54,9 @@ impl Daemon {
     ) -> anyhow::Result<Self> {
         let (inbox, inputs) = Inbox::new();
         let environment = Environment::open(fabric, lock_directory, inbox)?;
-        let Environment { inbox, observer, .. } = &environment;
         Ok(Self {
-            _host_watch: inbox.watch(observer.as_fd(), || Input::HostChanged)?,
-            group_poll: GroupPoll::new(Instant::now(), observer.has_group_events()),
+            host_watch: HostWatch::new(&environment)?,
+            group_poll: GroupPoll::new(Instant::now(), environment.observer.has_group_events()),
             planning: Planning::new(
                 Instant::now(),
                 has_socket.then_some(&config.socket),

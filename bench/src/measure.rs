@@ -31,6 +31,8 @@ pub enum Test {
     TcpBoth,
     /// One IPv6 stream
     TcpIpv6,
+    /// One stream while an ordinary process computes on every core
+    TcpBusy,
     /// The segments that one BBR stream sends again
     Retransmits,
     /// The CPU time of each stage of one stream, and the ceiling that it projects for many workers
@@ -81,7 +83,7 @@ impl Test {
             Self::Retransmits => 4,
             // The TCP tests are compared with each other, so slow start must weigh the same in each.
             Self::Tcp | Self::TcpBack | Self::Tcp8 | Self::TcpBoth | Self::TcpIpv6 => 2,
-            Self::Stages | Self::Idle => 2,
+            Self::TcpBusy | Self::Stages | Self::Idle => 2,
             _ => 1,
         }
     }
@@ -102,6 +104,7 @@ impl Test {
             Self::Tcp8 => rate("tcp-8", trial.tcp("--parallel 8")?),
             Self::TcpBoth => rate("tcp-both", trial.tcp("--bidir")?),
             Self::TcpIpv6 => rate("tcp-ipv6", trial.tcp_ipv6()?),
+            Self::TcpBusy => rate("tcp-busy", trial.tcp_on_busy_host()?),
             Self::Retransmits => trial.retransmits()?,
             Self::Stages => trial.stages()?,
             Self::Udp => rate("udp", trial.udp(full_size)?),
@@ -163,6 +166,13 @@ impl Trial<'_> {
     fn tcp_ipv6(&self) -> Result<f64> {
         let address = self.link.receiver.ipv6.context("the link has no IPv6 addresses")?;
         Ok(self.start_tcp(address.into(), "")?.finish()?.bits_per_second)
+    }
+
+    fn tcp_on_busy_host(&self) -> Result<f64> {
+        let cores = std::thread::available_parallelism()?.get();
+        let compute = |_| self.link.sender.host.spawn("sha256sum /dev/zero");
+        let _jobs: Vec<_> = (0..cores).map(compute).collect::<Result<_>>()?;
+        self.tcp("")
     }
 
     fn tcp_with_cpu(&self) -> Result<Samples> {

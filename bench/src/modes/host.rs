@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use rustix::process::Signal;
 
 use crate::link::{End, Host, Link};
-use crate::measure::Test::{self, Idle, Retransmits, Stages, Tcp, Tcp8, TcpBack, Udp};
+use crate::measure::Test::{self, Idle, Retransmits, Stages, Tcp, Tcp8, TcpBack, TcpBusy, Udp};
 use crate::options::{Daemon, Options};
 use crate::process::Process;
 use crate::report::{Setting, targets};
@@ -36,7 +36,7 @@ const SETTING: Setting = Setting {
 };
 
 pub fn run(options: &Options, daemon: &Daemon) -> Result<()> {
-    let compared = [Test::TRAFFIC, &[Retransmits, Idle]].concat();
+    let compared = [Test::TRAFFIC, &[TcpBusy, Retransmits, Idle]].concat();
     let previous = daemon.previous();
     let mut plans = vec![
         Plan::new("ipoibd", (Kind::Ipoibd, 2044), &[&compared[..], &[TcpBack, Stages]].concat()),

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Error, Result};
 use serde::Serialize;
 
+use super::change::Change;
 use super::targets::{Target, Verdict};
 use crate::system::Machine;
 
@@ -46,6 +47,8 @@ pub struct Series {
     /// The median, over that of the baseline.
     pub(super) ratio: Option<f64>,
     pub(super) samples: Vec<f64>,
+    /// For the link `ipoibd`, how it compares with the link `previous`.
+    pub(super) change: Option<Change>,
 }
 
 impl Report {
@@ -91,8 +94,13 @@ impl Report {
             let Series { metric, link, median, .. } = &self.series[index];
             let mtu = link.find('@').map_or("", |at| &link[at..]);
             let baseline = self.median(metric, &format!("{}{mtu}", self.setting.baseline));
-            self.series[index].ratio =
-                baseline.map(|baseline| median / baseline).filter(|ratio| ratio.is_finite());
+            let ratio = baseline.map(|baseline| median / baseline);
+            let previous = self.position(metric, "previous").filter(|_| link == "ipoibd");
+            let change = previous.and_then(|previous| {
+                Change::between(&self.series[previous].samples, &self.series[index].samples)
+            });
+            let series = &mut self.series[index];
+            (series.ratio, series.change) = (ratio.filter(|ratio| ratio.is_finite()), change);
         }
         let median = |metric: &str, link: &str| self.median(metric, link);
         self.targets = self.setting.targets.iter().map(|target| target.judge(median)).collect();

@@ -1,5 +1,6 @@
 //! The figures of one run. The table, the JSON and the chart are three views of them.
 
+mod change;
 mod chart;
 mod figures;
 mod table;

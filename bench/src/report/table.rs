@@ -2,6 +2,7 @@
 
 use std::fmt::{Error, Write};
 
+use super::change::Change;
 use super::figures::{Report, Series, figure};
 use super::targets::{Bound, Verdict};
 
@@ -20,11 +21,25 @@ pub fn render(report: &Report) -> Result<String, Error> {
             row(&mut text, &format!("  {link}"), cells.each_ref().map(String::as_str), &ratio)?;
         }
     }
+    changes(&mut text, &report.series)?;
     targets(&mut text, &report.targets)?;
     for failure in &report.failures {
         writeln!(text, "\nFAILED {failure}")?;
     }
     Ok(text)
+}
+
+fn changes(text: &mut String, series: &[Series]) -> Result<(), Error> {
+    let changes = series.iter().filter_map(|series| Some((&series.metric, series.change?)));
+    for (index, (metric, change @ Change { ratio, low, high })) in changes.enumerate() {
+        if index == 0 {
+            row(text, "", [""; 4], "")?;
+            row(text, "ipoibd / previous, round by round", ["ratio", "95% from", "to", ""], "")?;
+        }
+        let [ratio, low, high] = [ratio, low, high].map(figure);
+        row(text, &format!("  {metric}"), [&ratio, &low, &high, ""], change.verdict())?;
+    }
+    Ok(())
 }
 
 fn targets(text: &mut String, verdicts: &[Verdict]) -> Result<(), Error> {

@@ -31,7 +31,10 @@ impl Flood {
             self.confirmed.take_if(|(flooding, _)| *flooding == direction && back > 0);
             if *unanswered >= UNANSWERED {
                 *unanswered = 0;
-                self.confirmed = is_heavy.then(|| (direction, now + LONGEST_UNCONFIRMED));
+                // A worker that has waited for its core may take a flood for light traffic.
+                if is_heavy {
+                    self.confirmed = Some((direction, now + LONGEST_UNCONFIRMED));
+                }
             }
         }
     }
@@ -88,6 +91,7 @@ mod tests {
         let remaining = |flood: &Flood, ms| flood.remaining(at(ms)).map(|time| time.as_millis());
         assert_eq!([50, 250].map(|ms| remaining(&flood, ms)), [Some(200), None]);
         flood.worked(at(200), [0, UNANSWERED], true);
+        flood.worked(at(240), [0, UNANSWERED], false);
         assert_eq!(remaining(&flood, 250), Some(200));
     }
 }

@@ -20,15 +20,15 @@ const MOST_INTERJECTIONS: u32 = 2;
 /// A nap lasts as long as it takes to handle this many datagrams, which is as many as a socket's
 /// default buffer holds. Longer naps delay other flows, and gain a stream nothing.
 const BATCH: u32 = 48;
-/// With nothing coming back, no sender waits for the nap to end.
-const UNANSWERED_BATCH: u32 = 2 * BATCH;
+/// In a flood no sender waits for the nap to end.
+const FLOOD_BATCH: u32 = 2 * BATCH;
 const LONGEST: Duration = Duration::from_millis(1);
 /// The kernel adds about this much to a sleep.
 const TIMER_SLACK: Duration = Duration::from_micros(50);
 /// After so many naps with nothing to do, the worker sleeps until it is woken. A flood's sender
 /// that had to wake it would draw it onto its own core, so there it holds out for longer.
 const EMPTY_NAPS: u8 = 2;
-const UNANSWERED_EMPTY_NAPS: u8 = 16;
+const FLOOD_EMPTY_NAPS: u8 = 16;
 /// The traffic has ended after a pause this long. A sender that lost its core is back sooner.
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 
@@ -44,13 +44,6 @@ struct Direction {
     datagrams: u32,
     /// The turns that moved more than acknowledgements.
     messages: u32,
-}
-
-/// The naps that some traffic should have.
-#[derive(Clone, Copy, Debug)]
-struct Nap {
-    length: Duration,
-    most_empty: u8,
 }
 
 /// The traffic since it was last judged.
@@ -81,26 +74,22 @@ impl Window {
         forth.datagrams >= WINDOW || back.datagrams == 0 && self.turns >= FLOOD_TURNS
     }
 
-    fn judge(&self) -> Option<Nap> {
+    /// The time that one datagram takes, if this traffic should have naps.
+    fn judge(&self) -> Option<Duration> {
         let ([back, forth], elapsed) = (self.back_and_forth(), self.end - self.start);
         let is_heavy = elapsed < HEAVY_GAP * forth.datagrams || self.busy * HEAVY_SHARE >= elapsed;
         // A receiver acknowledges about every second segment (RFC 5681, 4.2).
         let is_one_way = back.datagrams * 3 <= forth.datagrams * 2
             && back.messages * WINDOW <= MOST_INTERJECTIONS * forth.datagrams;
-        let (batch, most_empty) = match back.datagrams {
-            0 => (UNANSWERED_BATCH, UNANSWERED_EMPTY_NAPS),
-            _ => (BATCH, EMPTY_NAPS),
-        };
-        let length = (self.busy * batch / forth.datagrams).min(LONGEST);
-        let length = length.saturating_sub(TIMER_SLACK).max(Duration::from_micros(1));
-        (is_heavy && is_one_way).then_some(Nap { length, most_empty })
+        (is_heavy && is_one_way).then(|| self.busy / forth.datagrams)
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Naps {
     window: Option<Window>,
-    nap: Option<Nap>,
+    /// `None` while no naps are due.
+    datagram_time: Option<Duration>,
     empty_naps: u8,
 }
 
@@ -109,7 +98,7 @@ impl Naps {
     #[inline]
     pub fn worked(&mut self, start: Instant, end: Instant, moved: [Moved; 2]) {
         if self.window.take_if(|window| start - window.end >= LONGEST_PAUSE).is_some() {
-            self.nap = None;
+            self.datagram_time = None;
         }
         self.empty_naps = 0;
         let window = self.window.get_or_insert_with(|| Window::new(start));
@@ -124,25 +113,27 @@ impl Naps {
         if back.messages > 2 * MOST_INTERJECTIONS
             || back.datagrams >= 8 && back.datagrams == forth.datagrams
         {
-            self.nap = None;
+            self.datagram_time = None;
         }
         if window.is_complete() {
-            self.nap = mem::replace(window, Window::new(end)).judge();
+            self.datagram_time = mem::replace(window, Window::new(end)).judge();
         }
     }
 
     /// After a turn with nothing to do: how long to sleep, deaf to wake-ups.
     #[inline]
-    pub fn take(&mut self) -> Option<Duration> {
-        let nap = self.nap.filter(|nap| self.empty_naps < nap.most_empty)?;
+    pub fn take(&mut self, is_flood: bool) -> Option<Duration> {
+        let (batch, most_empty) =
+            if is_flood { (FLOOD_BATCH, FLOOD_EMPTY_NAPS) } else { (BATCH, EMPTY_NAPS) };
+        let length = self.datagram_time.filter(|_| self.empty_naps < most_empty)? * batch;
         self.empty_naps += 1;
-        Some(nap.length)
+        Some(length.min(LONGEST).saturating_sub(TIMER_SLACK).max(Duration::from_micros(1)))
     }
 
     /// Whether the traffic is heavy and goes one way.
     #[inline]
     pub fn are_due(&self) -> bool {
-        self.nap.is_some()
+        self.datagram_time.is_some()
     }
 }
 
@@ -167,10 +158,11 @@ mod tests {
 
     #[test]
     fn a_nap_is_as_long_as_a_batch_takes_on_this_processor() {
-        let length = |moved, busy, period| after(moved, busy, period).take().unwrap() + TIMER_SLACK;
+        let length =
+            |moved, busy, period| after(moved, busy, period).take(false).unwrap() + TIMER_SLACK;
         assert_eq!(length([SUPER_PACKET, ACK], 60, 100), Duration::from_micros(90));
         assert_eq!(length([ACK, SUPER_PACKET], 900, 2000), LONGEST);
-        assert_eq!(length([SMALL, NOTHING], 10, 40), Duration::from_micros(960));
+        assert_eq!(length([SMALL, NOTHING], 10, 40), Duration::from_micros(480));
     }
 
     #[test]
@@ -182,27 +174,25 @@ mod tests {
             ("requests for blocks", [SMALL, SUPER_PACKET], 40, 100),
         ];
         for (what, moved, busy, period) in cases {
-            assert_eq!(after(moved, busy, period).take(), None, "{what}");
+            assert_eq!(after(moved, busy, period).take(false), None, "{what}");
         }
     }
 
     #[test]
-    fn it_waits_longer_for_a_flood_to_go_on_than_for_a_stream() {
-        let empty_naps = |moved| {
-            let mut naps = after(moved, 60, 100);
-            std::iter::from_fn(|| naps.take()).count()
-        };
-        assert_eq!([[SUPER_PACKET, ACK], [SMALL, NOTHING]].map(empty_naps), [2, 16]);
+    fn a_flood_gets_longer_naps_and_more_of_them() {
+        let mut naps = after([SMALL, NOTHING], 10, 40);
+        let lengths: Vec<_> = std::iter::from_fn(|| naps.take(true)).collect();
+        assert_eq!(lengths, [Duration::from_micros(960) - TIMER_SLACK; 16]);
     }
 
     #[test]
     fn naps_outlast_a_short_pause_but_not_a_long_one_or_a_conversation() {
         let naps_after = |pause, turns: &[[Moved; 2]]| {
             let mut naps = after([SMALL, NOTHING], 2, 5);
-            while naps.take().is_some() {}
+            assert_eq!(std::iter::from_fn(|| naps.take(false)).count(), EMPTY_NAPS.into());
             let now = naps.window.as_ref().unwrap().end + pause;
             turns.iter().for_each(|&moved| naps.worked(now, now, moved));
-            naps.take().is_some()
+            naps.take(false).is_some()
         };
         assert!(naps_after(LONGEST_PAUSE / 2, &[[SMALL, NOTHING]]));
         assert!(!naps_after(LONGEST_PAUSE, &[[SMALL, NOTHING]]));

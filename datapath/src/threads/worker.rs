@@ -123,9 +123,12 @@ impl Worker {
                 if turn.has_worked || self.deadline.is_some_and(|due| due <= now) {
                     self.settle(now, &mut shared.lock());
                 }
-                priority.make_way(self.flood_remaining(now).is_some());
+                let is_flood = self.flood_remaining(now).is_some();
+                priority.make_way(is_flood);
                 was_idle = !(turn.has_more || self.has_waiting && self.can_send());
-                if was_idle && let Some(nap) = self.naps.as_mut().and_then(Naps::take) {
+                if was_idle
+                    && let Some(nap) = self.naps.as_mut().and_then(|naps| naps.take(is_flood))
+                {
                     was_idle = false;
                     std::thread::sleep(nap);
                 } else if was_idle && self.linger.stays_awake(now) {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use tracing::debug;
 use wire::sa::McMemberRecord;
-use wire::{Lid, Mgid};
+use wire::{Lid, Mgid, PKey};
 
 use super::state::{Control, Engine, Fallback};
 use crate::jitter::jitter;
@@ -50,7 +50,19 @@ impl Engine {
         }
     }
 
+    /// Makes sure of a partition's groups at once, because someone else on the port has left one,
+    /// and nobody knows which. That takes one request where the SA lists the port's groups.
+    pub fn check_partition(&mut self, now: Instant, pkey: PKey) {
+        if self.audit.has_good_tables {
+            self.advance(now);
+            self.ask_for_new_table();
+        } else {
+            self.rejoin_partition(now, pkey);
+        }
+    }
+
     pub(super) fn restart_audits(&mut self) {
+        self.audit.has_good_tables = false;
         // A whole interval wide, so that ports which start together do not audit together.
         self.plan_audit(0.2..1.2);
         self.audit.control = None;
@@ -135,7 +147,7 @@ impl Engine {
             matches!(self.audit.control.take(), Some(Control::Joined(c)) if is_held(c));
         let comparable = self.comparable_with_table(sent);
         if lists_any {
-            self.audit.fallback = None;
+            (self.audit.fallback, self.audit.has_good_tables) = (None, true);
             self.stats.repairs += u64::from(has_control);
             comparable.into_iter().for_each(|key| self.repair(key, table.get(&key.mgid())));
         } else if has_control {
@@ -167,7 +179,7 @@ impl Engine {
         let (first, most) = AUDITS_BETWEEN_TABLES;
         let audits = self.audit.fallback.map_or(first, |f| most.min(f.audits_between_tables * 2));
         self.audit.fallback = Some(Fallback { audits_between_tables: audits, audits_left: audits });
-        self.audit.control = None;
+        (self.audit.control, self.audit.has_good_tables) = (None, false);
         self.clean_up = Default::default();
         self.plan_next_audit();
     }

@@ -131,6 +131,12 @@ impl Engine {
         }
     }
 
+    /// The same for one group. It does nothing if no handle wants the group.
+    pub fn rejoin_group(&mut self, now: Instant, mgid: Mgid) {
+        self.advance(now);
+        self.update(Key::Named(mgid), |group, _| group.doubted = true);
+    }
+
     /// Files a member of one handle under the group that its request names. The caller settles
     /// that group.
     pub(super) fn add_member(&mut self, member: Member) -> Key {

@@ -120,6 +120,8 @@ pub(super) struct Audit {
     pub due: Option<Instant>,
     /// Set while tables are of no use on this port.
     pub fallback: Option<Fallback>,
+    /// Whether this SA's tables have been seen to list the port's groups.
+    pub has_good_tables: bool,
     /// Set after a table that listed none of the port's groups.
     pub control: Option<Control>,
     /// The groups whose joins the last audit repeated, and the MLID that each had.

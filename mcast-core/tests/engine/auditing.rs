@@ -31,6 +31,34 @@ fn a_silent_deletion_is_repaired_within_a_minute() {
 }
 
 #[test]
+fn a_check_finds_a_deleted_group_at_once_and_takes_one_request_once_tables_have_worked() {
+    for has_audited in [false, true] {
+        let mut sim = Sim::new();
+        (1..=5).for_each(|index| _ = sim.listen(listener(index)));
+        while has_audited && sim.engine.stats().audits == 0 {
+            sim.run(ms(1000));
+        }
+        sim.run(ms(100));
+        sim.sa.expel(sim.port.gid, group(2));
+        let before = sim.engine.stats().requests;
+        sim.engine.check_partition(sim.now, LINK.pkey());
+        sim.run(ms(500));
+        assert_eq!(sim.memberships().len(), 5);
+        assert_eq!(sim.engine.stats().requests - before, if has_audited { 1 + 1 } else { 5 });
+    }
+}
+
+#[test]
+fn one_group_can_be_joined_again_but_not_one_that_nobody_wants() {
+    let mut sim = Sim::new();
+    sim.listen(listener(1));
+    sim.sa.expel(sim.port.gid, group(1));
+    [1, 2].into_iter().for_each(|index| sim.engine.rejoin_group(sim.now, group(index)));
+    sim.run(ms(500));
+    assert_eq!(sim.memberships(), [(group(1), JoinState::FULL)]);
+}
+
+#[test]
 fn an_unanswered_join_does_not_hide_a_silent_deletion() {
     let mut sim = Sim::new();
     sim.listen(crate::sim::sender(1));

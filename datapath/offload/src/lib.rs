@@ -15,7 +15,7 @@ mod headers;
 mod segment;
 mod vnet;
 
-pub use coalesce::{Coalescer, MAX_RUN, Run, supersedes};
+pub use coalesce::{Coalescer, MAX_HEADERS, MAX_RUN, Run, supersedes};
 pub use error::Malformed;
 pub use flow::flow_hash;
 pub use segment::Segmenter;

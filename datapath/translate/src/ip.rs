@@ -70,7 +70,7 @@ impl<'a> V4<'a> {
     pub const DESTINATION: usize = 16;
     pub const DONT_FRAGMENT: u16 = 0x4000;
     pub const OFFSET_MASK: u16 = 0x1fff;
-    const MORE_FRAGMENTS: u16 = 0x2000;
+    pub const MORE_FRAGMENTS: u16 = 0x2000;
 
     #[inline]
     pub fn parse(packet: &'a [u8]) -> Result<Self, Malformed> {

@@ -14,6 +14,7 @@ pub mod arp;
 mod checksum;
 pub mod dhcp;
 pub mod ethernet;
+pub mod fragment;
 mod hardware;
 pub mod icmp;
 pub mod ip;

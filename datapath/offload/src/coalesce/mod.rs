@@ -10,8 +10,8 @@ use crate::headers::{Transport, low16, put16, tcp};
 use crate::segment::gso_type;
 use crate::vnet::ETHERNET_LEN;
 pub use acks::supersedes;
-pub use rules::MAX_RUN;
-use rules::{Candidate, Flow, Merged};
+use rules::{Candidate, Flow, MAX_IP_LENGTH, Merged};
+pub use rules::{MAX_HEADERS, MAX_RUN};
 
 /// The most runs that grow at once. It bounds the search that each packet makes.
 const MAX_OPEN: usize = 16;
@@ -25,6 +25,7 @@ const MAX_OPEN: usize = 16;
 #[derive(Debug)]
 pub struct Coalescer {
     udp: bool,
+    longest: usize,
     runs: Vec<RunState>,
     links: Vec<Link>,
     /// The runs that can still grow, oldest first, and at most one for each flow.
@@ -59,10 +60,17 @@ impl Coalescer {
     pub fn new(max_packets: usize, udp: bool) -> Self {
         Self {
             udp,
+            longest: MAX_IP_LENGTH,
             runs: Vec::with_capacity(max_packets),
             links: Vec::with_capacity(max_packets),
             open: Vec::with_capacity(MAX_OPEN),
         }
+    }
+
+    /// Limits the length of a merged packet, with its IP header.
+    #[inline]
+    pub fn set_longest(&mut self, bytes: usize) {
+        self.longest = bytes.min(MAX_IP_LENGTH);
     }
 
     /// Forgets the last batch.
@@ -82,7 +90,7 @@ impl Coalescer {
         };
         let mergeable = candidate.is_mergeable(self.udp);
         if let Some(position) = self.open.iter().rposition(|open| open.flow.owns(&candidate)) {
-            if mergeable && self.open[position].flow.continues_with(&candidate) {
+            if mergeable && self.open[position].flow.continues_with(&candidate, self.longest) {
                 return self.extend_run(position, index, &candidate);
             }
             self.open.remove(position);
@@ -159,7 +167,7 @@ impl<'a> Run<'a> {
     }
 
     /// Rewrites the first packet's headers to cover the whole run, and returns the virtio-net
-    /// header to write before it. A lone packet is left as it is.
+    /// header to write before it. It changes nothing past [`MAX_HEADERS`], and no lone packet.
     #[inline]
     pub fn finish(&self, first_packet: &mut [u8]) -> VnetHeader {
         let Some(Merged { layout, len, segment_size, last_flags, .. }) = self.state.merged else {

@@ -11,8 +11,8 @@ use crate::headers::{
 pub const MAX_RUN: usize = 64;
 
 /// An IPv6 header and a TCP header full of options.
-const MAX_HEADERS: usize = ipv6::LEN + 60;
-const MAX_IP_LENGTH: usize = u16::MAX as usize;
+pub const MAX_HEADERS: usize = ipv6::LEN + 60;
+pub const MAX_IP_LENGTH: usize = u16::MAX as usize;
 const PORTS_LEN: usize = 4;
 /// DHCP programs read packet sockets, which would see a run as one datagram.
 const DHCP_PORTS: [u16; 2] = [67, 68];
@@ -130,11 +130,11 @@ impl Flow {
 
     /// Whether `next`, a mergeable packet of this flow, can be the run's next segment.
     #[inline]
-    pub fn continues_with(&self, next: &Candidate) -> bool {
+    pub fn continues_with(&self, next: &Candidate, longest: usize) -> bool {
         let Merged { layout, len, segment_size, .. } = self.totals;
         layout.payload_start == next.layout.payload_start
             && next.payload_len() <= segment_size
-            && len + next.payload_len() <= MAX_IP_LENGTH
+            && len + next.payload_len() <= longest
             && self.ip_continues(next)
             && (layout.transport == Transport::Udp || self.tcp_continues(next))
     }

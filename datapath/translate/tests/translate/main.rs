@@ -2,6 +2,7 @@
 
 mod arp;
 mod dhcp;
+mod fragment;
 mod icmp;
 mod ip;
 mod membership;

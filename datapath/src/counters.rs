@@ -57,7 +57,8 @@ named! {
         TxOverMtu = "tx_over_mtu",
         /// A super-packet has more segments than the interface allows.
         TxTooManySegments = "tx_too_many_segments",
-        /// Its destination MAC is no peer's, as when a bridge floods.
+        /// Its destination MAC is no peer's, as when a bridge floods, or it is an ARP reply for
+        /// the address of another rail.
         TxNotForFabric = "tx_not_for_fabric",
         /// It came from the fabric, and a bridge sent it back.
         TxReflected = "tx_reflected",
@@ -83,6 +84,8 @@ named! {
         RxOverMtu = "rx_over_mtu",
         /// It is our own multicast, which adapters copy back. This is normal.
         RxOwnMulticast = "rx_own_multicast",
+        /// It is multicast, and the interface is a spare of a bond that would take it twice.
+        RxStandby = "rx_standby",
         /// Every MAC that its sender could have is another peer's.
         RxMacCollision = "rx_mac_collision",
         /// The TAP refused it, as it does while the interface is down.

@@ -19,7 +19,7 @@ pub use counters::{Counter, Counters, DropReason};
 pub use limits::{MAX_SEGMENTS, RING_SIZES};
 pub use messages::{
     Command, Datagram, Host, Link, Neighbour, NeighbourEntry, Notice, Observer, PathOutcome,
-    PathState, ProbeError, ProbeReply, Report, Request, Stats, Watcher,
+    PathState, ProbeError, ProbeReply, Rails, Report, Request, Residents, Stats, Watcher,
 };
 // For the benchmark alone.
 #[doc(hidden)]

@@ -38,8 +38,11 @@ pub(crate) const GROUPS_SENT_TO: usize = 4096;
 pub(crate) const ESSENTIAL_GROUPS_SENT_TO: usize = 1024;
 pub(crate) const GUEST_ADDRESSES: usize = 8192;
 pub(crate) const GUEST_GROUPS: usize = 4096;
+pub(crate) const SAMPLED_SUBNETS: usize = 64;
 
 pub(crate) const WAITING_PER_DESTINATION: usize = 64;
+/// Nothing sends a group's datagrams again, and a join takes longer than a path.
+pub(crate) const WAITING_PER_GROUP: usize = 1024;
 pub(crate) const WAITING_ESSENTIALS_PER_DESTINATION: usize = WAITING_PER_DESTINATION + 1024;
 /// This and the bytes hold for each priority.
 pub(crate) const WAITING_FRAMES: usize = 4096;

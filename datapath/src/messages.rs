@@ -1,12 +1,13 @@
 //! What the control plane and the packet thread tell each other.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use fabric::{Keys, QueuePair};
 use translate::dhcp::Identity;
 use wire::ipoib::Partition;
-use wire::{AddressVector, Gid, Lid, LinkAddr, Mac, Mgid, Qpn};
+use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, Mgid, Qpn};
 
 use crate::{Counters, limits};
 
@@ -31,8 +32,11 @@ pub enum Command {
     Path(LinkAddr, PathOutcome),
     /// Has every path asked for again at its next use. It stays in use meanwhile.
     RefreshPaths,
-    /// Asks these guests, known from a bond's other slave or an earlier run, and announces those that answer.
-    ExpectGuests(Vec<(IpAddr, Mac)>),
+    /// Asks for these addresses, known from a bond's other port or an earlier run, and announces
+    /// those that are answered for.
+    Expect(Residents),
+    /// Asks for what [`Command::Expect`] takes.
+    Residents(Box<dyn FnOnce(Residents) + Send>),
     /// The adapter has raised an error on the QP.
     CheckQueuePair,
     /// Shows every datagram to an observer, for as long as it returns true.
@@ -91,12 +95,23 @@ pub enum Notice {
         /// The interface that claims it.
         rival: LinkAddr,
     },
-    /// The addresses that guests have claimed are now these. Give them to the next packet thread
-    /// with [`Command::ExpectGuests`].
-    Guests(Vec<(IpAddr, Mac)>),
+    /// Who is behind the TAP has changed. Give this to the next packet thread with
+    /// [`Command::Expect`].
+    Residents(Residents),
     /// Claims to IPv6 addresses that are made from the port's GUID wait for
     /// [`Request::SettlePortClaims`]. Without a watcher they leave at once.
     PortClaimsWait,
+}
+
+/// The addresses behind the TAP that the kernel does not list on the interface.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Residents {
+    /// Those that guests have claimed.
+    pub guests: Vec<(IpAddr, Mac)>,
+    /// Those that the host has claimed, for another of its devices or as a proxy.
+    pub aliases: Vec<IpAddr>,
+    /// Some peers, in whose name they can be asked for.
+    pub peers: Vec<(Ipv4Addr, Mac)>,
 }
 
 /// Sees datagrams on the packet thread, so it must not wait. It is also called with `None` now
@@ -122,6 +137,8 @@ pub enum Report {
     GuestLeft(IpAddr),
     /// The host has sent IGMP, MLD or a DAD probe, so its groups may have changed.
     HostGroupsChanged,
+    /// Another QP of our port has said that it leaves this IP group, which ends our membership too.
+    PortLeaves(IpAddr),
     /// These MACs lead nowhere: the host should resolve their addresses again.
     StaleMacs(Vec<Mac>),
     /// This queue pair is beyond repair. The thread has dropped it, and ended the link.
@@ -148,6 +165,8 @@ pub struct Link {
 pub struct Host {
     /// Where inbound unicast goes unless a guest has its address.
     pub mac: Mac,
+    /// The MAC of the bridge's port, to which the bridge sends the answer to a probe, or else `mac`.
+    pub port_mac: Mac,
     /// Its addresses, less any that duplicate address detection has not passed.
     pub addresses: Vec<IpAddr>,
     /// Whether it forwards IPv6, which its advertisements must say.
@@ -156,8 +175,22 @@ pub struct Host {
     pub is_bridged: bool,
     /// Whether the interface is a bond's spare, which must not draw traffic to itself.
     pub is_standby: bool,
+    /// Whether it is a spare of a bond that would take multicast from every port.
+    pub is_muted: bool,
     /// What DHCP servers know it as.
     pub dhcp_identity: Identity,
+    /// Its other interfaces on the same link.
+    pub rails: Rails,
+}
+
+/// The host's other interfaces in the partition. Linux answers ARP for any of its addresses on
+/// each of them, and asks in the name of any.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rails {
+    /// The addresses that they answer for, and this interface therefore must not.
+    pub addresses: BTreeSet<Ipv4Addr>,
+    /// Those that are the kernel's, and answer for our addresses too.
+    pub kernel: Vec<(Guid, Qpn)>,
 }
 
 /// The end of a path query.

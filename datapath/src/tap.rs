@@ -6,6 +6,7 @@ use std::fs::OpenOptions;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use libc::{c_int, c_short, c_uint, c_ulong};
 use offload::VnetHeader;
@@ -65,6 +66,9 @@ pub struct Tap {
     fd: OwnedFd,
     queues: Vec<OwnedFd>,
     offloads: Offloads,
+    has_carrier_control: bool,
+    /// The longest packet that may be merged from received ones.
+    merge_limit: AtomicUsize,
 }
 
 impl Tap {
@@ -101,7 +105,9 @@ impl Tap {
             rustix::io::ioctl_fionbio(fd, true).map_err(io::Error::from)?;
         }
         match tap.set_carrier(false) {
-            Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {}
+            Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
+                tap.has_carrier_control = false
+            }
             outcome => outcome.map_err(TapError::System)?,
         }
         if !offload {
@@ -119,7 +125,8 @@ impl Tap {
     /// Treats any non-blocking descriptor that carries one frame a call as a TAP, such as one
     /// end of a socket pair.
     pub fn from_fd(fd: OwnedFd, offloads: Offloads) -> Self {
-        Self { fd, queues: Vec::new(), offloads }
+        let merge_limit = usize::MAX.into();
+        Self { fd, queues: Vec::new(), offloads, has_carrier_control: true, merge_limit }
     }
 
     /// How many queues the host spreads its flows over.
@@ -153,6 +160,30 @@ impl Tap {
         }
     }
 
+    /// Whether [`Tap::set_carrier`] works.
+    pub fn has_carrier_control(&self) -> bool {
+        self.has_carrier_control
+    }
+
+    /// Whether the host wants received packets merged, as `ethtool -K NAME gro` sets it.
+    pub fn wants_gro(&self) -> io::Result<bool> {
+        const GET_GRO: u32 = 0x2b;
+        // This is `struct ethtool_value`: the command, and the answer.
+        let mut value = [GET_GRO, 0];
+        // SAFETY: the command fills in those two words.
+        unsafe { self.ethtool(&mut value) }.map(|()| value[1] != 0)
+    }
+
+    /// Limits the length of a packet that is merged from received ones. With 0, none is.
+    pub fn set_merge_limit(&self, bytes: usize) {
+        self.merge_limit.store(bytes, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn merge_limit(&self) -> usize {
+        if self.offloads == Offloads::Off { 0 } else { self.merge_limit.load(Ordering::Relaxed) }
+    }
+
     /// Sets whether the interface outlives this descriptor.
     pub fn set_persistent(&self, on: bool) -> io::Result<()> {
         // SAFETY: the request takes its argument by value.
@@ -176,11 +207,18 @@ impl Tap {
 
     /// Sets the speed that `ethtool` shows and a bond or bridge weighs. It limits nothing.
     pub fn set_speed(&self, mbps: u32) -> io::Result<()> {
+        // SAFETY: the command reads one `struct ethtool_cmd`.
+        unsafe { self.ethtool(&mut EthtoolSettings::full_duplex(mbps)) }
+    }
+
+    /// # Safety
+    ///
+    /// `data` must start with a command's number, and be all that the command reads or writes.
+    unsafe fn ethtool<T>(&self, data: &mut T) -> io::Result<()> {
         let mut request = interface_request(&self.name()?);
-        let mut settings = EthtoolSettings::full_duplex(mbps);
-        request.ifr_ifru.ifru_data = (&raw mut settings).cast();
+        request.ifr_ifru.ifru_data = std::ptr::from_mut(data).cast();
         let socket = UnixDatagram::unbound()?;
-        // SAFETY: the request reads the ifreq and the settings, which both outlive the call.
+        // SAFETY: the request uses the ifreq and `data`, which both outlive the call.
         check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, &raw mut request) })
     }
 

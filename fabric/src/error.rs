@@ -41,6 +41,15 @@ pub enum Error {
         /// The size of the rings in bytes.
         needed: usize,
     },
+    /// The adapter makes no work queue of the size asked for.
+    #[error(
+        "the adapter's queues hold at most {most} requests; lower `workers`, since each needs 256 \
+         or more"
+    )]
+    QueueTooLong {
+        /// The size to try next.
+        most: u32,
+    },
     /// The process may not use a controlled Q_Key.
     #[error("Q_Key {0} is a controlled one (bit 31); grant CAP_NET_RAW")]
     ControlledQKey(wire::QKey),

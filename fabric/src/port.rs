@@ -54,6 +54,24 @@ pub trait Port: Send {
     fn out_of_buffer(&self) -> Option<u64> {
         None
     }
+
+    /// The name that the device has now, if it can be renamed and is still there.
+    fn present_name(&self) -> Option<String> {
+        None
+    }
+
+    /// One number for each interface of the kernel's IPoIB on the adapter, whatever its port and
+    /// its namespace: how many objects its protection domain has. Each group and each path that
+    /// it uses adds one. That goes within a second of its end, but may stay if the interface stops.
+    fn kernel_ipoib_objects(&mut self) -> Result<Vec<u64>> {
+        Ok(Vec::new())
+    }
+
+    /// The queue pairs of those interfaces, and whether each is up. Enhanced IPoIB shows none.
+    /// This takes the longer, the more queue pairs all programs have.
+    fn kernel_ipoib_queue_pairs(&mut self) -> Result<Vec<(wire::Qpn, bool)>> {
+        Ok(Vec::new())
+    }
 }
 
 /// Carries requests to the SA and their replies back. It never retries.

@@ -16,6 +16,7 @@ use crate::commands::{
 use crate::config::{Source, value};
 use crate::demo::DemoArgs;
 use crate::doctor::{self, DoctorArgs};
+use crate::service::privileges::become_wanted_user;
 use crate::{logging, output};
 
 /// IP over InfiniBand in userspace
@@ -109,11 +110,11 @@ fn execute(command: Command) -> ExitCode {
         Command::Neighbours(args) => commands::neighbours(&args),
         Command::Stats(args) => commands::stats(&args),
         Command::Join(args) => commands::join(args),
-        Command::Wait(args) => commands::wait(&args),
+        Command::Wait(args) => become_wanted_user().and_then(|()| commands::wait(&args)),
         Command::Doctor(args) => doctor::main(&args),
         Command::Diagnose(args) => commands::diagnose(&args),
         Command::Capture(args) => commands::capture(args),
-        Command::Reload(args) => commands::reload(args),
+        Command::Reload(args) => become_wanted_user().and_then(|()| commands::reload(args)),
         Command::Add(args) => commands::add(*args),
         Command::Remove(args) => commands::remove(args),
         Command::CheckConfig(args) => commands::check_config(&args),

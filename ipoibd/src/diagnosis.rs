@@ -101,17 +101,16 @@ pub fn sa_silent(port: &PortInfo) -> Diagnosis {
     )
 }
 
-/// For a kernel interface, such as ib0, that is or was up on our port and partition.
+/// For a kernel interface, such as ib0, that is up on our port and partition.
 pub(crate) fn identity_changed(kernel_interface: &str) -> Diagnosis {
     Diagnosis::new(
         format!(
-            "{kernel_interface} has been up on this port and partition, so ipoibd makes its DHCP \
-             identifier and IPv6 addresses from its MAC, and a reservation for the port's GUID is \
-             missed"
+            "{kernel_interface} is up on this port and partition, so meanwhile ipoibd makes its \
+             DHCP identifier and IPv6 addresses from its MAC, and a reservation for the port's \
+             GUID is missed"
         ),
-        "keep the kernel's interface down (for NetworkManager, set \
-         `unmanaged-devices=type:infiniband`), and restart ipoibd; if both are meant to run, set \
-         `shared`",
+        "set the kernel's interface down (for NetworkManager, set \
+         `unmanaged-devices=type:infiniband`), or set `shared` if both are meant to run",
     )
 }
 

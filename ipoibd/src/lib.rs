@@ -29,5 +29,6 @@ mod plan;
 #[doc(hidden)]
 pub mod report;
 mod resources;
+mod service;
 
 pub use cli::main;

@@ -1,4 +1,4 @@
-//! The sockets and the file through which one namespace is asked.
+//! The sockets and the files through which one namespace is asked.
 
 use std::fs::File;
 use std::io;
@@ -9,6 +9,7 @@ use crate::{Error, Result};
 
 /// Every kernel dumps its IPv6 groups, but older ones list their IPv4 groups only here.
 pub(crate) const IGMP: &str = "/proc/thread-self/net/igmp";
+const NAMESPACE: &str = "/proc/thread-self/ns/net";
 
 /// A connection to the routing layer of one network namespace.
 #[derive(Debug)]
@@ -18,6 +19,7 @@ pub struct Netlink {
     /// Opened with the socket, because the path names the namespace of whichever thread opens it.
     /// Only older kernels need it, so a failure waits until then.
     pub(crate) igmp: Mutex<io::Result<File>>,
+    pub(crate) namespace: File,
 }
 
 impl Netlink {
@@ -31,6 +33,8 @@ impl Netlink {
             channel: open(libc::NETLINK_ROUTE)?,
             generic_channel: open(libc::NETLINK_GENERIC)?,
             igmp: Mutex::new(File::open(IGMP)),
+            namespace: File::open(NAMESPACE)
+                .map_err(Error::during(format_args!("open {NAMESPACE}")))?,
         })
     }
 

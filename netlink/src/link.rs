@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use wire::{Guid, Mac, PKey};
+use wire::{Guid, Mac, PKey, Qpn};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::error::empty_on;
@@ -124,6 +124,8 @@ pub struct KernelIpoib {
     pub name: String,
     /// Administratively up, and so a user of its port's memberships.
     pub up: bool,
+    /// Its queue pair.
+    pub qpn: Qpn,
     /// Its port.
     pub guid: Guid,
     /// Its partition, with the membership bit set.
@@ -260,6 +262,7 @@ impl KernelIpoib {
             index: header.index,
             name: attributes.text(libc::IFLA_IFNAME)?,
             up: header.has_flag(libc::IFF_UP),
+            qpn: Qpn(u32::from_be_bytes([0, address[1], address[2], address[3]])),
             guid: Guid(u64::from_be_bytes(*address.last_chunk()?)),
             pkey: PKey(u16::from_be_bytes([broadcast[8], broadcast[9]])).full(),
         })

@@ -13,6 +13,10 @@ use crate::{Address, Error, Link, Netlink, Result};
 
 /// The kernel's `MAX_NEST_DEV`. It ends a walk that races with a rearrangement.
 const MAX_MASTERS: usize = 8;
+const IFLA_GRO_MAX_SIZE: u16 = 58;
+const DEVCONF_ARP_FILTER: u16 = 13;
+const IFLA_BOND_MODE: u16 = 1;
+const BOND_MODE_ACTIVEBACKUP: u8 = 1;
 const IFLA_BOND_FAIL_OVER_MAC: u16 = 13;
 const BOND_FOM_ACTIVE: u8 = 1;
 
@@ -26,8 +30,47 @@ pub struct Device {
     pub role: MasterRole,
     /// Its own addresses.
     pub addresses: Vec<Address>,
-    /// Whether its IPv4 settings are those of [`Netlink::set_isolated`].
-    pub ignores_ipv4: bool,
+    /// Its own IPv4 settings, without those of `all`.
+    pub ipv4: Ipv4Settings,
+    /// The longest packet that may be merged from those that it receives, as Linux 5.17 tells.
+    pub gro_max_size: Option<u32>,
+}
+
+/// The sysctls that decide which ARP requests an interface answers (ip-sysctl.rst).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ipv4Settings {
+    /// With 8 it answers none.
+    pub arp_ignore: u32,
+    /// Unless this is 0, it answers only peers that the host routes to through it.
+    pub arp_filter: u32,
+    /// With 1 it takes no packet at all from other peers.
+    pub rp_filter: u32,
+}
+
+impl Ipv4Settings {
+    /// The settings of `all`, in the calling thread's namespace. Netlink does not give them.
+    pub fn of_all() -> Self {
+        let read = |name| {
+            let text = std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/all/{name}"));
+            text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
+        };
+        let [arp_ignore, arp_filter, rp_filter] =
+            ["arp_ignore", "arp_filter", "rp_filter"].map(read);
+        Self { arp_ignore, arp_filter, rp_filter }
+    }
+
+    /// Whether they are those of [`Netlink::set_isolated`].
+    pub fn is_isolated(self) -> bool {
+        self.arp_ignore == ARP_IGNORE_ALL && self.rp_filter != 0
+    }
+
+    /// Whether the interface answers any peer that asks for its address, whatever the routes are.
+    /// Of an interface's setting and that of `all`, the kernel uses the larger.
+    pub fn answers_every_peer(self, all: Self) -> bool {
+        self.arp_ignore.max(all.arp_ignore) != ARP_IGNORE_ALL
+            && self.arp_filter.max(all.arp_filter) == 0
+            && self.rp_filter.max(all.rp_filter) != 1
+    }
 }
 
 /// What a master does with its ports.
@@ -38,9 +81,14 @@ pub enum MasterRole {
     Bond {
         /// With `fail_over_mac=active`, it has the MAC of the port that is in use.
         takes_active_mac: bool,
+        /// Whether its mode is `active-backup`.
+        has_one_active_port: bool,
     },
     /// A team, which is a bond under the control of `teamd`.
-    Team,
+    Team {
+        /// Whether its runner is `activebackup`.
+        has_one_active_port: bool,
+    },
     /// A VRF, whose ports keep their own MACs and addresses.
     Vrf,
     /// A bridge, Open vSwitch, or any driver that we do not know.
@@ -87,11 +135,12 @@ impl Stack {
         let mut stack = Self { base, masters: Vec::new(), branches: Vec::new() };
         while stack.masters.len() < MAX_MASTERS
             && let Some(master) = stack.top().link.master
-            && let Some(master) = netlink.device(master)?
+            && let Some(mut master) = netlink.device(master)?
             && master.role != MasterRole::Vrf
         {
-            if master.role == MasterRole::Team {
+            if let MasterRole::Team { has_one_active_port } = &mut master.role {
                 let active = netlink.team_active_port(master.link.index)?;
+                *has_one_active_port = active.is_some();
                 let port = &mut stack.masters.last_mut().unwrap_or(&mut stack.base).link;
                 port.standby = active.is_some_and(|active| active != port.index);
             }
@@ -133,10 +182,14 @@ impl Device {
         let info = attributes.nested(libc::IFLA_LINKINFO);
         let role = match info.text(libc::IFLA_INFO_KIND).as_deref() {
             Some("bond") => {
-                let policy = info.nested(libc::IFLA_INFO_DATA).get(IFLA_BOND_FAIL_OVER_MAC);
-                MasterRole::Bond { takes_active_mac: policy == Some(BOND_FOM_ACTIVE) }
+                let options = info.nested(libc::IFLA_INFO_DATA);
+                MasterRole::Bond {
+                    takes_active_mac: options.get(IFLA_BOND_FAIL_OVER_MAC) == Some(BOND_FOM_ACTIVE),
+                    has_one_active_port: options.get(IFLA_BOND_MODE)
+                        == Some(BOND_MODE_ACTIVEBACKUP),
+                }
             }
-            Some("team") => MasterRole::Team,
+            Some("team") => MasterRole::Team { has_one_active_port: true },
             Some("vrf") => MasterRole::Vrf,
             _ => MasterRole::Switch,
         };
@@ -146,8 +199,15 @@ impl Device {
             let rest = ipv4?.get(usize::from(number - 1) * size_of::<u32>()..)?;
             u32::read_from_prefix(rest).ok().map(|(value, _)| value)
         };
-        let ignores_ipv4 = setting(DEVCONF_ARP_IGNORE) == Some(ARP_IGNORE_ALL)
-            && setting(DEVCONF_RP_FILTER).is_some_and(|mode| mode != 0);
-        Some(Self { link: Link::parse(message)?, role, addresses: Vec::new(), ignores_ipv4 })
+        let [arp_ignore, arp_filter, rp_filter] =
+            [DEVCONF_ARP_IGNORE, DEVCONF_ARP_FILTER, DEVCONF_RP_FILTER]
+                .map(|number| setting(number).unwrap_or(0));
+        Some(Self {
+            link: Link::parse(message)?,
+            role,
+            addresses: Vec::new(),
+            ipv4: Ipv4Settings { arp_ignore, arp_filter, rp_filter },
+            gro_max_size: attributes.get(IFLA_GRO_MAX_SIZE),
+        })
     }
 }

@@ -95,7 +95,7 @@ groups:
         # The reasons left out are those of a healthy link, of a bridge, and of a link that is down.
         expr: |
           rate(ipoibd_drops_total{
-            reason!~"rx_own_multicast|tx_not_for_fabric|tx_reflected|.x_unsupported|.x_guests_only|.x_no_link"
+            reason!~"rx_own_multicast|rx_standby|tx_not_for_fabric|tx_reflected|.x_unsupported|.x_guests_only|.x_no_link"
           }[5m]) > 10
         for: 10m
         labels:

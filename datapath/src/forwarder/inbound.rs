@@ -9,10 +9,11 @@ use translate::ip::Kind;
 use translate::{FlaggedLinkAddr, Origin, ethernet, ndp};
 use wire::Mac;
 
+use super::names::NOBODY;
 use super::outbox::Outbox;
 use super::router::Router;
 use super::stations::Stations;
-use crate::DropReason::{self, RxMacCollision, RxMalformed};
+use crate::DropReason::{self, RxMacCollision, RxMalformed, RxStandby};
 use crate::counters::Isolation;
 use crate::machines::prober::Prober;
 use crate::machines::waiting::Awaited;
@@ -75,7 +76,11 @@ impl<A> Ingress<'_, A> {
         if keeps_out {
             self.out.counters[Isolation::RxGuestsOnly] += packets as u64;
         }
-        keeps_out
+        let is_a_copy = self.stations.host.is_muted && self.envelope.group.is_some();
+        if is_a_copy {
+            self.out.counters[RxStandby] += packets as u64;
+        }
+        keeps_out || is_a_copy
     }
 
     /// Appends the Ethernet form of ARP, neighbour discovery or DHCP to `translated`.
@@ -98,9 +103,25 @@ impl<A> Ingress<'_, A> {
     fn translate_arp(&mut self, link: &Link, packet: &[u8], translated: &mut Vec<u8>) -> Delivery {
         let arp = Arp::<FlaggedLinkAddr>::parse(packet).map_err(|_| RxMalformed)?;
         let Arp { operation, sender_ip, target_ip, .. } = arp;
-        let claimed = (!sender_ip.is_unspecified()).then_some(sender_ip.into());
-        let sender = self.learn_sender(arp.sender, claimed)?;
-        let addressee = (!target_ip.is_unspecified()).then_some(target_ip.into());
+        let named =
+            |ip: Ipv4Addr| (!ip.is_unspecified() && ip != NOBODY).then_some(IpAddr::from(ip));
+        let is_kernels = self
+            .stations
+            .host
+            .rails
+            .kernel
+            .contains(&(arp.sender.address.gid.guid(), arp.sender.address.qpn));
+        let is_borrowed = is_kernels && self.stations.is_hosts(sender_ip) && !arp.is_gratuitous();
+        let sender = self.learn_sender(arp.sender, named(sender_ip).filter(|_| !is_borrowed))?;
+        if is_borrowed {
+            self.stations.take_back(self.now, sender_ip.into());
+            // The host would take its own request for a rival's.
+            return Ok(None);
+        }
+        if operation == Operation::Request {
+            self.stations.names.handle_peers_question(target_ip, sender_ip);
+        }
+        let addressee = named(target_ip);
         let asker = self.stations.askers.find(self.now, sender_ip.into(), addressee);
         let asker = asker.filter(|_| operation == Operation::Reply);
         let destination = match (asker, addressee) {
@@ -110,7 +131,7 @@ impl<A> Ingress<'_, A> {
             (None, Some(ip)) => {
                 self.stations.find_owner(self.now, ip, self.out).unwrap_or(Mac::BROADCAST)
             }
-            // It answers a probe, and with no prober on record the probe was our own.
+            // With no prober on record, the question was our own.
             (None, None) => return Ok(None),
         };
         if self.keeps_out(destination, 1) {
@@ -200,7 +221,7 @@ impl<A> Ingress<'_, A> {
             self.router.peers.confirm(self.now, mac, self.envelope.lid);
         }
         if let Some(ip) = claimed {
-            self.stations.handle_peers_claim(self.now, ip, address, self.out);
+            self.stations.handle_peers_claim(self.now, ip, (address, mac), self.out);
             self.prober.handle_claim(ip, address);
         }
         Ok(mac)

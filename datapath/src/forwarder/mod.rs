@@ -4,7 +4,9 @@
 //! calls are short, so several workers can share it. After a call, drain
 //! [`Forwarder::poll_output`]; before sleeping, read [`Forwarder::next_deadline`].
 
+mod fragments;
 mod inbound;
+mod names;
 mod outbound;
 mod outbox;
 mod router;
@@ -13,20 +15,22 @@ mod stations;
 #[cfg(test)]
 mod tests;
 
-use std::net::IpAddr;
 use std::time::Instant;
 
+use translate::ip::Kind;
+use translate::membership::{self, Interest};
 use translate::{dhcp, ethernet};
-use wire::{AddressVector, Lid, LinkAddr, Mac, Mgid};
+use wire::{AddressVector, Lid, LinkAddr, Mgid};
 
 use crate::machines::dad::DadProbes;
 use crate::machines::port_claims::PortClaims;
 use crate::machines::prober::{self, Prober};
+use crate::machines::throttle::Throttle;
 use crate::machines::{STEPS_PER_TURN, earliest};
 use crate::packets::{Envelope, Inbound, Outbound};
 use crate::{
-    Counter, DropReason, Host, Link, NeighbourEntry, PathOutcome, ProbeError, ProbeReply, Request,
-    Stats,
+    Counter, DropReason, Host, Link, NeighbourEntry, PathOutcome, ProbeError, ProbeReply, Report,
+    Request, Residents, Stats,
 };
 use inbound::Ingress;
 use outbound::Egress;
@@ -48,6 +52,7 @@ pub struct Forwarder<A> {
     dad_probes: DadProbes,
     port_claims: PortClaims,
     prober: Prober<ProbeReply>,
+    port_leaves: Throttle<std::net::IpAddr>,
     /// The packet that an outbound translation makes.
     translated: Vec<u8>,
     out: Outbox,
@@ -65,6 +70,7 @@ impl<A> Default for Forwarder<A> {
             dad_probes,
             port_claims: PortClaims::default(),
             prober,
+            port_leaves: Throttle::default(),
             translated,
             out,
         }
@@ -118,7 +124,23 @@ impl<A> Forwarder<A> {
         inbound: &Inbound<'_>,
         packets: usize,
     ) -> Option<ethernet::Header> {
+        if inbound.ip.is_some_and(|ip| ip.kind == Kind::Membership) {
+            self.overhear(now, envelope, inbound.packet);
+        }
         self.ingress(now, envelope).header_for(inbound, packets)
+    }
+
+    /// The SA tells nobody when the kernel leaves a group on our port, but IGMP and MLD do.
+    #[cold]
+    fn overhear(&mut self, now: Instant, envelope: &Envelope, report: &[u8]) {
+        let is_own_port = |(gid, link): (wire::Gid, Link)| gid.guid() == link.address.gid.guid();
+        if envelope.sender.zip(self.link).is_some_and(is_own_port) {
+            for (group, interest) in membership::parse(report).into_iter().flatten() {
+                if interest == Interest::MaybeLeft && self.port_leaves.admit(now, group) {
+                    self.out.report(Report::PortLeaves(group));
+                }
+            }
+        }
     }
 
     /// Puts a packet's Ethernet form in `translated`, and gives its header. Gives `None` if the
@@ -197,8 +219,12 @@ impl<A> Forwarder<A> {
         self.stations.set_host(now, host);
     }
 
-    pub fn expect_guests(&mut self, now: Instant, guests: Vec<(IpAddr, Mac)>) {
-        self.stations.expect_guests(now, guests);
+    pub fn expect(&mut self, now: Instant, residents: Residents) {
+        self.stations.expect(now, residents);
+    }
+
+    pub fn residents(&self) -> Residents {
+        self.stations.residents()
     }
 
     pub fn handle_path(&mut self, now: Instant, peer: LinkAddr, outcome: PathOutcome) {
@@ -249,7 +275,8 @@ impl<A> Forwarder<A> {
         self.out.outputs.pop_front()
     }
 
-    /// When [`Forwarder::handle_timeout`] is due. An idle interface without guests has no timer.
+    /// When [`Forwarder::handle_timeout`] is due. An idle interface has no timer, unless it has
+    /// [`Residents`].
     #[inline]
     pub fn next_deadline(&self) -> Option<Instant> {
         earliest([
@@ -271,7 +298,10 @@ impl<A> Forwarder<A> {
         }
         while let Some(step) = self.prober.poll(now) {
             match step {
-                prober::Step::Ask(ip) => router.send(out.service.question(ip, None), out),
+                prober::Step::Ask(ip) => {
+                    let name = self.stations.names.local_for(ip);
+                    router.send(out.service.question(ip, name, None), out);
+                }
                 prober::Step::Finish(reply, answers) => reply(Ok(answers)),
             }
         }

@@ -1,6 +1,6 @@
 //! What becomes of a frame from the TAP.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
 use translate::arp::{Arp, Operation};
@@ -11,6 +11,7 @@ use translate::{FlaggedLinkAddr, ethernet, ndp};
 use wire::ipoib::{self, ALL_NODES};
 use wire::{LinkAddr, Mac};
 
+use super::fragments;
 use super::outbox::{Destination, Outbox};
 use super::router::{Parcel, Router};
 use super::stations::{Claim, Stations};
@@ -20,6 +21,7 @@ use crate::limits::Priority;
 use crate::machines::dad::DadProbes;
 use crate::machines::groups::Room;
 use crate::machines::port_claims::PortClaims;
+use crate::machines::samples::common_bits;
 use crate::machines::waiting::Frame;
 use crate::packets::{Outbound, PACKET_START};
 use crate::{Link, Notice, macs};
@@ -78,7 +80,7 @@ impl<'a, A> Egress<'a, A> {
         let bytes = &buffer[..PACKET_START + frame.len];
         let parcel = self.parcel(link, from, frame, bytes);
         let (parcel, is_translated) = self.out.counters.count(parcel)??;
-        let routed = self.router.route(self.now, &parcel, self.out);
+        let routed = self.router.route(self.now, &parcel, &self.stations.names, self.out);
         let (address, remote) = self.out.counters.count(routed)??;
         let mut len = frame.len;
         if is_translated {
@@ -130,15 +132,24 @@ impl<'a, A> Egress<'a, A> {
             return Err(TxNotForFabric);
         };
         if if plan.is_translated { self.translated.len() } else { frame.largest } > link.mtu {
-            if let Some(reply) =
-                self.out.service.too_big(frame.header, &bytes[PACKET_START..], link.mtu)
-            {
-                self.out.write_to_host(reply);
-            }
-            return Err(TxOverMtu);
+            let fragments = fragments::of(frame, bytes, link.mtu).filter(|_| !plan.is_translated);
+            let Some(fragments) = fragments else { return Err(self.refuse(link, frame, bytes)) };
+            let mut frames =
+                fragments.into_iter().map(|bytes| Frame { queue, priority, bytes }).rev();
+            return frames.try_for_each(|frame| self.router.waiting.precede(frame)).map(|()| None);
         }
         let parcel = Parcel { destination, next_hop: plan.ip, priority, room, queue, frame: bytes };
         Ok(Some((parcel, plan.is_translated)))
+    }
+
+    #[cold]
+    fn refuse(&mut self, link: &Link, frame: &Outbound, bytes: &[u8]) -> DropReason {
+        if let Some(reply) =
+            self.out.service.too_big(frame.header, &bytes[PACKET_START..], link.mtu)
+        {
+            self.out.write_to_host(reply);
+        }
+        TxOverMtu
     }
 
     #[inline]
@@ -151,7 +162,7 @@ impl<'a, A> Egress<'a, A> {
             self.out.counters[Isolation::TxGuestsOnly] += 1;
             return Ok(None);
         }
-        let Some(ip) = frame.ip else { return self.plan_arp(link, header, packet) };
+        let Some(ip) = frame.ip else { return self.plan_arp(link, from, header, packet) };
         match ip.kind {
             Kind::NeighbourDiscovery => return self.plan_ndp(link, from, header, bytes),
             Kind::Dhcp => return self.plan_dhcp(header, ip.destination, packet),
@@ -177,15 +188,32 @@ impl<'a, A> Egress<'a, A> {
     }
 
     #[cold]
-    fn plan_arp(&mut self, link: &Link, header: ethernet::Header, packet: &[u8]) -> Planned {
+    fn plan_arp(
+        &mut self,
+        link: &Link,
+        from: Provenance,
+        header: ethernet::Header,
+        packet: &[u8],
+    ) -> Planned {
         let arp = Arp::<Mac>::parse(packet).map_err(|_| TxMalformed)?;
-        let Arp { operation, sender_ip, target_ip, .. } = arp;
-        let (ip, mac, is_answer) = (sender_ip.into(), header.source, operation == Operation::Reply);
-        self.stations.handle_claim(
-            self.now,
-            Claim { ip, mac, is_answer, is_router: None },
-            self.out,
-        );
+        let Arp { operation, target_ip, .. } = arp;
+        let (mac, is_answer) = (header.source, operation == Operation::Reply);
+        let sender_ip =
+            if mac == self.stations.host.mac { self.hosts_name(&arp)? } else { arp.sender_ip };
+        let ip = sender_ip.into();
+        // One that has waited was a peer's answer when it first came by.
+        let is_for_us = is_answer
+            && !from.has_waited
+            && (header.destination == self.stations.host.port_mac || !target_ip.is_unspecified())
+            && self.stations.names.was_asked_by_us(sender_ip, target_ip);
+        let claim = Claim { ip, mac, is_answer, is_router: None, is_for_us };
+        self.stations.handle_claim(self.now, claim, self.out);
+        if is_for_us {
+            return Ok(None);
+        }
+        if is_answer && !from.has_waited {
+            self.outbid_kernel(sender_ip, header.destination);
+        }
         if !is_answer {
             self.note_probe_of(header.destination);
             if mac != self.out.service.mac && self.stations.owner(ip) != Some(mac) {
@@ -202,6 +230,31 @@ impl<'a, A> Egress<'a, A> {
         Arp { operation, sender: link.address.into(), sender_ip, target, target_ip }
             .write(self.translated);
         Ok(Some(Plan { mac: header.destination, ip: target_ip.into(), is_translated: true }))
+    }
+
+    /// The address in whose name the host's ARP leaves. One of another rail would draw that rail's
+    /// traffic here, which only an announcement is meant to do.
+    fn hosts_name(&self, arp: &Arp<Mac>) -> Result<Ipv4Addr, DropReason> {
+        if !self.stations.is_on_another_rail(arp.sender_ip.into()) || arp.is_gratuitous() {
+            return Ok(arp.sender_ip);
+        }
+        if arp.operation == Operation::Reply {
+            return Err(TxNotForFabric);
+        }
+        let own = self.stations.host.addresses.iter().filter_map(|&ip| match ip {
+            IpAddr::V4(ip) => Some(ip),
+            IpAddr::V6(_) => None,
+        });
+        Ok(own.rev().max_by_key(|&ip| common_bits(ip, arp.target_ip)).unwrap_or(arp.sender_ip))
+    }
+
+    /// The kernel's interface answers for our address too, and Linux keeps the first answer for a
+    /// second, unless an announcement follows it (`arp_process`).
+    fn outbid_kernel(&mut self, ip: Ipv4Addr, asker: Mac) {
+        if !self.stations.host.rails.kernel.is_empty() && self.stations.is_hosts(ip) {
+            let service = self.out.service;
+            self.router.send(service.arp_request((ip, service.mac), ip, Some(asker)), self.out);
+        }
     }
 
     #[cold]
@@ -242,7 +295,9 @@ impl<'a, A> Egress<'a, A> {
             }
             _ => (message.source, None),
         };
-        let claim = Claim { ip: claimed.into(), mac, is_answer: is_router.is_some(), is_router };
+        let (is_answer, is_for_us) =
+            (is_router.is_some(), header.destination == self.out.service.mac);
+        let claim = Claim { ip: claimed.into(), mac, is_answer, is_router, is_for_us };
         self.stations.handle_claim(self.now, claim, self.out);
         if message.kind == ndp::Kind::NeighbourSolicitation {
             self.note_probe_of(header.destination);

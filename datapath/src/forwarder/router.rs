@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use wire::{AddressVector, LinkAddr, Mac, Mgid, Qpn};
 
+use super::names::Names;
 use super::outbox::{AddressRequest, Destination, Outbox, Output};
 use crate::limits::{self, Priority};
 use crate::machines::groups::{Groups, Room};
@@ -52,12 +53,13 @@ impl<A> Router<A> {
         &mut self,
         now: Instant,
         parcel: &Parcel<'_>,
+        names: &Names,
         out: &mut Outbox,
     ) -> Result<Option<(&A, LinkAddr)>, DropReason> {
         let Parcel { destination, priority, queue, frame, .. } = *parcel;
         let (route, remote, awaited, miss) = match destination {
             Destination::Peer(mac) if self.peers.get(mac).is_none() => {
-                self.search(now, mac, parcel.next_hop, out);
+                self.search(now, mac, parcel.next_hop, names, out);
                 return self
                     .waiting
                     .hold(now, Awaited::Peer(mac), queue, priority, frame)
@@ -118,9 +120,9 @@ impl<A> Router<A> {
     /// That misses a gateway, whose address the frame does not show. The host finds that one, once
     /// it is told that the MAC is stale.
     #[cold]
-    fn search(&mut self, now: Instant, mac: Mac, ip: IpAddr, out: &mut Outbox) {
+    fn search(&mut self, now: Instant, mac: Mac, ip: IpAddr, names: &Names, out: &mut Outbox) {
         if self.searches.admit(now, mac) {
-            self.send(out.service.question(ip, None), out);
+            self.send(out.service.question(ip, names.local_for(ip), None), out);
             self.note_stale(now, mac);
         }
     }

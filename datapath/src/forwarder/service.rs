@@ -33,24 +33,28 @@ impl Service {
         macs::link_local(self.mac)
     }
 
-    /// Asks `owner`, or else everybody, who has `ip` (RFC 5227, 2.1.1; RFC 4861, 7.2.2).
-    pub fn question(self, ip: IpAddr, owner: Option<Mac>) -> Vec<u8> {
+    /// Asks `owner`, or else everybody, who has `ip`. An ARP request is made in the name of `from`.
+    pub fn question(self, ip: IpAddr, from: Ipv4Addr, owner: Option<Mac>) -> Vec<u8> {
         match ip {
-            IpAddr::V4(ip) => self.arp_request(Ipv4Addr::UNSPECIFIED, ip, owner),
-            IpAddr::V6(ip) => self.frame(ethernet::IPV6, |out| match owner {
-                // An ipvlan picks the receiver of a unicast frame by its IP destination.
-                Some(owner) => {
-                    ndp::unicast_solicitation(self.ip(), ip, self.mac, out);
-                    owner
-                }
-                None => Mac::of_group(ndp::solicitation(self.ip(), ip, self.mac, out).into()),
-            }),
+            IpAddr::V4(ip) => self.arp_request((from, self.mac), ip, owner),
+            IpAddr::V6(ip) => self.solicitation(ip, owner),
         }
+    }
+
+    pub fn solicitation(self, ip: Ipv6Addr, owner: Option<Mac>) -> Vec<u8> {
+        self.frame(ethernet::IPV6, |out| match owner {
+            // An ipvlan picks the receiver of a unicast frame by its IP destination.
+            Some(owner) => {
+                ndp::unicast_solicitation(self.ip(), ip, self.mac, out);
+                owner
+            }
+            None => Mac::of_group(ndp::solicitation(self.ip(), ip, self.mac, out).into()),
+        })
     }
 
     pub fn announcement(self, ip: IpAddr, is_router: bool) -> Vec<u8> {
         match ip {
-            IpAddr::V4(ip) => self.arp_request(ip, ip, None),
+            IpAddr::V4(ip) => self.arp_request((ip, self.mac), ip, None),
             IpAddr::V6(ip) => self.frame(ethernet::IPV6, |out| {
                 Mac::of_group(ndp::advertisement(ip, self.mac, is_router, out).into())
             }),
@@ -78,9 +82,14 @@ impl Service {
         (header.destination != Mac::BROADCAST && frame.len() > PACKET_START).then_some(frame)
     }
 
-    fn arp_request(self, sender_ip: Ipv4Addr, target_ip: Ipv4Addr, to: Option<Mac>) -> Vec<u8> {
+    pub fn arp_request(
+        self,
+        (sender_ip, sender): (Ipv4Addr, Mac),
+        target_ip: Ipv4Addr,
+        to: Option<Mac>,
+    ) -> Vec<u8> {
         self.frame(ethernet::ARP, |out| {
-            let (operation, sender) = (Operation::Request, self.mac);
+            let operation = Operation::Request;
             Arp { operation, sender, sender_ip, target: None, target_ip }.write(out);
             to.unwrap_or(Mac::BROADCAST)
         })

@@ -1,14 +1,16 @@
 //! The TAP's side: the host and its guests, their addresses and their groups.
 
 use std::iter::from_fn;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
 use translate::membership::{Interest, Timing};
 use wire::{LinkAddr, Mac};
 
+use super::names::{NOBODY, Names};
 use super::outbox::Outbox;
+use super::service::Service;
 use crate::counters::Incident;
 use crate::machines::announcer::{self, Announcer};
 use crate::machines::askers::Askers;
@@ -18,7 +20,7 @@ use crate::machines::pacer::Pacer;
 use crate::machines::querier::{self, Querier};
 use crate::machines::throttle::Throttle;
 use crate::machines::{STEPS_PER_TURN, earliest};
-use crate::{Counter, Host, Neighbour, NeighbourEntry, Notice, Report};
+use crate::{Counter, Host, Neighbour, NeighbourEntry, Notice, Report, Residents};
 
 /// A burst of the host's membership reports shares one look at the kernel's list.
 const HOST_GROUPS_DELAY: Duration = Duration::from_millis(10);
@@ -31,6 +33,8 @@ pub struct Claim {
     /// Whether it is an ARP reply or an advertisement, rather than a question's sender field.
     pub is_answer: bool,
     pub is_router: Option<bool>,
+    /// Whether it answers a question of ours, so that no peer has heard it.
+    pub is_for_us: bool,
 }
 
 #[derive(Default)]
@@ -40,6 +44,10 @@ pub struct Stations {
     pub guests_only: bool,
     has_link: bool,
     pub guests: Guests,
+    /// What the host claims besides the interface's addresses: those of `lo` or a dummy device,
+    /// and those that it is a proxy for. They are kept and announced as a guest's are.
+    aliases: Guests,
+    pub names: Names,
     pub querier: Querier,
     pub askers: Askers,
     announcer: Announcer,
@@ -57,19 +65,25 @@ impl Stations {
         for &ip in old_addresses.difference(&self.host_addresses) {
             self.announcer.stop(ip);
             self.conflicts.forget(ip);
+            self.names.forget_local(ip);
         }
         for ip in self.host_addresses.difference(&old_addresses).copied().collect::<Vec<_>>() {
-            self.forget_guest(now, ip);
+            self.forget(now, ip);
+            self.names.forget_peer(ip);
             self.askers.end_probe(ip);
             // Peers may still hold the link address that it had on ib0, or on another host.
             self.confirm_and_announce(now, ip);
+        }
+        for ip in self.host.rails.addresses.clone().into_iter().map(IpAddr::from) {
+            self.forget(now, ip);
+            self.names.forget_peer(ip);
         }
         if old.is_standby != self.host.is_standby {
             self.conflicts.note_failover(now);
             self.announcer.stop_all();
         }
         if old.is_standby && !self.host.is_standby {
-            self.guests.doubt_all(now);
+            self.doubt_all(now);
             self.draw_traffic(now);
         } else if self.host.is_bridged && !old.is_bridged {
             self.draw_traffic(now);
@@ -79,7 +93,7 @@ impl Stations {
     pub fn start_link(&mut self, now: Instant, has_new_gid: bool) {
         if !std::mem::replace(&mut self.has_link, true) {
             // A guest's address may have moved to another host while we could not hear.
-            self.guests.doubt_all(now);
+            self.doubt_all(now);
         }
         if has_new_gid {
             self.announcer.note_new_gid(now);
@@ -92,10 +106,15 @@ impl Stations {
         self.announcer.stop_all();
     }
 
+    fn doubt_all(&mut self, now: Instant) {
+        self.guests.doubt_all(now);
+        self.aliases.doubt_all(now);
+    }
+
     /// Makes every address and group known anew, since traffic should now come through us.
     fn draw_traffic(&mut self, now: Instant) {
-        let guests = self.guests.claimed().map(|(ip, _)| ip);
-        for ip in self.host_addresses.iter().copied().chain(guests).collect::<Vec<_>>() {
+        let others = self.guests.claimed().chain(self.aliases.claimed()).map(|(ip, _)| ip);
+        for ip in self.host_addresses.iter().copied().chain(others).collect::<Vec<_>>() {
             self.confirm_and_announce(now, ip);
         }
         self.querier.restart(now);
@@ -107,17 +126,38 @@ impl Stations {
         }
     }
 
-    pub fn expect_guests(&mut self, now: Instant, guests: Vec<(IpAddr, Mac)>) {
-        for (ip, mac) in guests {
-            if self.could_be_a_guests(ip) && self.guests.expect(now, ip, mac) {
+    pub fn expect(&mut self, now: Instant, Residents { guests, aliases, peers }: Residents) {
+        peers.into_iter().for_each(|(ip, mac)| self.note_peer(now, ip.into(), mac));
+        let guests = guests.into_iter().map(|(ip, mac)| (ip, Some(mac)));
+        for (ip, mac) in guests.chain(aliases.into_iter().map(|ip| (ip, None))) {
+            let is_free = self.could_be_a_guests(ip) && !self.is_on_another_rail(ip);
+            let table = if mac.is_some() { &mut self.guests } else { &mut self.aliases };
+            if is_free && table.expect(now, ip, mac.unwrap_or_default()) {
+                self.names.forget_peer(ip);
                 self.confirm_and_announce(now, ip);
                 self.guest_list.note_change(now);
             }
         }
     }
 
+    pub fn residents(&self) -> Residents {
+        let guests: Vec<_> = self.guests.claimed().collect();
+        let aliases: Vec<_> = self.aliases.claimed().map(|(ip, _)| ip).collect();
+        let peers = self.names.peers.iter().filter(|_| guests.len() + aliases.len() > 0).collect();
+        Residents { guests, aliases, peers }
+    }
+
     fn could_be_a_guests(&self, ip: IpAddr) -> bool {
         !ip.is_unspecified() && !ip.is_multicast() && !self.host_addresses.contains(&ip)
+    }
+
+    pub fn is_hosts(&self, ip: Ipv4Addr) -> bool {
+        self.host_addresses.contains(&ip.into())
+    }
+
+    /// Whether `ip` belongs to another of the host's interfaces on this link.
+    pub fn is_on_another_rail(&self, ip: IpAddr) -> bool {
+        matches!(ip, IpAddr::V4(ip) if self.host.rails.addresses.contains(&ip))
     }
 
     #[inline]
@@ -144,7 +184,7 @@ impl Stations {
     #[inline]
     pub fn find_owner(&mut self, now: Instant, ip: IpAddr, out: &mut Outbox) -> Option<Mac> {
         let owner = self.owner(ip);
-        if owner.is_none() {
+        if owner.is_none() && self.aliases.get(ip).is_none() {
             self.search(now, ip, out);
         }
         owner
@@ -153,17 +193,26 @@ impl Stations {
     #[cold]
     fn search(&mut self, now: Instant, ip: IpAddr, out: &mut Outbox) {
         if self.searches.admit(now, ip) {
-            self.ask(now, ip, None, out);
+            self.ask(ip, None, out);
         }
     }
 
-    fn ask(&self, now: Instant, ip: IpAddr, owner: Option<Mac>, out: &mut Outbox) {
-        // Whoever is probing for the address would take our probe for a rival's (RFC 5227, 2.1.1).
-        if ip.is_ipv6() || self.askers.find(now, ip, None).is_none() {
+    fn ask(&mut self, ip: IpAddr, owner: Option<Mac>, out: &mut Outbox) {
+        out.write_to_host(match ip {
+            IpAddr::V4(ip) if self.is_hosts(ip) => {
+                let sender = (Ipv4Addr::UNSPECIFIED, self.host.port_mac);
+                out.service.arp_request(sender, ip, owner)
+            }
+            IpAddr::V4(ip) => match self.names.borrow_peer(ip) {
+                // A bridge learns where to send the answer from the frame's source.
+                Some(peer) => Service { mac: peer.1 }.arp_request(peer, ip, owner),
+                None => out.service.question(ip.into(), NOBODY, owner),
+            },
             // The host is solicited as peers do it, since its filter may match the group.
-            let owner = owner.filter(|&mac| ip.is_ipv4() || mac != self.host.mac);
-            out.write_to_host(out.service.question(ip, owner));
-        }
+            IpAddr::V6(ip) => {
+                out.service.solicitation(ip, owner.filter(|&mac| mac != self.host.mac))
+            }
+        });
     }
 
     /// Learns from a packet's source address, which a router has only borrowed.
@@ -179,23 +228,37 @@ impl Stations {
     }
 
     pub fn handle_claim(&mut self, now: Instant, claim: Claim, out: &mut Outbox) {
-        let Claim { ip, mac, is_answer, is_router } = claim;
+        let Claim { ip, mac, is_answer, is_router, is_for_us } = claim;
         if mac == out.service.mac || ip.is_unspecified() {
             return;
         }
         self.askers.end_probe(ip);
+        self.names.forget_peer(ip);
+        let evidence = Evidence::Claim { is_router };
         if mac == self.host.mac {
             self.forget_guest(now, ip);
+            // A proxy would answer our searches for all that it routes.
+            let is_heard = !is_for_us || self.aliases.get(ip).is_some();
+            if is_heard
+                && self.could_be_a_guests(ip)
+                && self.aliases.learn(now, ip, Mac::default(), evidence)
+            {
+                self.guest_list.note_change(now);
+            }
         } else if self.is_guest(mac, out)
             && self.could_be_a_guests(ip)
-            && self.guests.learn(now, ip, mac, Evidence::Claim { is_router })
+            && self.guests.learn(now, ip, mac, evidence)
         {
+            self.aliases.forget(ip);
             // It may have moved here, or outlived a QP, with peers none the wiser.
             self.confirm_and_announce(now, ip);
             self.querier.keep_querying(now);
             self.guest_list.note_change(now);
         }
         if is_answer {
+            if let (IpAddr::V4(ip), Some(_)) = (ip, self.owner(ip)) {
+                self.names.locals.note(ip, mac);
+            }
             self.announcer.handle_answer(now, ip);
             self.querier.handle_answer(now);
             if let Some(conflict) = self.conflicts.handle_answer(now, ip) {
@@ -209,27 +272,58 @@ impl Stations {
         &mut self,
         now: Instant,
         ip: IpAddr,
-        peer: LinkAddr,
+        (peer, mac): (LinkAddr, Mac),
         out: &mut Outbox,
     ) {
         // A bond's spare hears the claims of its active port.
         if self.host.is_standby {
-            self.forget_guest(now, ip);
+            self.forget(now, ip);
         } else if self.host_addresses.contains(&ip) {
             self.conflicts.handle_claim(now, ip, peer);
         } else if ip.is_ipv6() && self.askers.find(now, ip, None) == Some(self.host.mac) {
             // The host's duplicate address detection is about to fail (RFC 4862, 5.4.4).
             report_conflict(ip, self.conflicts.record(now, ip, peer), out);
         } else {
-            self.forget_guest(now, ip);
+            self.forget(now, ip);
+            self.note_peer(now, ip, mac);
+        }
+    }
+
+    /// The kernel's interface in this host has asked in the name of an address of ours, and so has
+    /// drawn the traffic for it.
+    pub fn take_back(&mut self, now: Instant, ip: IpAddr) {
+        if self.searches.admit(now, ip) {
+            self.confirm_and_announce(now, ip);
+        }
+    }
+
+    fn note_peer(&mut self, now: Instant, ip: IpAddr, mac: Mac) {
+        if let IpAddr::V4(v4) = ip
+            && self.owner(ip).is_none()
+            && !self.is_on_another_rail(ip)
+            && self.names.peers.note(v4, mac)
+            && self.guests.len() + self.aliases.len() > 0
+        {
+            self.guest_list.note_change(now);
         }
     }
 
     fn forget_guest(&mut self, now: Instant, ip: IpAddr) {
         if self.guests.forget(ip) {
-            self.announcer.stop(ip);
-            self.guest_list.note_change(now);
+            self.note_departure(now, ip);
         }
+    }
+
+    fn forget(&mut self, now: Instant, ip: IpAddr) {
+        if self.guests.forget(ip) | self.aliases.forget(ip) {
+            self.note_departure(now, ip);
+        }
+    }
+
+    fn note_departure(&mut self, now: Instant, ip: IpAddr) {
+        self.announcer.stop(ip);
+        self.names.forget_local(ip);
+        self.guest_list.note_change(now);
     }
 
     pub fn handle_interest(
@@ -276,6 +370,7 @@ impl Stations {
         earliest([
             // Without a link no guest can answer, so none is given up.
             self.guests.next_deadline().filter(|_| self.has_link),
+            self.aliases.next_deadline().filter(|_| self.has_link),
             self.querier.next_deadline(),
             self.announcer.next_deadline(),
             self.conflicts.next_deadline(),
@@ -294,10 +389,10 @@ impl Stations {
         while let Some(step) = self.announcer.poll(now) {
             match step {
                 // A broadcast for each address would be flooded to every guest.
-                announcer::Step::Ask(ip) => self.ask(now, ip, self.owner(ip), out),
+                announcer::Step::Ask(ip) => self.ask(ip, self.owner(ip), out),
                 announcer::Step::Announce(ip) => {
-                    let is_router =
-                        self.guests.get(ip).map_or(self.host.is_router, |guest| guest.is_router);
+                    let known = self.guests.get(ip).or(self.aliases.get(ip));
+                    let is_router = known.map_or(self.host.is_router, |known| known.is_router);
                     out.counters[Counter::Announcements] += 1;
                     send(out.service.announcement(ip, is_router), out);
                 }
@@ -305,14 +400,13 @@ impl Stations {
         }
         for _ in 0..STEPS_PER_TURN {
             if let Some(ip) = self.conflicts.poll(now) {
-                self.ask(now, ip, Some(self.host.mac), out);
+                self.ask(ip, Some(self.host.mac), out);
             }
-            match self.has_link.then(|| self.guests.poll(now)).flatten() {
-                Some(guests::Step::Ask(ip, mac)) => self.ask(now, ip, Some(mac), out),
-                Some(guests::Step::Forgotten(ip)) => {
-                    self.announcer.stop(ip);
-                    self.guest_list.note_change(now);
-                }
+            let step =
+                self.has_link.then(|| self.guests.poll(now).or_else(|| self.aliases.poll(now)));
+            match step.flatten() {
+                Some(guests::Step::Ask(ip, _)) => self.ask(ip, self.owner(ip), out),
+                Some(guests::Step::Forgotten(ip)) => self.note_departure(now, ip),
                 None => {}
             }
         }
@@ -329,9 +423,9 @@ impl Stations {
             out.report(Report::HostGroupsChanged);
         }
         if self.guest_list.next_deadline().is_some_and(|due| due <= now) {
-            let guests: Vec<_> = self.guests.claimed().collect();
-            self.guest_list.note_sent(now, guests.len());
-            out.notify(Notice::Guests(guests));
+            let residents = self.residents();
+            self.guest_list.note_sent(now, residents.guests.len() + residents.aliases.len());
+            out.notify(Notice::Residents(residents));
         }
     }
 }

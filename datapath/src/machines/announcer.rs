@@ -1,6 +1,6 @@
 //! Tells peers which addresses are behind our link address (RFC 5227, 2.3; RFC 4861, 7.2.6).
 //!
-//! An address is announced only after its owner has answered an ARP probe or a solicitation for
+//! An address is announced only after its owner has answered an ARP request or a solicitation for
 //! it. So an address that has moved away, or that a filter or `arp_ignore` hides, stays unspoken.
 
 use std::net::IpAddr;

@@ -16,6 +16,7 @@ pub mod port_claims;
 pub mod prober;
 pub mod querier;
 pub mod route;
+pub mod samples;
 pub mod throttle;
 pub mod waiting;
 

@@ -72,7 +72,8 @@ impl Waiting {
         bytes: &[u8],
     ) -> Result<(), DropReason> {
         let most = match priority {
-            Priority::Multicast | Priority::Ordinary => limits::WAITING_PER_DESTINATION,
+            Priority::Multicast => limits::WAITING_PER_GROUP,
+            Priority::Ordinary => limits::WAITING_PER_DESTINATION,
             Priority::Essential => limits::WAITING_ESSENTIALS_PER_DESTINATION,
         };
         if self.held.get(&awaited).is_some_and(|frames| frames.len() >= most) {
@@ -99,9 +100,20 @@ impl Waiting {
         Ok(())
     }
 
+    /// Puts a frame ahead of those that are ready, in the place of one that was made into it.
+    pub fn precede(&mut self, frame: Frame) -> Result<(), DropReason> {
+        self.reserve(frame.priority, frame.bytes.len())?;
+        self.line(frame.queue).push_front(frame);
+        Ok(())
+    }
+
     fn make_ready(&mut self, frame: Frame) {
-        self.ready.resize_with(self.ready.len().max(frame.queue + 1), VecDeque::new);
-        self.ready[frame.queue].push_back(frame);
+        self.line(frame.queue).push_back(frame);
+    }
+
+    fn line(&mut self, queue: usize) -> &mut VecDeque<Frame> {
+        self.ready.resize_with(self.ready.len().max(queue + 1), VecDeque::new);
+        &mut self.ready[queue]
     }
 
     fn reserve(&mut self, priority: Priority, bytes: usize) -> Result<(), DropReason> {
@@ -120,10 +132,13 @@ impl Waiting {
         usage.bytes -= frame.bytes.len();
     }
 
-    /// Has the frames tried again, whether the news was good or bad.
+    /// Has the frames tried again, whether the news was good or bad. They are older than those of
+    /// their flow that are ready.
     pub fn release(&mut self, awaited: Awaited) {
         self.expiries.remove(awaited);
-        self.held.remove(&awaited).into_iter().flatten().for_each(|frame| self.make_ready(frame));
+        for frame in self.held.remove(&awaited).into_iter().flatten().rev() {
+            self.line(frame.queue).push_front(frame);
+        }
     }
 
     pub fn release_all(&mut self) {

@@ -67,7 +67,8 @@ impl Dispatcher {
             Command::ForgetGroup(mgid) => forwarder.forget_group(mgid),
             Command::Path(peer, outcome) => forwarder.handle_path(now, peer, outcome),
             Command::RefreshPaths => forwarder.refresh_paths(),
-            Command::ExpectGuests(guests) => forwarder.expect_guests(now, guests),
+            Command::Expect(residents) => forwarder.expect(now, residents),
+            Command::Residents(reply) => reply(forwarder.residents()),
             Command::CheckQueuePair => state.start(Job::NoteError),
             Command::Observe(observer) => shared.observers.add(observer),
             Command::Neighbours(reply) => {

@@ -68,33 +68,39 @@ impl PacketOptions {
     /// The values that `tx_buffers` may have. The least holds two of the most finely cut ones.
     pub const TX_BUFFERS: RangeInclusive<u32> = 256..=16_384;
 
-    /// Makes a queue pair for these workers. While the limit on locked memory refuses it, the
-    /// rings whose size was left open are halved.
+    /// Makes a queue pair for these workers, with rings no longer than the adapter has. While the
+    /// limit on locked memory refuses it, the rings whose size was left open are halved.
     pub fn create_queue_pair(&self, port: &dyn Port) -> fabric::Result<QueuePair> {
-        let mut options = self.queue_options(0);
-        for halvings in 1.. {
-            let smaller = self.queue_options(halvings);
-            match QueuePair::with_options(port, &options) {
-                Err(fabric::Error::LockedMemory { .. })
-                    if smaller.rings.queues != options.rings.queues => {}
-                outcome => return outcome,
+        let (mut halvings, mut longest) = (0, u32::MAX);
+        loop {
+            let options = self.queue_options(halvings, longest);
+            let error = match QueuePair::with_options(port, &options) {
+                Ok(queue_pair) => return Ok(queue_pair),
+                Err(error) => error,
+            };
+            match error {
+                fabric::Error::LockedMemory { .. } => halvings += 1,
+                fabric::Error::QueueTooLong { most } => longest = longest.min(most),
+                _ => {}
             }
-            options = smaller;
+            if self.queue_options(halvings, longest).rings.queues == options.rings.queues {
+                return Err(error);
+            }
         }
-        unreachable!("the rings stop shrinking")
     }
 
     pub(super) fn cpu_of(&self, worker: usize) -> Option<usize> {
         self.cpus.iter().copied().cycle().nth(worker)
     }
 
-    fn queue_options(&self, halvings: u32) -> QueueOptions {
-        let size = |chosen: Option<u32>, usual: u32, allowed: RangeInclusive<u32>| {
-            chosen.unwrap_or(usual >> halvings).clamp(*allowed.start(), *allowed.end())
+    /// The workers share one send queue, which holds at most `longest` requests.
+    fn queue_options(&self, halvings: u32, longest: u32) -> QueueOptions {
+        let size = |chosen: Option<u32>, usual: u32, most: u32, allowed: RangeInclusive<u32>| {
+            chosen.unwrap_or(usual >> halvings).min(most).clamp(*allowed.start(), *allowed.end())
         };
-        let usual = RING_SIZES.queues;
-        let send = size(self.tx_buffers, usual.send, Self::TX_BUFFERS);
-        let receive = size(self.rx_buffers, usual.receive, Self::RX_BUFFERS);
+        let (usual, workers) = (RING_SIZES.queues, u32::try_from(self.workers).unwrap_or(u32::MAX));
+        let send = size(self.tx_buffers, usual.send, longest / workers.max(1), Self::TX_BUFFERS);
+        let receive = size(self.rx_buffers, usual.receive, longest, Self::RX_BUFFERS);
         let send_bytes = RING_SIZES.send_bytes / usual.send as usize * send as usize;
         let queues = QueueSizes { send, receive };
         let mut options = QueueOptions::new(RingSizes { queues, send_bytes, ..RING_SIZES });
@@ -113,7 +119,8 @@ mod tests {
     #[test]
     fn only_rings_of_no_chosen_size_shrink_and_only_so_far() {
         let sizes = |options: &PacketOptions, halvings| {
-            let QueueSizes { send, receive } = options.queue_options(halvings).rings.queues;
+            let QueueSizes { send, receive } =
+                options.queue_options(halvings, u32::MAX).rings.queues;
             (send, receive)
         };
         let open = PacketOptions::default();
@@ -122,9 +129,20 @@ mod tests {
     }
 
     #[test]
+    fn the_workers_share_what_a_connectx_3_can_queue() {
+        let (rx_buffers, tx_buffers) = (Some(16_384), Some(16_384));
+        let sizes = [1, 32].map(|workers| {
+            let options = PacketOptions { workers, rx_buffers, tx_buffers, ..Default::default() };
+            let QueueSizes { send, receive } = options.queue_options(0, 16_351).rings.queues;
+            (send, receive)
+        });
+        assert_eq!(sizes, [(16_351, 16_351), (510, 16_351)]);
+    }
+
+    #[test]
     fn workers_take_the_processors_in_turn_and_the_interrupt_follows_the_first() {
         let options = PacketOptions { cpus: vec![5, 7], ..PacketOptions::default() };
         assert_eq!([0, 1, 2].map(|worker| options.cpu_of(worker)), [5, 7, 5].map(Some));
-        assert_eq!(options.queue_options(0).hints.cpu, Some(5));
+        assert_eq!(options.queue_options(0, u32::MAX).hints.cpu, Some(5));
     }
 }

@@ -7,7 +7,7 @@ use std::io::IoSlice;
 use std::time::Instant;
 
 use fabric::Received;
-use offload::{Coalescer, MAX_RUN, Run, VnetHeader};
+use offload::{Coalescer, MAX_HEADERS, MAX_RUN, Run, VnetHeader};
 use translate::ethernet;
 use wire::{Grh, LinkAddr, Qpn, ipoib};
 
@@ -53,7 +53,9 @@ impl Receiver {
             counters[RxNoLink] += count as u64;
             return;
         };
-        let coalescing = count > 1 && tap.offloads() != Offloads::Off;
+        let merge_limit = tap.merge_limit();
+        let coalescing = count > 1 && merge_limit > 0;
+        self.coalescer.set_longest(merge_limit);
         self.coalescer.clear();
         for index in 0..count {
             if index + AHEAD < count {
@@ -85,8 +87,7 @@ impl Receiver {
                 counters[Counter::RxAcksSuperseded] += 1;
                 continue;
             }
-            counters[Counter::RxSuperPackets] += u64::from(run.packets() > 1);
-            if let Err(reason) = write_run(now, &link, batch, &run, shared) {
+            if let Err(reason) = write_run(now, &link, batch, &run, shared, counters) {
                 counters[reason] += run.packets() as u64;
             }
         }
@@ -136,6 +137,7 @@ fn write_run(
     batch: &mut Received<'_>,
     run: &Run<'_>,
     shared: &Shared,
+    counters: &mut Counters,
 ) -> Result<(), DropReason> {
     let tap = &*shared.tap;
     let first = batch.bytes(run.first());
@@ -146,6 +148,8 @@ fn write_run(
         return write_packet(tap, header, inbound.packet);
     };
     let packet = PACKET_START..PACKET_START + inbound.packet.len();
+    let (mut own_headers, saved) = ([0; MAX_HEADERS], MAX_HEADERS.min(packet.len()));
+    own_headers[..saved].copy_from_slice(&inbound.packet[..saved]);
     let head = frame_head(run.finish(&mut batch.bytes_mut(run.first())[packet.clone()]), header);
 
     let mut parts = [IoSlice::new(&head); 1 + MAX_RUN];
@@ -153,5 +157,15 @@ fn write_run(
     for (part, (index, payload)) in parts[2..].iter_mut().zip(run.rest()) {
         *part = IoSlice::new(&batch.bytes(index)[PACKET_START..][payload]);
     }
-    tap.write(&mut parts[..=run.packets()]).map_err(|_| RxTapRefused)
+    if tap.write(&mut parts[..=run.packets()]).is_ok() {
+        counters[Counter::RxSuperPackets] += 1;
+        return Ok(());
+    }
+    // Some kernels refuse valid super-packets, and take their parts.
+    batch.bytes_mut(run.first())[PACKET_START..][..saved].copy_from_slice(&own_headers[..saved]);
+    for index in [run.first()].into_iter().chain(run.rest().map(|(index, _)| index)) {
+        let part = Inbound::parse(&batch.bytes(index)[Grh::LEN..], link.mtu);
+        counters.count(part.and_then(|part| write_packet(tap, Some(header), part.packet)));
+    }
+    Ok(())
 }

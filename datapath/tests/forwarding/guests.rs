@@ -15,7 +15,7 @@ fn a_silent_guest_is_searched_for_while_the_host_gets_its_packet() {
     rig.peer_sends(ethernet::IPV4, &udp_from_peer(GUEST_IP, b"first"));
     assert_eq!(rig.frame_for_host().0.destination, HOST_MAC);
     let search = Arp::<Mac>::parse(&rig.frame_for_host().1).unwrap();
-    assert!(search.is_probe() && search.target_ip.octets() == GUEST_IP);
+    assert!(!search.is_probe() && search.target_ip.octets() == GUEST_IP);
 
     let guest = Mac([2, 0, 0, 0, 0, 7]);
     let header =

@@ -3,6 +3,7 @@
 
 mod allocation;
 mod guests;
+mod merging;
 mod queue_pair;
 mod rig;
 mod translation;

@@ -56,7 +56,7 @@ fn a_backlog_of_orders_does_not_hold_up_a_frame() {
     let before = sent();
     rig.holding(|| {
         rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, b"urgent"));
-        (0..1000).for_each(|_| rig.thread.send(Command::ExpectGuests(Vec::new())));
+        (0..1000).for_each(|_| rig.thread.send(Command::Expect(Default::default())));
         rig.thread.send(Command::Stats(Box::new(move |stats| drop(reply.send(stats)))));
     });
     assert_eq!(answer.recv().unwrap().counters[ipoib_datapath::Counter::TxPackets], before + 1);

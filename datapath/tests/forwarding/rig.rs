@@ -26,6 +26,7 @@ pub const MTU: usize = 2044;
 
 pub struct Rig {
     pub thread: PacketThread,
+    pub tap: Arc<Tap>,
     pub adapter: Adapter,
     pub link: Link,
     pub peer: LinkAddr,
@@ -50,9 +51,10 @@ impl Rig {
         device.set_nonblocking(true).unwrap();
         let tap = Arc::new(Tap::from_fd(device.into(), Offloads::TcpAndUdp));
         let (report, reports) = mpsc::channel();
-        let thread =
-            PacketThread::spawn(tap, Tuning::default(), move |news| drop(report.send(news)))
-                .unwrap();
+        let thread = PacketThread::spawn(Arc::clone(&tap), Tuning::default(), move |news| {
+            drop(report.send(news))
+        })
+        .unwrap();
         let link = Link {
             address: LinkAddr { qpn: queue_pair.qpn(), gid: adapter.info().gid },
             lid: adapter.info().lid,
@@ -74,6 +76,7 @@ impl Rig {
             (peer.info().lid, LinkAddr { qpn: peer_queue.qpn(), gid: peer.info().gid });
         let rig = Self {
             thread,
+            tap,
             adapter,
             link,
             peer,

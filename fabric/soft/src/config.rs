@@ -130,6 +130,8 @@ pub struct AdapterConfig {
     pub grh_required: bool,
     /// How many attachments its QPs may have in all.
     pub attachment_limit: usize,
+    /// How many requests a work queue may hold.
+    pub longest_queue: u32,
 }
 
 impl Default for AdapterConfig {
@@ -141,6 +143,7 @@ impl Default for AdapterConfig {
             rate: Rate(16),
             grh_required: false,
             attachment_limit: 8192,
+            longest_queue: 16384,
         }
     }
 }

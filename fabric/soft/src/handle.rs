@@ -18,8 +18,6 @@ use crate::signal::{Mailbox, Wakeups};
 use crate::support::{invalid, lock};
 use crate::{Counter, transmit};
 
-const MAX_QUEUE_SIZE: u32 = 16384;
-
 #[derive(Clone)]
 pub(crate) struct QpHandle {
     device: Device,
@@ -34,10 +32,10 @@ impl QpHandle {
         sizes: QueueSizes,
         events: Arc<Mailbox<Event>>,
     ) -> Result<Self> {
-        if sizes.send.max(sizes.receive) > MAX_QUEUE_SIZE {
-            return Err(invalid("create the QP"));
-        }
         let qp = device.change(|hca| {
+            if sizes.send.max(sizes.receive) > hca.config.longest_queue {
+                return Err(Error::QueueTooLong { most: hca.config.longest_queue });
+            }
             let qp = Arc::new(Qp::new(hca.next_qpn(), memory, sizes, events)?);
             hca.qps.insert(qp.qpn, qp.clone());
             Ok(qp)

@@ -13,7 +13,7 @@ use fabric::{Error, Event, Result};
 use rdma_sys::{self as sys, ibv_event_type as Kind};
 use wire::Qpn;
 
-use crate::errors::{created, failed};
+use crate::errors::{check, created, failed};
 
 // Without this variable, libibverbs refuses to destroy the objects of a removed device, and so
 // leaks their memory and descriptors. It has no call to the same effect, and the environment
@@ -42,9 +42,9 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Opens a device whose verbs file is known to be usable.
-    pub fn open(device: &str) -> Result<Arc<Self>> {
-        let raw = DeviceList::new()?.open(device)?;
+    /// Opens the device of a verbs file, such as `uverbs0`, that is known to be usable.
+    pub fn open(uverbs: &str) -> Result<Arc<Self>> {
+        let raw = DeviceList::new()?.open(uverbs)?;
         let context = Self { raw, objects: Mutex::new(()) };
         set_nonblocking(context.event_fd())?;
         Ok(Arc::new(context))
@@ -52,6 +52,16 @@ impl Context {
 
     pub fn as_ptr(&self) -> *mut sys::ibv_context {
         self.raw.as_ptr()
+    }
+
+    /// The longest work queue that the adapter offers. It may refuse a shorter one all the same.
+    pub fn max_qp_wr(&self) -> Result<u32> {
+        // SAFETY: the structure holds only integers.
+        let mut device: sys::ibv_device_attr = unsafe { std::mem::zeroed() };
+        // SAFETY: the context is open, and `device` is writable.
+        check(unsafe { sys::ibv_query_device(self.as_ptr(), &raw mut device) })
+            .map_err(failed("query the adapter"))?;
+        Ok(device.max_qp_wr.cast_unsigned())
     }
 
     pub fn event_fd(&self) -> BorrowedFd<'_> {
@@ -153,16 +163,16 @@ impl DeviceList {
         Ok(Self { devices, len: usize::try_from(len).unwrap_or(0) })
     }
 
-    fn open(&self, name: &str) -> Result<NonNull<sys::ibv_context>> {
+    /// The library keeps the name that a device had when it first saw it, so that is of no use.
+    fn open(&self, uverbs: &str) -> Result<NonNull<sys::ibv_context>> {
         // SAFETY: the list has this many entries.
         let devices = unsafe { std::slice::from_raw_parts(self.devices.as_ptr(), self.len) };
         let device = devices.iter().find(|&&device| {
             // SAFETY: the list keeps its devices alive, and each has a name that ends in NUL.
-            unsafe { CStr::from_ptr(sys::ibv_get_device_name(device)) }.to_bytes()
-                == name.as_bytes()
+            unsafe { CStr::from_ptr((*device).dev_name.as_ptr()) }.to_bytes() == uverbs.as_bytes()
         });
         let &device = device.ok_or_else(|| Error::DeviceFile {
-            path: name.into(),
+            path: uverbs.into(),
             cause: io::Error::new(ErrorKind::Unsupported, "libibverbs has no provider for it"),
             cure: "install ibverbs-providers, or the adapter vendor's library",
         })?;

@@ -42,7 +42,7 @@ impl Fabric for Verbs {
 
     fn open(&self, device: &str, port: u8) -> Result<Box<dyn Port>> {
         self.sysfs.check_port(device, port)?;
-        self.sysfs.check_uverbs(device)?;
-        Ok(Box::new(port::VerbsPort::open(self.sysfs.clone(), device, port)?))
+        let uverbs = self.sysfs.check_uverbs(device)?;
+        Ok(Box::new(port::VerbsPort::open(self.sysfs.clone(), uverbs, port)?))
     }
 }

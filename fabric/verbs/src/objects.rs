@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{mem, ptr};
 
-use fabric::Result;
 use fabric::memory::Region;
 use fabric::raw::{QpHints, QueueSizes};
+use fabric::{Error, Result};
 use rdma_sys::{self as sys, ibv_qp_create_flags, ibv_qp_init_attr_mask as InitMask};
 use slab::Slab;
 use wire::{Lid, Mgid, Qpn};
@@ -50,6 +50,10 @@ impl Objects {
         hints: QpHints,
     ) -> Result<Self> {
         let (device, size) = (context.as_ptr(), memory.size());
+        let (longest, most) = (sizes.send.max(sizes.receive), context.max_qp_wr()?);
+        if longest > most {
+            return Err(Error::QueueTooLong { most });
+        }
         // SAFETY: the context is open. Each object below is paired with its own destructor, and
         // on an early return they are dropped newest first.
         let domain = unsafe { context.own(sys::ibv_alloc_pd(device), sys::ibv_dealloc_pd) }
@@ -68,7 +72,13 @@ impl Objects {
         let (qp, max_inline) = create(WANTED_INLINE, hints.block_own_multicast)
             .or_else(|_| create(WANTED_INLINE, false))
             .or_else(|_| create(0, false))
-            .map_err(failed_to_pin("create a UD QP with queues of this size", size))?;
+            .map_err(|cause| match cause.raw_os_error() {
+                // mlx5 may state its limit in blocks, of which a send takes two or four.
+                Some(libc::EINVAL) if sizes.send > most / 4 => {
+                    Error::QueueTooLong { most: sizes.send.next_power_of_two() / 2 }
+                }
+                _ => failed_to_pin("create a UD QP with queues of this size", size)(cause),
+            })?;
 
         let objects = Self {
             qp,

@@ -2,17 +2,16 @@
 
 #![allow(unsafe_code)]
 
-use std::io::{self, ErrorKind};
-use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::{io, mem};
 
 use fabric::memory::Region;
 use fabric::raw::{QpHints, QueueSizes, RawQueuePair};
 use fabric::{Error, Event, Port, PortInfo, Result, SaChannel};
+use netlink::RdmaDevice;
 use rdma_sys as sys;
-use wire::{Gid, PKey};
 
 use crate::attributes;
 use crate::context::Context;
@@ -22,10 +21,14 @@ use crate::queue_pair::QueuePair;
 use crate::sa::Channel;
 use crate::sysfs::Sysfs;
 
+const KERNEL_IPOIB: &str = "ib_ipoib";
+
 pub struct VerbsPort {
     context: Arc<Context>,
     sysfs: Sysfs,
-    device: String,
+    /// The name of its verbs file, which lasts when the device is renamed.
+    uverbs: String,
+    resources: Option<RdmaDevice>,
     number: u8,
     reported_gone: bool,
     /// The link's speed at the last query, for the QPs.
@@ -33,12 +36,13 @@ pub struct VerbsPort {
 }
 
 impl VerbsPort {
-    pub fn open(sysfs: Sysfs, device: &str, number: u8) -> Result<Self> {
-        let context = Context::open(device)?;
+    pub fn open(sysfs: Sysfs, uverbs: String, number: u8) -> Result<Self> {
+        let context = Context::open(&uverbs)?;
         Ok(Self {
             context,
             sysfs,
-            device: device.into(),
+            uverbs,
+            resources: None,
             number,
             reported_gone: false,
             mbps: Arc::default(),
@@ -56,37 +60,33 @@ impl VerbsPort {
         Ok(port)
     }
 
-    fn gid(&self) -> io::Result<Gid> {
-        let mut gid = sys::ibv_gid { raw: [0; 16] };
-        // SAFETY: the context is open, and `gid` is writable.
-        check(unsafe { sys::ibv_query_gid(self.context.as_ptr(), self.number, 0, &raw mut gid) })?;
-        // SAFETY: any 16 bytes are a GID.
-        Ok(Gid(unsafe { gid.raw }))
+    fn resources(&mut self) -> Result<&mut RdmaDevice> {
+        if self.resources.is_none() {
+            self.resources =
+                self.by_name(|device| RdmaDevice::open(device).map_err(cannot_look))?;
+        }
+        self.resources.as_mut().ok_or(Error::DeviceGone)
     }
 
-    fn pkey(&self, index: u16) -> io::Result<PKey> {
-        let mut key = 0;
-        // SAFETY: the context is open, and `key` is writable.
-        check(unsafe {
-            sys::ibv_query_pkey(self.context.as_ptr(), self.number, index.into(), &raw mut key)
-        })?;
-        Ok(PKey(u16::from_be(key)))
+    /// Does something by the device's name, and again if that has changed meanwhile.
+    fn by_name<T>(&self, action: impl Fn(&str) -> Result<T>) -> Result<T> {
+        let name = self.sysfs.device_of(&self.uverbs)?;
+        action(&name).or_else(|error| match self.sysfs.device_of(&self.uverbs)? {
+            new if new != name => action(&new),
+            _ => Err(error),
+        })
     }
 }
 
 impl Port for VerbsPort {
     fn info(&self) -> Result<PortInfo> {
-        // libibverbs reads the tables from sysfs, under the name that the device was opened by.
-        let unreadable = |cause: io::Error| match cause.kind() {
-            ErrorKind::NotFound => Error::DeviceGone,
-            _ => failed("read the port's GID and P_Key tables")(cause),
-        };
         let port = self.query()?;
-        let pkeys: io::Result<_> = (0..port.pkey_tbl_len).map(|index| self.pkey(index)).collect();
-        let (gid, pkeys) = (self.gid().map_err(unreadable)?, pkeys.map_err(unreadable)?);
-        let mbps = self.sysfs.mbps(&self.device, self.number).unwrap_or(0);
-        self.mbps.store(mbps, Relaxed);
-        Ok(attributes::port_info(&port, gid, pkeys, mbps))
+        self.by_name(|device| {
+            let (gid, pkeys) = self.sysfs.tables(device, self.number, port.pkey_tbl_len)?;
+            let mbps = self.sysfs.mbps(device, self.number).unwrap_or(0);
+            self.mbps.store(mbps, Relaxed);
+            Ok(attributes::port_info(&port, gid, pkeys, mbps))
+        })
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {
@@ -103,10 +103,10 @@ impl Port for VerbsPort {
     }
 
     fn open_sa(&self) -> Result<Box<dyn SaChannel>> {
-        // libibumad goes by name, which may by now be another device's.
+        // The verbs file's name may by now be another device's.
         self.query()?;
-        self.sysfs.check_umad(&self.device, self.number)?;
-        Ok(Box::new(Channel::open(&self.device, self.number)?))
+        self.by_name(|device| self.sysfs.check_umad(device, self.number))?;
+        Ok(Box::new(Channel::open(self.sysfs.clone(), self.uverbs.clone(), self.number)?))
     }
 
     fn create_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Result<Box<dyn RawQueuePair>> {
@@ -124,6 +124,22 @@ impl Port for VerbsPort {
     }
 
     fn out_of_buffer(&self) -> Option<u64> {
-        self.sysfs.out_of_buffer(&self.device, self.number)
+        self.sysfs.out_of_buffer(&self.present_name()?, self.number)
     }
+
+    fn present_name(&self) -> Option<String> {
+        self.sysfs.device_of(&self.uverbs).ok()
+    }
+
+    fn kernel_ipoib_objects(&mut self) -> Result<Vec<u64>> {
+        self.resources()?.domains_of(KERNEL_IPOIB).map_err(cannot_look)
+    }
+
+    fn kernel_ipoib_queue_pairs(&mut self) -> Result<Vec<(wire::Qpn, bool)>> {
+        self.resources()?.queue_pairs_of(KERNEL_IPOIB).map_err(cannot_look)
+    }
+}
+
+fn cannot_look(cause: netlink::Error) -> Error {
+    Error::system("look for the kernel's IPoIB", io::Error::other(cause))
 }

@@ -1,6 +1,6 @@
 //! The way to the SA, over libibumad.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
@@ -10,6 +10,7 @@ use rustix::event::epoll;
 use wire::sa::Mad;
 
 use crate::errors::failed;
+use crate::sysfs::Sysfs;
 use crate::umad::{Agent, Received};
 
 /// Twice a table with a member record for each of the 16,383 MLIDs.
@@ -20,16 +21,18 @@ pub struct Channel {
     /// Stands for the agent's descriptor, so that the agent can be replaced. It is also readable
     /// once the device is gone, when the agent's own shows only an error.
     readiness: OwnedFd,
-    device: CString,
+    sysfs: Sysfs,
+    uverbs: String,
     port: u8,
 }
 
 impl Channel {
-    pub fn open(device: &str, port: u8) -> Result<Self> {
-        let device = CString::new(device).map_err(|_| Error::NoDevice(device.into()))?;
+    /// Opens a port of the device that has this verbs file.
+    pub fn open(sysfs: Sysfs, uverbs: String, port: u8) -> Result<Self> {
         let readiness = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|cause| Error::system("watch for the SA's replies", cause))?;
-        Ok(Self { agent: watched_agent(&device, port, &readiness)?, readiness, device, port })
+        let agent = watched_agent(&sysfs.device_of(&uverbs)?, port, &readiness)?;
+        Ok(Self { agent, readiness, sysfs, uverbs, port })
     }
 }
 
@@ -53,16 +56,18 @@ impl SaChannel for Channel {
                 // Short of reading it all, only closing the file removes a message. The other
                 // requests in flight then go unanswered, and their owners repeat them.
                 Received::TooLong(_) => {
-                    self.agent = watched_agent(&self.device, self.port, &self.readiness)?;
+                    let device = self.sysfs.device_of(&self.uverbs)?;
+                    self.agent = watched_agent(&device, self.port, &self.readiness)?;
                 }
             }
         }
     }
 }
 
-fn watched_agent(device: &CStr, port: u8, readiness: &OwnedFd) -> Result<Agent> {
+fn watched_agent(device: &str, port: u8, readiness: &OwnedFd) -> Result<Agent> {
+    let device = CString::new(device).map_err(|_| Error::NoDevice(device.into()))?;
     let register = || -> io::Result<Agent> {
-        let agent = Agent::register(device, port)?;
+        let agent = Agent::register(&device, port)?;
         epoll::add(readiness, &agent, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         Ok(agent)
     };

@@ -8,7 +8,7 @@ use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
 use fabric::{Error, LinkLayer, PortName, Result};
-use wire::{Gid, Guid};
+use wire::{Gid, Guid, PKey};
 
 /// A kind of device file, and the kernel module that makes it.
 struct FileKind {
@@ -69,14 +69,32 @@ impl Sysfs {
         }
     }
 
-    /// Fails unless this process can open the device's verbs file.
-    pub fn check_uverbs(&self, device: &str) -> Result<()> {
+    /// The name of the device's verbs file, such as `uverbs0`, if this process can open it.
+    pub fn check_uverbs(&self, device: &str) -> Result<String> {
         self.check_file(&UVERBS, device, None)
+    }
+
+    /// The present name of a verbs file's device. udev renames an adapter after it has appeared.
+    pub fn device_of(&self, uverbs: &str) -> Result<String> {
+        read(&self.classes.join(UVERBS.class).join(uverbs).join("ibdev"))?.ok_or(Error::DeviceGone)
+    }
+
+    /// The port's first GID, and the `len` entries of its P_Key table. libibverbs would look for
+    /// them under the device's first name.
+    pub fn tables(&self, device: &str, port: u8, len: u16) -> Result<(Gid, Vec<PKey>)> {
+        let folder = self.classes.join(format!("infiniband/{device}/ports/{port}"));
+        let pkey = |index| {
+            let text = read(&folder.join(format!("pkeys/{index}")))?.unwrap_or_default();
+            let key = u16::from_str_radix(text.trim_start_matches("0x"), 16);
+            key.map(PKey).map_err(|_| Error::DeviceGone)
+        };
+        let gid = first_gid(&folder)?.ok_or(Error::DeviceGone)?;
+        Ok((gid, (0..len).map(pkey).collect::<Result<_>>()?))
     }
 
     /// Fails unless this process can open the port's management file.
     pub fn check_umad(&self, device: &str, port: u8) -> Result<()> {
-        self.check_file(&UMAD, device, Some(port))
+        self.check_file(&UMAD, device, Some(port)).map(drop)
     }
 
     /// The name of the port's management file, such as `umad0`.
@@ -115,10 +133,9 @@ impl Sysfs {
         numbers.sort_unstable();
         let mut ports = Vec::new();
         for port in numbers {
-            let attribute = |name| read(&folder.join(format!("ports/{port}/{name}")));
-            let gid = attribute("gids/0")?.and_then(|gid| gid.parse::<Ipv6Addr>().ok());
-            let guid = gid.map(|gid| Gid(gid.octets()).guid());
-            let (link_layer, guid) = match (attribute("link_layer")?.as_deref(), guid) {
+            let folder = folder.join(format!("ports/{port}"));
+            let guid = first_gid(&folder)?.map(Gid::guid);
+            let (link_layer, guid) = match (read(&folder.join("link_layer"))?.as_deref(), guid) {
                 (Some("InfiniBand"), Some(guid)) => (LinkLayer::InfiniBand, guid),
                 (Some("InfiniBand") | None, _) => return Ok(Vec::new()),
                 // An Ethernet port has no GID while its interface is down.
@@ -143,7 +160,7 @@ impl Sysfs {
         Ok(None)
     }
 
-    fn check_file(&self, kind: &FileKind, device: &str, port: Option<u8>) -> Result<()> {
+    fn check_file(&self, kind: &FileKind, device: &str, port: Option<u8>) -> Result<String> {
         let stem = self.device_files.join(kind.prefix).display().to_string();
         let Some(number) = self.file_number(kind, device, port)? else {
             let cause = io::Error::new(ErrorKind::NotFound, format!("{device} has none"));
@@ -151,7 +168,9 @@ impl Sysfs {
             return Err(Error::DeviceFile { path, cause, cure: kind.load_module });
         };
         let path = format!("{stem}{number}");
-        let Err(cause) = File::options().read(true).write(true).open(&path) else { return Ok(()) };
+        let Err(cause) = File::options().read(true).write(true).open(&path) else {
+            return Ok(format!("{}{number}", kind.prefix));
+        };
         let cure = match cause.kind() {
             _ if is_exhaustion(&cause) => return Err(Error::system("open a device file", cause)),
             ErrorKind::NotFound => "check that udev made it, or pass it into the container",
@@ -160,6 +179,11 @@ impl Sysfs {
         };
         Err(Error::DeviceFile { path, cause, cure })
     }
+}
+
+fn first_gid(port_folder: &Path) -> Result<Option<Gid>> {
+    let gid = read(&port_folder.join("gids/0"))?.and_then(|gid| gid.parse::<Ipv6Addr>().ok());
+    Ok(gid.map(|gid| Gid(gid.octets())))
 }
 
 /// None if the folder is not there.

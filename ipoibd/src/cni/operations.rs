@@ -40,6 +40,8 @@ pub fn add(network: &Network) -> Result<Object> {
         check_is_no_port(&parent)?;
         let make_link = || {
             let added = macvlan.add(&parent, placement.mtu)?;
+            // The link keeps its parent in the partition from now on, but did not until now.
+            check_partition(&placement, &daemon(network).await_interface(&parent)?)?;
             pod.await_carrier(&attachment.ifname)?;
             if result::has_ipv6(&added) {
                 pod.await_addresses(&attachment.ifname)?;
@@ -98,6 +100,17 @@ fn check_mtu(mtu: Option<u16>, parent: &InterfaceStatus) -> Result<()> {
             format!("`mtu` is {mtu}, and {} carries at most {most}", parent.name),
             "lower it, or raise the partition's MTU in the subnet manager's partitions.conf",
         )),
+        _ => Ok(()),
+    }
+}
+
+fn check_partition(placement: &Placement, parent: &InterfaceStatus) -> Result<()> {
+    match placement.pkey.zip(parent.pkey) {
+        Some((wanted, present)) if !wanted.same_partition(present) => Err(Code::TRY_AGAIN_LATER
+            .error(
+                format!("{} has gone from partition {wanted} to {present}", parent.name),
+                "create the pod again",
+            )),
         _ => Ok(()),
     }
 }
@@ -175,7 +188,7 @@ pub fn check(network: &Network) -> Result<()> {
         let cause = format!("{ifname} of {container} is not on the network {}", network.name);
         return Err(Code::UNKNOWN_CONTAINER.error(cause, "create the pod again"));
     };
-    daemon(network).working_interface(&parent)?;
+    check_partition(&network.placement()?, &daemon(network).working_interface(&parent)?)?;
     Macvlan::find(network)?.check(&parent, &attachment.ifname)
 }
 

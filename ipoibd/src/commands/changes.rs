@@ -17,6 +17,9 @@ const TIMEOUT: Duration = Duration::from_secs(80);
 
 #[derive(Debug, Args)]
 pub struct ReloadArgs {
+    /// Also apply what cuts containers or virtual machines off, or moves them to another partition
+    #[arg(long)]
+    pub force: bool,
     #[command(flatten)]
     pub daemon: DaemonArgs,
     /// If that socket does not exist, use the one that this configuration file names
@@ -50,14 +53,15 @@ pub struct RemoveArgs {
     pub daemon: DaemonArgs,
 }
 
-pub fn reload(ReloadArgs { daemon, socket_from }: ReloadArgs) -> Result<()> {
+pub fn reload(ReloadArgs { force, daemon, socket_from }: ReloadArgs) -> Result<()> {
     // The file comes second, because the daemon must also be told to read one that has a fault.
     let socket = match socket_from.filter(|_| !daemon.socket.exists()) {
         Some(file) => config::read(&file).context("cannot reload")?.socket,
         None => daemon.socket,
     };
     let Reloaded { failures, warnings } =
-        query(&socket, &Request::Reload {}, TIMEOUT).context("cannot reload")?;
+        query(&socket, &Request::Reload { force: force.then_some(true) }, TIMEOUT)
+            .context("cannot reload")?;
     warnings.iter().for_each(|warning| warn(warning));
     if failures.is_empty() {
         Ok(())

@@ -86,7 +86,7 @@ fn notes(interface: &InterfaceStatus) -> Vec<String> {
         .into_iter()
         .chain([audit, rings.as_deref()])
         .flatten()
-        .chain(problems.map(String::as_str));
+        .chain(problems.chain(&interface.warnings).map(String::as_str));
     let down = (!is_up).then(|| interface.why_down());
     down.into_iter().chain(facts.map(|fact| format!("{}: {fact}", interface.name))).collect()
 }
@@ -113,6 +113,7 @@ fn holder(holder: &Holder) -> String {
         Why::Broadcast => "broadcast".into(),
         Why::Host { groups } => format!("host {}", addresses(groups)),
         Why::Guest => "guest".into(),
+        Why::Kernel => "watching the kernel".into(),
         Why::Sender => "sender".into(),
         Why::Client { pid: Some(pid) } => format!("client pid {pid}"),
         Why::Client { pid: None } => "client".into(),

@@ -65,7 +65,8 @@ fn obstacle(interface: &InterfaceStatus) -> Option<String> {
     if interface.state == LinkState::Down {
         return Some(interface.why_down());
     }
-    let name = interface.unresolved.first()?;
-    let reason = interface.problems.iter().find(|problem| problem.contains(name));
-    Some(format!("{} lacks an address: {}", interface.name, reason.unwrap_or(name)))
+    let unchecked = || interface.tentative.first().map(ToString::to_string);
+    let address = interface.unresolved.first().cloned().or_else(unchecked)?;
+    let reason = interface.problems.iter().find(|problem| problem.contains(&address));
+    Some(format!("{} lacks an address: {}", interface.name, reason.unwrap_or(&address)))
 }

@@ -69,7 +69,7 @@ pub struct InterfaceFlags {
     #[arg(long, value_name = "on|off", default_value = "on")]
     #[arg(action = ArgAction::Set, value_parser = value::switch)]
     offload: bool,
-    /// Never leave a group: an unseen kernel interface uses this port and partition too
+    /// Always act as if the kernel's ib0 were up on this port and partition
     #[arg(long)]
     shared: bool,
     /// How many threads move the interface's packets
@@ -112,24 +112,36 @@ impl Source {
         self.config.as_deref()
     }
 
+    pub fn socket_flag(&self) -> Option<&Path> {
+        self.socket.as_deref()
+    }
+
+    /// Whether nobody is there to mend a failed start, so that what can wait should.
+    pub fn is_unattended(&self) -> bool {
+        self.wait_for_device
+    }
+
     /// Reads the file afresh, if there is one, and applies the flags over it.
     pub fn load(&self) -> anyhow::Result<Config> {
-        let flags = self.clone();
-        let mut config = match &flags.config {
+        Ok(self.apply_flags(match &self.config {
             Some(path) => file::read(path)?,
-            None => Config { interfaces: vec![flags.interface.into()], ..Config::default() },
-        };
+            None => Config { interfaces: vec![self.interface.clone().into()], ..Config::default() },
+        }))
+    }
+
+    pub fn apply_flags(&self, mut config: Config) -> Config {
+        let flags = self.clone();
         for interface in &mut config.interfaces {
             interface.persist |= flags.persist;
             interface.wait_for_device |= flags.wait_for_device;
         }
-        Ok(Config {
+        Config {
             socket: flags.socket.unwrap_or(config.socket),
             socket_group: flags.socket_group.or(config.socket_group),
             metrics: flags.metrics.or(config.metrics),
             audit_interval: flags.audit_interval.or(config.audit_interval),
             interfaces: config.interfaces,
-        })
+        }
     }
 }
 

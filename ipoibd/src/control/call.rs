@@ -76,8 +76,11 @@ pub enum Call {
 /// A change to the daemon's set of interfaces. Each is answered once it has been carried out.
 #[derive(Debug)]
 pub enum Change {
-    /// Read the files again.
-    Reload(Reply<Reloaded>),
+    /// Read the files again. Only with `force` may that cut guests off, or move them.
+    Reload {
+        force: bool,
+        reply: Reply<Reloaded>,
+    },
     /// `owner` is a label by which a program knows its own interfaces in `status`.
     Add {
         interface: Box<InterfaceConfig>,

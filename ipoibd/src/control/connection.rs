@@ -160,8 +160,10 @@ impl Connection {
             Request::Capture { interface, count, sa } => {
                 self.start_capture(interface, count, sa.unwrap_or(true)).await?;
             }
-            Request::Reload {} => {
-                return Ok(Message::Reloaded(self.change(Change::Reload).await?).into());
+            Request::Reload { force } => {
+                let force = force.unwrap_or(false);
+                let reloaded = self.change(|reply| Change::Reload { force, reply }).await?;
+                return Ok(Message::Reloaded(reloaded).into());
             }
             Request::Add { interface, owner } => {
                 let added = self.change(|reply| Change::Add { interface, owner, reply }).await?;

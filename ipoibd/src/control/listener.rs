@@ -96,8 +96,8 @@ fn stream_socket() -> io::Result<Socket> {
     Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)
 }
 
-fn find_group(group: &str) -> anyhow::Result<u32> {
-    if let Ok(gid) = group.parse() {
+pub(super) fn find_group(group: &str) -> anyhow::Result<u32> {
+    if let Some(gid) = crate::service::accounts::local_group(group) {
         return Ok(gid);
     }
     let cure = "create it with `groupadd --system`, or change `socket_group`";

@@ -4,6 +4,7 @@ mod call;
 pub(crate) mod client;
 mod connection;
 mod events;
+pub(crate) mod late_group;
 mod listener;
 mod listings;
 pub(crate) mod protocol;

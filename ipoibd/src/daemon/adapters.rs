@@ -9,7 +9,7 @@ use super::ids::InterfaceId;
 use super::interface::Interface;
 use super::port::Port;
 use super::state::Daemon;
-use crate::config::{Config, DeviceChoice, InterfaceConfig, PickError, pick_port};
+use crate::config::{Config, DeviceChoice, InterfaceConfig, PickError};
 use crate::diagnosis::Diagnosis;
 
 /// Why an interface has no port.
@@ -27,11 +27,14 @@ impl Daemon {
         present: &[PortName],
         config: &InterfaceConfig,
     ) -> Result<Guid, NoPort> {
-        let name = match pick_port(present, config.device.as_ref(), config.port) {
+        let name = match self.planning.planner().pick_port(present, config) {
             Ok(name) => name,
             Err(PickError::Absent(why)) => return Err(NoPort::NotYet(why.into())),
             Err(other) => return Err(NoPort::Never(Diagnosis::from(other).into())),
         };
+        if self.planning.note_pick(config, &name) {
+            self.save_record(now);
+        }
         let new = || Port::new(now, name.clone(), engine_config(&self.config));
         let port = self.ports.entry(name.guid).or_insert_with(new);
         if port.info().is_none() {

@@ -1,9 +1,10 @@
-//! Only the active port of a bond or a team sees the guests above it. The others learn of them here.
+//! What the ports of one bond or team have to agree on. Only one is active, and only that one sees
+//! the guests above it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use datapath::{Command, Neighbour};
+use datapath::Command;
 
 use super::ids::InterfaceId;
 use super::inbox::Input;
@@ -29,16 +30,28 @@ impl Daemon {
         }
     }
 
+    /// Each port hears all multicast, so a bond that would use them all is left with one. It keeps
+    /// that one for as long as its link works.
+    pub(super) fn elect_active_ports(&mut self, now: Instant) {
+        let mut best = BTreeMap::new();
+        for interface in self.interfaces.values() {
+            if let Some(bond) = interface.balancing_bond() {
+                let rank = (!interface.is_up(), interface.is_spare(), interface.id);
+                best.entry(bond).and_modify(|best| *best = rank.min(*best)).or_insert(rank);
+            }
+        }
+        for interface in self.interfaces.values_mut() {
+            let active = interface.balancing_bond().and_then(|bond| best.get(&bond));
+            interface.set_spare(now, active.is_some_and(|&(.., id)| id != interface.id));
+        }
+    }
+
     /// Tells a port that has become the active one which guests the others knew.
     pub(super) fn inherit_guests(&self, heir: InterfaceId) {
         for sibling in self.interfaces.get(&heir).into_iter().flat_map(|heir| self.siblings(heir)) {
             let inbox = self.environment.inbox.clone();
-            sibling.send(Command::Neighbours(Box::new(move |neighbours| {
-                let guests = neighbours.into_iter().filter_map(|neighbour| match neighbour {
-                    Neighbour::Guest { ip, mac, is_claimed } => is_claimed.then_some((ip, mac)),
-                    Neighbour::Peer { .. } => None,
-                });
-                inbox.send(Input::InheritedGuests(heir, guests.collect()));
+            sibling.send(Command::Residents(Box::new(move |residents| {
+                inbox.send(Input::Inherited(heir, residents));
             })));
         }
     }

@@ -19,6 +19,7 @@ pub enum InProgress {
     Reading {
         config: oneshot::Receiver<anyhow::Result<Config>>,
         since: Instant,
+        force: bool,
         reply: Reply<Reloaded>,
     },
     Reloading {

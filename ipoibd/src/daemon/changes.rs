@@ -1,5 +1,6 @@
 //! Takes the changes of the set of interfaces one at a time, and one small step in each turn.
 
+use std::mem::discriminant;
 use std::time::Instant;
 
 use super::change_queue::{InProgress, Pending};
@@ -23,7 +24,7 @@ impl Daemon {
         if self.do_next_job(now) {
             return true;
         }
-        let was_reading = matches!(self.changes.current, Some(InProgress::Reading { .. }));
+        let stage = self.changes.current.as_ref().map(discriminant);
         self.changes.current = match self.changes.current.take() {
             Some(change) => self.continue_change(now, change),
             None => match self.changes.waiting.pop_front() {
@@ -31,14 +32,14 @@ impl Daemon {
                 None => return false,
             },
         };
-        // The thread that reads the files wakes the loop itself.
-        !(was_reading && matches!(self.changes.current, Some(InProgress::Reading { .. })))
+        // Whatever a change waits for wakes the loop itself.
+        stage.is_none() || stage != self.changes.current.as_ref().map(discriminant)
     }
 
     fn begin_change(&mut self, now: Instant, change: Pending) -> Option<InProgress> {
         match change {
-            Pending::Settings(config, reply) => self.take_settings(now, Ok(*config), reply),
-            Pending::Asked(Change::Reload(reply)) => self.begin_reload(now, reply),
+            Pending::Settings(config, reply) => self.take_settings(now, Ok(*config), false, reply),
+            Pending::Asked(Change::Reload { force, reply }) => self.begin_reload(now, force, reply),
             Pending::Asked(Change::Add { interface, owner, reply }) => {
                 self.begin_add(now, *interface, owner, reply)
             }
@@ -51,8 +52,8 @@ impl Daemon {
 
     fn continue_change(&mut self, now: Instant, change: InProgress) -> Option<InProgress> {
         match change {
-            InProgress::Reading { config, since, reply } => {
-                self.await_files(now, config, since, reply)
+            InProgress::Reading { config, since, force, reply } => {
+                self.await_files(now, config, since, force, reply)
             }
             InProgress::Reloading { failures, since, reply } => {
                 self.finish_reload(now, failures, since, reply)

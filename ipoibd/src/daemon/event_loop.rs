@@ -110,9 +110,9 @@ impl Daemon {
             Input::Packets(_, Report::HostGroupsChanged) => self.group_poll.handle_report(),
             Input::Packets(id, report) => self.handle_report(now, id, report),
             Input::Stations(id, notice) => self.handle_stations(now, id, notice),
-            Input::InheritedGuests(id, guests) => {
+            Input::Inherited(id, residents) => {
                 if let Some(interface) = self.interfaces.get(&id) {
-                    interface.send(Command::ExpectGuests(guests));
+                    interface.send(Command::Expect(residents));
                 }
             }
             Input::Reload(config, reply) => {
@@ -157,6 +157,9 @@ impl Daemon {
         self.captures.assign_to_ports(&self.interfaces, &mut self.ports);
         self.retry_host_reads(now);
         self.share_guest_groups(now);
+        self.ports.values_mut().for_each(|port| port.tick(now, &self.environment));
+        self.rails.read(&self.environment);
+        self.coordinate(now);
         let stale = self.ports.values().filter(|port| port.is_stale(now)).map(Port::guid);
         for guid in stale.collect::<Vec<_>>() {
             self.read_port(now, guid);
@@ -179,7 +182,7 @@ impl Daemon {
     fn settle(&mut self, now: Instant) -> bool {
         self.poll_host_events(now);
         self.poll_host_groups(now);
-        self.ports.values_mut().for_each(|port| port.handle_timeout(now));
+        self.ports.values_mut().for_each(|port| port.handle_timeout(now, &self.environment));
         self.reconcile_interfaces(now);
         let mut has_more_work = self.advance_changes(now);
         for guid in self.ports.keys().copied().collect::<Vec<_>>() {
@@ -189,13 +192,14 @@ impl Daemon {
     }
 
     fn reconcile_interfaces(&mut self, now: Instant) {
-        let mut heirs = Vec::new();
+        let (mut heirs, mut has_reconciled) = (Vec::new(), false);
         for interface in self.interfaces.values_mut() {
             if interface.deadline().is_none_or(|deadline| deadline > now) {
                 continue;
             }
             let mut port = interface.port_in(&mut self.ports);
             let was_standby = interface.is_standby();
+            has_reconciled = true;
             interface.reconcile(now, port.as_deref_mut(), &self.environment);
             if let Some(port) = port {
                 self.clients.follow(now, interface, port);
@@ -203,6 +207,15 @@ impl Daemon {
             heirs.extend((was_standby && !interface.is_standby()).then_some(interface.id));
         }
         heirs.into_iter().for_each(|heir| self.inherit_guests(heir));
+        if has_reconciled {
+            self.coordinate(now);
+        }
+    }
+
+    /// Tells each interface what follows for it from the state of the others.
+    fn coordinate(&mut self, now: Instant) {
+        self.elect_active_ports(now);
+        self.rails.tell(now, &mut self.interfaces);
     }
 
     /// Carries a port's notices to whoever they are for. Returns whether it may have more.

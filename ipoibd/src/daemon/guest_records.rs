@@ -3,10 +3,11 @@
 
 use std::fs;
 use std::io::{self};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use datapath::Residents;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use wire::Mac;
@@ -21,12 +22,16 @@ const LARGEST_FILE: u64 = 32 << 20;
 #[derive(Serialize, Deserialize)]
 struct Record {
     version: u32,
-    guests: Vec<Guest>,
+    guests: Vec<Station<IpAddr>>,
+    #[serde(default)]
+    aliases: Vec<IpAddr>,
+    #[serde(default)]
+    peers: Vec<Station<Ipv4Addr>>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Guest {
-    ip: IpAddr,
+struct Station<Ip> {
+    ip: Ip,
     #[serde(with = "plain")]
     mac: Mac,
 }
@@ -46,11 +51,13 @@ impl GuestRecords<'_> {
         with_suffix(self.socket, ".neighbours")
     }
 
-    pub fn load(&self, interface: &str) -> io::Result<Vec<(IpAddr, Mac)>> {
+    pub fn load(&self, interface: &str) -> io::Result<Residents> {
         match read::<Record>(&self.path(interface))? {
-            Some(Record { version: VERSION, guests }) => {
-                Ok(guests.into_iter().map(|Guest { ip, mac }| (ip, mac)).collect())
-            }
+            Some(Record { version: VERSION, guests, aliases, peers }) => Ok(Residents {
+                guests: guests.into_iter().map(|Station { ip, mac }| (ip, mac)).collect(),
+                aliases,
+                peers: peers.into_iter().map(|Station { ip, mac }| (ip, mac)).collect(),
+            }),
             Some(Record { version, .. }) => Err(io::Error::other(format!(
                 "it has version {version}, which a later release wrote"
             ))),
@@ -59,18 +66,24 @@ impl GuestRecords<'_> {
                 let rows = rows
                     .iter()
                     .filter(|row| row.kind == NeighbourKind::Guest && row.interface == interface);
-                Ok(rows.flat_map(|row| row.ips.iter().map(|&ip| (ip, row.mac))).collect())
+                let guests = rows.flat_map(|row| row.ips.iter().map(|&ip| (ip, row.mac))).collect();
+                Ok(Residents { guests, ..Residents::default() })
             }
         }
     }
 
-    pub fn store(&self, interface: &str, guests: &[(IpAddr, Mac)]) -> io::Result<()> {
+    pub fn store(&self, interface: &str, residents: &Residents) -> io::Result<()> {
         let path = self.path(interface);
-        if guests.is_empty() {
+        if *residents == Residents::default() {
             return remove_if_present(&path);
         }
-        let guests = guests.iter().map(|&(ip, mac)| Guest { ip, mac }).collect();
-        replace_with_json(&path, &Record { version: VERSION, guests })
+        let record = Record {
+            version: VERSION,
+            guests: residents.guests.iter().map(|&(ip, mac)| Station { ip, mac }).collect(),
+            aliases: residents.aliases.clone(),
+            peers: residents.peers.iter().map(|&(ip, mac)| Station { ip, mac }).collect(),
+        };
+        replace_with_json(&path, &record)
     }
 
     pub fn discard_listing(&self) {
@@ -106,13 +119,24 @@ mod tests {
     #[test]
     fn each_interface_has_a_record_that_goes_with_its_last_guest() {
         with_records(|records, folder| {
-            records.store("ipoib0", &[GUEST]).unwrap();
+            let peers = vec![([10, 0, 0, 1].into(), Mac([0xb6; 6]))];
+            let all = Residents { guests: vec![GUEST], aliases: vec![[10, 0, 0, 9].into()], peers };
+            records.store("ipoib0", &all).unwrap();
             assert_eq!(
                 ["ipoib0", "ipoib1"].map(|name| records.load(name).unwrap()),
-                [vec![GUEST], vec![]]
+                [all, Residents::default()]
             );
-            records.store("ipoib0", &[]).unwrap();
+            records.store("ipoib0", &Residents::default()).unwrap();
             assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
+        });
+    }
+
+    #[test]
+    fn a_record_with_only_guests_opens() {
+        with_records(|records, _| {
+            let record = r#"{"version":1,"guests":[{"ip":"10.0.0.7","mac":"02:00:00:00:00:07"}]}"#;
+            fs::write(records.path("ipoib0"), record).unwrap();
+            assert_eq!(records.load("ipoib0").unwrap().guests, [GUEST]);
         });
     }
 
@@ -125,9 +149,9 @@ mod tests {
                 {"interface": "ipoib0", "kind": "guest", "ips": ["10.0.0.7"], "mac": "02:00:00:00:00:07",
                  "qpn": null, "gid": null, "lid": null, "state": "local"}]}"#;
             fs::write(folder.join("ipoibd.sock.neighbours"), listing).unwrap();
-            assert_eq!(records.load("ipoib0").unwrap(), [GUEST]);
+            assert_eq!(records.load("ipoib0").unwrap().guests, [GUEST]);
             records.discard_listing();
-            assert_eq!(records.load("ipoib0").unwrap(), []);
+            assert_eq!(records.load("ipoib0").unwrap().guests, []);
         });
     }
 

@@ -25,6 +25,16 @@ impl Daemon {
             self.environment.inbox.send(Input::HostChanged);
         }
         let mut reading = if *news == News::default() { Reading::Empty } else { Reading::Foreign };
+        if news.kernel_ipoib {
+            for port in self.ports.values_mut() {
+                port.look_for_kernel(now, Some(&news.changes.went_down), &self.environment);
+            }
+        }
+        if self.rails.is_touched_by(news) {
+            self.rails.read(&self.environment);
+            self.rails.tell(now, &mut self.interfaces);
+            reading = Reading::Ours;
+        }
         for interface in self.interfaces.values_mut() {
             if interface.handle_host_news(now, news, &self.environment) {
                 self.group_poll.handle_device_change();

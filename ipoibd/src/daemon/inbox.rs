@@ -1,7 +1,6 @@
 //! Everything that wakes the control plane, as one queue.
 
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
 use mcast_core::{Query, QueryError, Records};
@@ -9,7 +8,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
-use wire::{Guid, Mac};
+use wire::Guid;
 
 use super::ids::InterfaceId;
 use crate::config::Config;
@@ -24,8 +23,8 @@ pub enum Input {
     HostChanged,
     Packets(InterfaceId, datapath::Report),
     Stations(InterfaceId, datapath::Notice),
-    /// The guests that another port of the interface's bond has seen.
-    InheritedGuests(InterfaceId, Vec<(IpAddr, Mac)>),
+    /// Those whom another port of the interface's bond has seen.
+    Inherited(InterfaceId, datapath::Residents),
     /// New settings for a daemon that has no files.
     Reload(Box<Config>, Reply<Reloaded>),
     /// A thread has finished reading the files, or looking up a name.

@@ -106,7 +106,7 @@ impl Daemon {
         }
     }
 
-    fn save_record(&mut self, now: Instant) {
+    pub(super) fn save_record(&mut self, now: Instant) {
         if let Err(why) = self.planning.save()
             && self.log_limit.admits(now, "the record")
         {
@@ -122,6 +122,7 @@ impl Daemon {
                 self.remove_interface(now, id, Ending::Removed);
             }
             Some(Job::Replace(id)) => {
+                self.release_guests_if_forced(id);
                 let handover = self.interfaces.get(&id).map(Interface::handover);
                 self.rollout
                     .predecessors
@@ -142,6 +143,13 @@ impl Daemon {
         let earlier = self.rollout.predecessors.drain().map(|(_, earlier)| earlier);
         for earlier in earlier.filter(is_unwanted) {
             interface::discard_if_ours(&earlier.name, &self.environment.netlink);
+        }
+    }
+
+    fn release_guests_if_forced(&mut self, id: InterfaceId) {
+        if let Some(interface) = self.interfaces.get_mut(&id).filter(|_| self.rollout.moves_guests)
+        {
+            interface.release_guests();
         }
     }
 
@@ -166,6 +174,7 @@ impl Daemon {
     fn apply(&mut self, now: Instant, config: InterfaceConfig) {
         self.rollout.tried.insert(config.name.clone(), config.clone());
         let running = self.interface_named(&config.name);
+        running.into_iter().for_each(|id| self.release_guests_if_forced(id));
         if let Some(interface) = running.and_then(|id| self.interfaces.get_mut(&id)) {
             let port = interface.port_in(&mut self.ports);
             return interface.reconfigure(now, config, port, &self.environment);
@@ -221,7 +230,7 @@ impl Daemon {
     pub(super) fn remove_interface(&mut self, now: Instant, id: InterfaceId, ending: Ending) {
         let Some(interface) = self.interfaces.remove(&id) else { return };
         match ending {
-            Ending::Removed => self.record_guests(now, &interface.config.name, &[]),
+            Ending::Removed => self.record_guests(now, &interface.config.name, &Default::default()),
             Ending::Replaced | Ending::DaemonStops => self.record_last_guests(now, &interface),
         }
         let (keeps_tap, why) = match ending {

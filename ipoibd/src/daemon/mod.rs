@@ -6,7 +6,6 @@
 
 mod adapters;
 mod added;
-mod arp_flux;
 mod bonds;
 mod calls;
 mod captures;
@@ -31,6 +30,7 @@ mod node_descriptions;
 mod planning;
 mod port;
 mod process;
+mod rails;
 mod reload;
 mod rollout;
 mod sa_reader;

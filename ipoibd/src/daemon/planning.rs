@@ -72,6 +72,25 @@ impl Planning {
         Ok(&mut self.planner)
     }
 
+    /// The plan that these tables would give. Nothing changes.
+    pub fn preview(
+        &self,
+        now: Instant,
+        tables: &[InterfaceConfig],
+        environment: &Environment,
+    ) -> fabric::Result<Plan> {
+        let mut planner = self.planner.clone();
+        planner.host =
+            Host { name: system::host_name(), ports: system::ports(&*environment.fabric)? };
+        planner.set_tables(now, tables, None);
+        Ok(planner.replan(now).clone())
+    }
+
+    /// Returns whether the record has changed.
+    pub fn note_pick(&mut self, config: &InterfaceConfig, port: &fabric::PortName) -> bool {
+        self.planner.note_pick(config, port)
+    }
+
     pub fn add(&mut self, table: InterfaceConfig, owner: Option<String>) {
         self.planner.add(table, owner);
         self.is_outdated = true;

@@ -1,17 +1,17 @@
-//! The daemon as a process: privileges, signals, listeners and the service manager.
+//! The daemon as a process: its start, its signals, its listeners and the service manager.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
-use caps::{CapSet, Capability, CapsHashSet};
 use fabric_verbs::Verbs;
-use rustix::process::{Resource, Rlimit, setrlimit};
 use sd_notify::NotifyState;
+use socket2::{Domain, Socket, Type};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc;
-use tracing::info;
+use tokio::sync::{mpsc, oneshot};
+use tracing::{error, info, warn};
 
 use super::event_loop::{CALL_BACKLOG, runtime};
 use super::inbox::{Inbox, Input};
@@ -20,21 +20,39 @@ use super::lock::LOCK_DIRECTORY;
 use super::state::Daemon;
 use crate::config::Source;
 use crate::control::server::{self, Listener};
-use crate::control::{Call, Change, ask};
+use crate::control::{Call, Change, ask, late_group};
 use crate::diagnosis::Diagnosis;
+use crate::service::accounts::{Account, local_group};
+use crate::service::keeper::{self, Role};
+use crate::service::last_settings::{self, Origin};
+use crate::service::privileges::{self, RealUser};
+use crate::service::{memory, sandbox};
 use crate::{metrics, resources};
 
-/// For the TAP; for a controlled Q_Key, which any rejoin may bring; and for the rings.
-const NEEDED: [Capability; 3] =
-    [Capability::CAP_NET_ADMIN, Capability::CAP_NET_RAW, Capability::CAP_IPC_LOCK];
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs the daemon on this host's adapters until SIGINT or SIGTERM.
 pub fn main(source: Source) -> anyhow::Result<()> {
     resources::raise_descriptor_limit();
-    let config = source.load()?;
-    let listener = Listener::bind(&config.socket, config.socket_group.as_deref());
-    let scrapes = config.metrics.map(listen_for_scrapes);
-    drop_privileges().context("cannot drop privileges")?;
+    let account = Account::wanted()?;
+    let role =
+        account.as_ref().map(|_| keeper::start()).transpose().context("cannot start the keeper")?;
+    let is_successor = matches!(role, Some(Role::Successor));
+    memory::become_resident();
+    if let Some(account) = &account {
+        let real = if is_successor { RealUser::Root } else { RealUser::Account };
+        privileges::become_service(account, real)?;
+    }
+    let (config, origin) = last_settings::load(&source)?;
+    let (is_unattended, socket) = (source.is_unattended(), config.socket.clone());
+    let mut group = config.socket_group.clone();
+    let remote_group = group.take_if(|group| is_unattended && local_group(group).is_none());
+    let listener = Listener::bind(&socket, group.as_deref());
+    let scrapes = config.metrics.map(|address| listen_for_scrapes(address, is_unattended));
+    privileges::drop_capabilities().context("cannot drop privileges")?;
+    if account.is_some() {
+        sandbox::confine(&socket).context("cannot enter the sandbox")?;
+    }
     runtime().context("cannot start the event loop")?.block_on(async {
         let signals = listen_for_signals().context("cannot listen for signals")?;
         // A rival on the same partition holds the listeners too, but is the better thing to name.
@@ -42,24 +60,54 @@ pub fn main(source: Source) -> anyhow::Result<()> {
             fabric: Arc::new(Verbs::default()),
             lock_directory: Some(LOCK_DIRECTORY.into()),
             config,
-            source: Some(source),
+            source: Some(source.clone()),
             has_socket: listener.is_ok(),
         })?;
-        let (listener, scrapes) = (listener?, scrapes.transpose()?);
+        let (listener, inbox) = (listener?, daemon.environment.inbox.clone());
         let (calls, incoming) = mpsc::channel(CALL_BACKLOG);
-        if let Some(scrapes) = scrapes {
-            tokio::spawn(metrics::serve(scrapes, calls.clone()));
+        match scrapes {
+            Some(Ok(scrapes)) => drop(tokio::spawn(metrics::serve(scrapes, calls.clone()))),
+            Some(Err(why)) if is_unattended => error!("{why}"),
+            Some(Err(why)) => return Err(why.into()),
+            None => {}
         }
-        tokio::spawn(obey_signals(signals, calls.clone(), daemon.environment.inbox.clone()));
+        match origin {
+            Origin::Files => last_settings::save(&source, &daemon.config),
+            Origin::Copy => drop(tokio::spawn(reload_when_readable(source, calls.clone()))),
+        }
+        if let Some(group) = remote_group {
+            late_group::admit_when_known(socket, group).context("cannot start a thread")?;
+        }
+        if is_successor {
+            tokio::spawn(make_way_for_new_manager(inbox.clone()));
+        }
+        tokio::spawn(obey_signals(signals, calls.clone(), inbox));
         tokio::spawn(server::serve(listener, calls));
+        memory::lock_code();
         notify(&[NotifyState::Ready]);
-        daemon.run(incoming, reassure_service_manager()).await;
+        let (mut reassure, mut ports) = (reassure_service_manager(), daemon.ports.len());
+        let on_tick = |daemon: &Daemon| {
+            reassure(daemon);
+            if std::mem::replace(&mut ports, daemon.ports.len()) < ports {
+                memory::lock_code();
+            }
+        };
+        daemon.run(incoming, on_tick).await;
         Ok(())
     })
 }
 
-fn listen_for_scrapes(address: SocketAddr) -> Result<TcpListener, Diagnosis> {
-    TcpListener::bind(address).map_err(|cause| {
+/// An unattended daemon may be given an address that one of its own interfaces is yet to get.
+fn listen_for_scrapes(address: SocketAddr, may_be_absent: bool) -> Result<TcpListener, Diagnosis> {
+    let listen = || {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        // Linux takes this option for IPv6 too.
+        socket.set_freebind_v4(may_be_absent)?;
+        socket.bind(&address.into())?;
+        socket.listen(128).map(|()| socket.into())
+    };
+    listen().map_err(|cause| {
         let cure = match cause.kind() {
             ErrorKind::AddrInUse => "choose a free port",
             ErrorKind::AddrNotAvailable => "choose an address that this host has at the start",
@@ -70,22 +118,27 @@ fn listen_for_scrapes(address: SocketAddr) -> Result<TcpListener, Diagnosis> {
     })
 }
 
-/// Capabilities belong to threads, so this comes before any other is started.
-fn drop_privileges() -> anyhow::Result<()> {
-    // With this limit the packet threads can take any nice value, and no capability has to stay.
-    // Only root may raise it; the unit has LimitNICE= instead.
-    let _ = setrlimit(Resource::Nice, Rlimit { current: Some(40), maximum: Some(40) });
-    let needed = CapsHashSet::from(NEEDED);
-    if caps::has_cap(None, CapSet::Effective, Capability::CAP_SETPCAP)? {
-        for &capability in caps::read(None, CapSet::Bounding)?.difference(&needed) {
-            caps::drop(None, CapSet::Bounding, capability)?;
+async fn reload_when_readable(source: Source, calls: mpsc::Sender<Call>) {
+    warn!("the configuration cannot be read now; going on with the last run's until it can");
+    let (readable, is_readable) = oneshot::channel();
+    let await_files = move || {
+        while source.load().is_err_and(|why| last_settings::is_out_of_reach(&why)) {
+            std::thread::sleep(POLL_INTERVAL);
         }
+        readable.send(()).ok()
+    };
+    // Without a thread, the reload itself waits for the files.
+    std::thread::Builder::new().name("reload".into()).spawn(await_files).ok();
+    is_readable.await.ok();
+    reload(&calls).await;
+}
+
+/// After a soft reboot the service is started anew, and needs the ports.
+async fn make_way_for_new_manager(inbox: Inbox) {
+    while keeper::is_manager_there() != Some(true) {
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
-    let kept = &caps::read(None, CapSet::Permitted)? & &needed;
-    caps::clear(None, CapSet::Inheritable)?;
-    caps::set(None, CapSet::Effective, &kept)?;
-    caps::set(None, CapSet::Permitted, &kept)?;
-    Ok(rustix::thread::set_no_new_privs(true)?)
+    inbox.send(Input::Stop);
 }
 
 type Signals = [tokio::signal::unix::Signal; 3];
@@ -123,7 +176,7 @@ async fn reload(calls: &mpsc::Sender<Call>) {
         notify(&[NotifyState::Reloading, now]);
     }
     // The outcome is in the log.
-    ask(calls, |reply| Call::Change(Change::Reload(reply))).await.ok();
+    ask(calls, |reply| Call::Change(Change::Reload { force: false, reply })).await.ok();
     notify(&[NotifyState::Ready]);
 }
 

@@ -26,6 +26,8 @@ pub struct Rollout {
     pub predecessors: HashMap<String, Handover>,
     /// What the jobs did that may not have been meant, for whoever asked for a reload.
     pub warnings: Vec<String>,
+    /// Whether the jobs may take guests to another partition.
+    pub moves_guests: bool,
 }
 
 impl Rollout {

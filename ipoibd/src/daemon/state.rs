@@ -20,6 +20,7 @@ use super::interface::Interface;
 use super::log_limit::LogLimit;
 use super::planning::Planning;
 use super::port::{Port, Ports};
+use super::rails::RailSurvey;
 use super::rollout::Rollout;
 use crate::config::Config;
 
@@ -37,6 +38,7 @@ pub struct Daemon {
     pub captures: Captures,
     pub group_poll: GroupPoll,
     pub host_watch: HostWatch,
+    pub rails: RailSurvey,
     /// Whether the kernel failed to give its events or the groups, the last time that we asked.
     pub host_events_failed: bool,
     pub log_limit: LogLimit,
@@ -54,7 +56,10 @@ impl Daemon {
     ) -> anyhow::Result<Self> {
         let (inbox, inputs) = Inbox::new();
         let environment = Environment::open(fabric, lock_directory, inbox)?;
+        let mut rails = RailSurvey::default();
+        rails.read(&environment);
         Ok(Self {
+            rails,
             host_watch: HostWatch::new(&environment)?,
             group_poll: GroupPoll::new(Instant::now(), environment.observer.has_group_events()),
             planning: Planning::new(

@@ -1,18 +1,17 @@
 //! What a packet thread notices about the host and its guests: the list of guests, which the next
 //! run needs, and rivals for the host's addresses.
 
-use std::net::IpAddr;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use datapath::{Command, Neighbour, Notice, Request};
+use datapath::{Command, Notice, Request, Residents};
 use tracing::warn;
-use wire::Mac;
 
 use super::guest_records::GuestRecords;
 use super::ids::InterfaceId;
 use super::inbox::Input;
 use super::interface::Interface;
+use super::port::KernelUse;
 use super::state::Daemon;
 
 const LAST_ANSWER_TIME: Duration = Duration::from_secs(1);
@@ -30,7 +29,7 @@ impl Daemon {
         })));
         let name = &interface.config.name;
         match self.guest_records().load(name) {
-            Ok(guests) => interface.send(Command::ExpectGuests(guests)),
+            Ok(residents) => interface.send(Command::Expect(residents)),
             Err(why) => warn!(
                 "{name}: cannot read the guests of the last run from {}: {why}; peers may need a \
                  minute to find them",
@@ -46,16 +45,15 @@ impl Daemon {
             Notice::AddressConflict { ip, rival } => {
                 let (guid, qpn) = (rival.gid.guid(), rival.qpn);
                 let cure = if self.ports.contains_key(&guid) {
-                    "that port is in this host, so give the address to one interface only, and \
-                     set arp_ignore=1 and arp_announce=2"
+                    "that port is in this host, so give the address to one interface only"
                 } else {
                     "remove it from one of the two hosts"
                 };
                 warn!("{name}: our address {ip} is also claimed by port {guid} (QP {qpn}); {cure}");
             }
-            Notice::Guests(guests) => {
+            Notice::Residents(residents) => {
                 let name = interface.config.name.clone();
-                self.record_guests(now, &name, &guests);
+                self.record_guests(now, &name, &residents);
             }
             Notice::PortClaimsWait => self.settle_port_claims(now, id),
             _ => {}
@@ -66,26 +64,25 @@ impl Daemon {
     fn settle_port_claims(&mut self, now: Instant, id: InterfaceId) {
         self.read_host_events(now);
         if let Some(interface) = self.interfaces.get(&id) {
-            interface.request(Request::SettlePortClaims { is_ours: !interface.is_beside_kernel() });
+            let link = self.port_of(interface).zip(interface.partition());
+            let kernel = link.map(|(port, partition)| port.kernel_use(partition.pkey()));
+            let is_ours = !matches!(kernel, Some(KernelUse::Beside(_)));
+            interface.request(Request::SettlePortClaims { is_ours });
         }
     }
 
     /// Writes a stopping interface's last record, since its latest notice may not be out yet.
     pub(super) fn record_last_guests(&mut self, now: Instant, interface: &Interface) {
         let (reply, answer) = mpsc::channel();
-        interface.send(Command::Neighbours(Box::new(move |known| drop(reply.send(known)))));
+        interface.send(Command::Residents(Box::new(move |known| drop(reply.send(known)))));
         // The stop waits for the packet thread in any case.
-        let Ok(known) = answer.recv_timeout(LAST_ANSWER_TIME) else { return };
-        let claimed = |neighbour| match neighbour {
-            Neighbour::Guest { ip, mac, is_claimed: true } => Some((ip, mac)),
-            _ => None,
-        };
-        let guests: Vec<_> = known.into_iter().filter_map(claimed).collect();
-        self.record_guests(now, &interface.config.name, &guests);
+        if let Ok(residents) = answer.recv_timeout(LAST_ANSWER_TIME) {
+            self.record_guests(now, &interface.config.name, &residents);
+        }
     }
 
-    pub(super) fn record_guests(&mut self, now: Instant, name: &str, guests: &[(IpAddr, Mac)]) {
-        if let Err(why) = self.guest_records().store(name, guests)
+    pub(super) fn record_guests(&mut self, now: Instant, name: &str, residents: &Residents) {
+        if let Err(why) = self.guest_records().store(name, residents)
             && self.log_limit.admits(now, name)
         {
             warn!(

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::interface::Interface;
 use super::state::Daemon;
-use crate::config::{InterfaceConfig, pick_port};
+use crate::config::InterfaceConfig;
 use crate::plan::{Origin, Planned, Unplanned};
 use crate::report::{InterfaceStatus, Status};
 
@@ -16,10 +16,9 @@ impl Daemon {
             self.interfaces.values().map(|own| (&own.config.name, own)).collect();
         let present = std::cell::LazyCell::new(|| self.environment.fabric.ports());
         let lacks_device = |config: &InterfaceConfig| {
-            let pick = |ports: &Vec<_>| pick_port(ports, config.device.as_ref(), config.port);
+            let pick = |ports: &Vec<_>| self.planning.planner().pick_port(ports, config);
             present.as_ref().is_ok_and(|ports| pick(ports).is_err())
         };
-        let arp_flux = self.arp_flux();
         let mut interfaces = Vec::new();
         for planned in &plan.interfaces {
             let interface = running.remove(&planned.config.name);
@@ -27,8 +26,6 @@ impl Daemon {
             // An interface with a GID has its adapter, which spares a look at sysfs.
             status.device_absent =
                 status.gid.is_none() && interface.is_some_and(|own| lacks_device(&own.config));
-            let flux = interface.and_then(|own| arp_flux.get(&own.host_index()));
-            status.warnings.extend(flux.cloned());
             interfaces.push(status);
         }
         // An optional table with no port stands for no interface.

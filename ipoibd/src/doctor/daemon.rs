@@ -15,6 +15,11 @@ pub fn examine(own: &InterfaceStatus, findings: &mut Findings) -> Result<(), Sto
     };
     findings.require("daemon", state)?;
     findings.ok("daemon", format!("{} is up", own.name));
+    let is_about_duplicate =
+        |problem: &&String| own.duplicates.iter().any(|ip| problem.contains(&ip.to_string()));
+    let duplicate = own.problems.iter().find(is_about_duplicate);
+    findings
+        .require("daemon", duplicate.map_or(Ok(()), |problem| Err(Diagnosis::split(problem))))?;
     for message in own.problems.iter().chain(&own.warnings) {
         findings.warn("daemon", &Diagnosis::split(message));
     }

@@ -11,7 +11,7 @@ const MOST_LOOKUPS: usize = 16;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(30);
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Entry {
     /// Kept when a later lookup fails, because the name server may lie behind this very address.
     address: Option<IpAddr>,
@@ -22,7 +22,7 @@ struct Entry {
     is_fresh: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Names {
     entries: BTreeMap<HostName, Entry>,
     in_flight: BTreeSet<HostName>,

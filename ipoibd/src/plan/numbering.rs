@@ -42,7 +42,8 @@ pub fn number_ports(
         let renamed = present.iter().find(|port| port.name.guid == old.port.name.guid);
         let replaced =
             || present.iter().find(|port| has_same_place(port, &old.port) && is_new(port));
-        let port = renamed.or_else(|| replaced().filter(|port| fits(table, port)));
+        // Under a name that the table does not match, it goes on as the port that it was.
+        let port = renamed.or_else(replaced).filter(|port| fits(table, port));
         let port = port.unwrap_or(&old.port);
         if fits(table, port) && !has(&taken, port) && taken.iter().all(|own| own.n != old.n) {
             taken.push(NumberedPort { port: port.clone(), ..old.clone() });

@@ -1,24 +1,30 @@
 //! The tables in force, and what has been learnt about the host since they were read.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
 use std::time::Instant;
+
+use fabric::PortName;
+use wire::Guid;
 
 use super::expand::{Host, Origin, Plan, Table, expand};
 use super::names::Names;
 use super::numbering::NumberedPort;
 use super::record::Record;
-use crate::config::InterfaceConfig;
 use crate::config::template::HostName;
+use crate::config::{DeviceChoice, InterfaceConfig, PickError, pick_port};
 
 /// Its inputs take effect at the next [`Planner::replan`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Planner {
     configured: Vec<Table>,
     added: Vec<Table>,
     pub host: Host,
     names: Names,
     numbered: Vec<NumberedPort>,
+    /// The port that each device's name and port number in the settings has stood for.
+    named: BTreeMap<(String, u8), Guid>,
     plan: Plan,
 }
 
@@ -31,6 +37,7 @@ impl Planner {
             host,
             names: Names::remembering(now, record.names),
             numbered: record.ports.into_iter().map(|(_, port)| port).collect(),
+            named: record.devices,
             plan: Plan::default(),
         };
         record.added.into_iter().for_each(|(config, owner)| planner.add(config, owner));
@@ -63,6 +70,31 @@ impl Planner {
 
     pub fn remove(&mut self, table_name: &str) {
         self.added.retain(|table| table.config.name != table_name);
+    }
+
+    /// The port that `config` means. A name that no adapter has still means the one that had it,
+    /// since udev may rename an adapter after it has been found.
+    pub fn pick_port(
+        &self,
+        present: &[PortName],
+        config: &InterfaceConfig,
+    ) -> Result<PortName, PickError> {
+        let picked = pick_port(present, config.device.as_ref(), config.port);
+        let (Err(PickError::Absent(_)), Some(DeviceChoice::Name(name))) = (&picked, &config.device)
+        else {
+            return picked;
+        };
+        let mut former = self.named.iter().filter(|((old, number), _)| {
+            old == name && config.port.is_none_or(|own| own == *number)
+        });
+        let renamed = former.find_map(|(_, guid)| present.iter().find(|port| port.guid == *guid));
+        renamed.cloned().map_or(picked, Ok)
+    }
+
+    /// Takes the outcome of [`Planner::pick_port`], and returns whether it is news.
+    pub fn note_pick(&mut self, config: &InterfaceConfig, port: &PortName) -> bool {
+        config.device == Some(DeviceChoice::Name(port.device.clone()))
+            && self.named.insert((port.device.clone(), port.port), port.guid) != Some(port.guid)
     }
 
     /// Whether a port that appears could change the plan.
@@ -116,6 +148,7 @@ impl Planner {
             ports: interfaces
                 .filter_map(|own| Some((own.config.name.clone(), own.numbered.clone()?)))
                 .collect(),
+            devices: self.named.clone(),
             names: self.names.known().map(|(name, address)| (name.clone(), address)).collect(),
         }
     }

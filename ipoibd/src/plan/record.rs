@@ -2,6 +2,7 @@
 //!
 //! The record describes interfaces that the kernel holds, so it counts only until a reboot.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Write};
 use std::net::IpAddr;
@@ -32,6 +33,8 @@ pub struct Record {
     /// The numbered ports, each with the name of its interface.
     pub ports: Vec<(String, NumberedPort)>,
     pub names: Vec<(HostName, IpAddr)>,
+    /// The port that each device's name and port number has stood for.
+    pub devices: BTreeMap<(String, u8), Guid>,
 }
 
 pub struct RecordFile {
@@ -117,6 +120,16 @@ struct Stored {
     added: Vec<StoredTable>,
     ports: Vec<StoredPort>,
     names: Vec<StoredName>,
+    #[serde(default)]
+    devices: Vec<StoredDevice>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredDevice {
+    device: String,
+    port: u8,
+    #[serde(with = "plain")]
+    guid: Guid,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -147,7 +160,7 @@ struct StoredName {
 
 impl Stored {
     fn new(record: &Record, boot_id: &str) -> Self {
-        let Record { added, ports, names } = record.clone();
+        let Record { added, ports, names, devices } = record.clone();
         let port = |(interface, NumberedPort { table, n, port })| {
             let HostPort { name: PortName { device, port, guid, node_guid, .. }, pci } = port;
             let pci = pci.map(|address| address.to_string());
@@ -161,12 +174,16 @@ impl Stored {
             added: added.into_iter().map(table).collect(),
             ports: ports.into_iter().map(port).collect(),
             names: names.into_iter().map(name).collect(),
+            devices: devices
+                .into_iter()
+                .map(|((device, port), guid)| StoredDevice { device, port, guid })
+                .collect(),
         }
     }
 }
 
 impl From<Stored> for Record {
-    fn from(Stored { added, ports, names, .. }: Stored) -> Self {
+    fn from(Stored { added, ports, names, devices, .. }: Stored) -> Self {
         let port = |StoredPort { interface, table, n, device, port, guid, node_guid, pci }| {
             let link_layer = LinkLayer::InfiniBand;
             let name = PortName { device, port, guid, node_guid, link_layer };
@@ -176,6 +193,7 @@ impl From<Stored> for Record {
         let name =
             |StoredName { name, address }| (HostName { name, is_ipv6: address.is_ipv6() }, address);
         Self {
+            devices: devices.into_iter().map(|own| ((own.device, own.port), own.guid)).collect(),
             added: added.into_iter().map(|table| (table.interface, table.owner)).collect(),
             ports: ports.into_iter().map(port).collect(),
             names: names.into_iter().map(name).collect(),

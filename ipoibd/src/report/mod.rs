@@ -83,6 +83,10 @@ pub struct InterfaceStatus {
     pub device_absent: bool,
     /// The host names in its settings that have no address yet.
     pub unresolved: Vec<String>,
+    /// The IPv6 addresses in its settings that duplicate address detection has not passed.
+    pub tentative: Vec<IpAddr>,
+    /// Those of its addresses that another node has.
+    pub duplicates: Vec<IpAddr>,
 }
 
 impl InterfaceStatus {
@@ -153,6 +157,8 @@ pub enum Why {
     Host { groups: Vec<IpAddr> },
     /// Something bridged behind the interface listens.
     Guest,
+    /// The kernel's IPoIB on the same port says there which groups it leaves.
+    Kernel,
     /// Packets were sent to it lately.
     Sender,
     /// A program asked through the control socket.

@@ -22,7 +22,9 @@ fn reload_prints_warnings_and_fails_with_every_cause() {
         ),
     ] {
         let child = mock.spawn("reload");
-        let Change::Reload(reply) = next_change(&mut mock) else { panic!("not a reload") };
+        let Change::Reload { force: false, reply } = next_change(&mut mock) else {
+            panic!("not a reload")
+        };
         reply.send(Ok(Reloaded { failures, warnings: vec!["3 guests".into()] })).unwrap();
         let output = child.wait_with_output().unwrap();
         assert_eq!((output.status.code(), &*output.stdout), (Some(code), &b""[..]));
@@ -38,7 +40,9 @@ fn reload_finds_a_socket_that_the_file_has_moved() {
     std::fs::write(&file, format!("socket = {:?}\ninterface = []", mock.socket)).unwrap();
     let mut command = ipoibd("reload --socket");
     let child = command.arg(absent).arg("--socket-from").arg(file).spawn().unwrap();
-    let Change::Reload(reply) = next_change(&mut mock) else { panic!("not a reload") };
+    let Change::Reload { force: false, reply } = next_change(&mut mock) else {
+        panic!("not a reload")
+    };
     reply.send(Ok(Reloaded { failures: vec![], warnings: vec![] })).unwrap();
     assert_eq!(success(child), "");
 }

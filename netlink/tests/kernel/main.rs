@@ -9,6 +9,7 @@ mod groups;
 mod lab;
 mod links;
 mod masters;
+mod namespaces;
 mod observer;
 mod routes;
 mod support;

@@ -73,7 +73,7 @@ fn isolation_shows_in_the_kernels_settings_and_is_undone() {
                 ["4/conf/near/arp_ignore", "4/conf/near/rp_filter", "6/conf/near/disable_ipv6"];
             let read_file = |name| std::fs::read_to_string(format!("/proc/sys/net/ipv{name}"));
             assert_eq!(files.map(|name| read_file(name).unwrap()), expected);
-            assert_eq!((read().ignores_ipv4, read().link.ipv6.is_none()), (on, on));
+            assert_eq!((read().ipv4.is_isolated(), read().link.ipv6.is_none()), (on, on));
         }
     });
 }

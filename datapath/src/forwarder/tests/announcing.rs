@@ -30,7 +30,7 @@ fn a_new_address_is_announced_only_if_the_host_answers_for_it() {
 fn the_host_is_solicited_at_its_group_and_a_guest_by_unicast_at_both_layers() {
     let (mut rig, guest) = (Rig::new(), Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 7));
     rig.set_addresses(&[V6.into()]);
-    rig.forwarder.expect_guests(at(rig.time), vec![(guest.into(), GUEST_MAC)]);
+    rig.expect_guests(vec![(guest.into(), GUEST_MAC)]);
     rig.advance(0);
     let destinations = rig.to_host.iter().map(|(header, packet)| {
         (header.destination, ndp::Message::<Mac>::parse(packet, None).unwrap().destination)
@@ -98,15 +98,12 @@ fn probe(rig: &mut Rig) -> mpsc::Receiver<Result<Vec<LinkAddr>, ProbeError>> {
 }
 
 #[test]
-fn a_probe_collects_every_port_that_answers_and_the_host_sees_none_of_it() {
+fn a_probe_collects_every_port_that_answers() {
     let (mut rig, ports) = (Rig::new(), [PEER, address(3, 0x50)]);
     let outcome = probe(&mut rig);
     rig.advance(900);
     for port in ports {
-        assert_eq!(
-            rig.peer_sends(port, false, ethernet::ARP, &arp_reply(port, PEER_IP, OWN, [0; 4])),
-            None
-        );
+        rig.peer_sends(port, false, ethernet::ARP, &arp_reply(port, PEER_IP, OWN, HOST_IP));
     }
     rig.advance(300);
     assert_eq!((outcome.try_recv(), rig.to_fabric.len()), (Ok(Ok(ports.into())), 3));

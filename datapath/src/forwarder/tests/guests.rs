@@ -7,7 +7,11 @@ use wire::Mac;
 
 use super::rig::*;
 use crate::machines::clock::at;
-use crate::{Notice, Request};
+use crate::{Notice, Request, Residents};
+
+fn notice(guests: Vec<(IpAddr, Mac)>) -> Notice {
+    Notice::Residents(Residents { guests, ..Residents::default() })
+}
 
 fn destination_of(rig: &mut Rig, ip: [u8; 4]) -> Option<Mac> {
     let delivery = rig.peer_sends(PEER, false, ethernet::IPV4, &udp([PEER_IP, ip], [1, 2], b""));
@@ -20,7 +24,7 @@ fn the_guests_of_an_earlier_run_are_announced_if_they_answer_and_else_forgotten(
     let (alive, gone) = ((GUEST_IP.into(), GUEST_MAC), ([10, 0, 0, 8].into(), Mac([2; 6])));
     rig.answering.push(alive);
     rig.forwarder.end_link();
-    rig.forwarder.expect_guests(at(rig.time), vec![alive, gone]);
+    rig.expect_guests(vec![alive, gone]);
     // No guest is given up for a silence that the link is to blame for.
     rig.advance(3_600_000);
     rig.forwarder.start_link(at(rig.time), link());
@@ -31,7 +35,7 @@ fn the_guests_of_an_earlier_run_are_announced_if_they_answer_and_else_forgotten(
     assert!(rig.to_host.iter().any(|(header, _)| header.destination == Mac([1, 0, 0x5e, 0, 0, 1])));
     rig.advance(400_000);
     assert!(!rig.take_announced().contains(&gone.0));
-    assert_eq!(rig.notices.try_iter().last(), Some(Notice::Guests(vec![alive])));
+    assert_eq!(rig.notices.try_iter().last(), Some(notice(vec![alive])));
 }
 
 #[test]
@@ -45,7 +49,7 @@ fn a_guest_that_moves_to_a_peer_leaves_the_list() {
     rig.advance(100);
     rig.meet(PEER, GUEST_IP);
     rig.advance(100);
-    let lists = [vec![(GUEST_IP.into(), GUEST_MAC)], vec![]].map(Notice::Guests);
+    let lists = [vec![(GUEST_IP.into(), GUEST_MAC)], vec![]].map(notice);
     assert_eq!(rig.notices.try_iter().collect::<Vec<_>>(), lists);
 }
 

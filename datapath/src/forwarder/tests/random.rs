@@ -44,7 +44,7 @@ fn step(rig: &mut Rig, random: &mut fastrand::Rng, peer_macs: &mut Vec<Mac>) {
             let outcome = random.choice([found, PathOutcome::Refused, PathOutcome::Unanswered]);
             rig.forwarder.handle_path(now, peer, outcome.unwrap());
         }
-        9 => rig.forwarder.expect_guests(now, vec![(ip.into(), GUEST_MAC)]),
+        9 => rig.expect_guests(vec![(ip.into(), GUEST_MAC)]),
         10 => rig.request(Request::Probe(ip.into(), Box::new(drop))),
         _ => rig.forwarder.refresh_paths(),
     }
@@ -62,6 +62,7 @@ fn after_random_events_every_group_is_given_up_once_and_every_timer_ends() {
         for peer in (2..5).flat_map(|port| (2..5).map(move |qpn| address(port, qpn))) {
             rig.forwarder.handle_path(at(rig.time), peer, PathOutcome::Unanswered);
         }
+        rig.answering.clear();
         rig.advance(600_000);
 
         let mut needed = HashSet::<Mgid>::new();

@@ -11,7 +11,7 @@ use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, PKey, Qpn};
 use crate::forwarder::{Forwarder, Output, Provenance};
 use crate::machines::clock::at;
 use crate::packets::{Envelope, Inbound, Outbound, PACKET_START, frame_head};
-use crate::{Host, Link, Notice, PathOutcome, Report, Request};
+use crate::{Host, Link, Notice, PathOutcome, Report, Request, Residents};
 
 pub const HOST_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 pub const GUEST_MAC: Mac = Mac([2, 0, 0, 0, 0, 7]);
@@ -73,8 +73,23 @@ impl Rig {
     }
 
     pub fn set_addresses(&mut self, addresses: &[IpAddr]) {
-        let host = Host { mac: HOST_MAC, addresses: addresses.to_vec(), ..Host::default() };
-        self.forwarder.set_host(at(self.time), host);
+        self.set_host(Host { addresses: addresses.to_vec(), ..Host::default() });
+    }
+
+    pub fn set_host(&mut self, host: Host) {
+        self.forwarder.set_host(at(self.time), Host { mac: HOST_MAC, port_mac: HOST_MAC, ..host });
+    }
+
+    pub fn expect_guests(&mut self, guests: Vec<(IpAddr, Mac)>) {
+        self.forwarder.expect(at(self.time), Residents { guests, ..Residents::default() });
+    }
+
+    /// Takes the ARP packets that have been sent to the fabric.
+    pub fn take_arp(&mut self) -> Vec<(LinkAddr, Arp<LinkAddr>)> {
+        self.to_fabric
+            .drain(..)
+            .filter_map(|(to, packet)| Some((to, Arp::parse(&packet).ok()?)))
+            .collect()
     }
 
     pub fn advance(&mut self, milliseconds: u64) {
@@ -122,8 +137,9 @@ impl Rig {
         let hears = |mac| header.destination == mac || header.destination.is_multicast();
         match self.answering.iter().find(|&&(ip, mac)| Some(ip) == asked && hears(mac)) {
             Some(&(IpAddr::V4(ip), mac)) => {
-                let reply = arp_reply(mac, ip.octets(), header.source, [0; 4]);
-                self.host_sends([mac, header.source], ethernet::ARP, &reply);
+                let Arp { sender, sender_ip, .. } = Arp::<Mac>::parse(question).unwrap();
+                let reply = arp_reply(mac, ip.octets(), sender, sender_ip.octets());
+                self.host_sends([mac, sender], ethernet::ARP, &reply);
             }
             Some(&(IpAddr::V6(ip), mac)) => {
                 let mut packet = Vec::new();
@@ -136,7 +152,7 @@ impl Rig {
 
     fn route(&mut self, mut buffer: Vec<u8>, has_waited: bool) {
         let frame = Outbound::parse(&mut buffer).unwrap();
-        buffer.resize(4096, 0);
+        buffer.resize(buffer.len().max(4096), 0);
         let from = Provenance { queue: 0, has_waited };
         if let Some(to) = self.forwarder.route_frame(at(self.time), from, &frame, &mut buffer) {
             self.to_fabric.push((to.remote, buffer[PACKET_START..][..to.len].to_vec()));

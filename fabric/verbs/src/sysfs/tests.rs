@@ -124,3 +124,16 @@ fn a_missing_module_is_told_from_a_missing_file() {
     host.write("dev/umad1", "");
     assert!(host.sysfs.check_umad("mlx4_0", 2).is_ok());
 }
+
+#[test]
+fn the_tables_are_found_under_the_name_that_a_device_has_now() {
+    let host = Host::new();
+    host.add_port("ibp1s0", 1, "InfiniBand");
+    host.write("class/infiniband_verbs/uverbs3/ibdev", "ibp1s0");
+    host.write("class/infiniband/ibp1s0/ports/1/pkeys/0", "0xffff");
+    host.write("class/infiniband/ibp1s0/ports/1/pkeys/1", "0x0000");
+    let device = host.sysfs.device_of("uverbs3").unwrap();
+    let (gid, pkeys) = host.sysfs.tables(&device, 1, 2).unwrap();
+    assert_eq!((gid.guid(), pkeys), (Guid(0x0002_c903_00a1_b2c1), vec![PKey(0xffff), PKey(0)]));
+    assert!(matches!(host.sysfs.tables("mlx5_0", 1, 2), Err(Error::DeviceGone)));
+}

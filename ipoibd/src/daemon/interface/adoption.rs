@@ -3,8 +3,10 @@
 use std::time::{Duration, Instant};
 
 use datapath::{Tap, TapError, macs};
+use fabric::PortName;
 use netlink::{Link, LinkKind, Netlink};
-use wire::Guid;
+use wire::ipoib::Partition;
+use wire::{Guid, PKey};
 
 use crate::config::InterfaceConfig;
 use crate::diagnosis::Diagnosis;
@@ -18,16 +20,32 @@ pub fn alias_start(name: &str) -> String {
     format!("{ALIAS_MARK} ({name})")
 }
 
+pub fn alias(name: &str, port: &PortName, partition: Partition) -> String {
+    format!("{} on {port}, partition {}", alias_start(name), partition.pkey())
+}
+
+fn has_alias(link: &Link, start: &str) -> bool {
+    link.kind == LinkKind::Tun && link.alias.as_ref().is_some_and(|alias| alias.starts_with(start))
+}
+
+/// The index of the TAP that an earlier run left for these settings, and the partition it was in.
+pub fn earlier_home(name: &str, netlink: &Netlink) -> netlink::Result<Option<(u32, Partition)>> {
+    let link = match netlink.link_by_name(name)? {
+        Some(link) => Some(link).filter(|link| has_alias(link, ALIAS_MARK)),
+        None => netlink.links()?.into_iter().find(|link| has_alias(link, &alias_start(name))),
+    };
+    Ok(link.and_then(|link| {
+        let (_, digits) = link.alias.as_ref()?.rsplit_once(", partition 0x")?;
+        Some((link.index, Partition::new(PKey(u16::from_str_radix(digits, 16).ok()?))))
+    }))
+}
+
 /// Opens the TAP of an earlier run, or else a new one. Says whether it is an earlier run's.
 fn open_tap(
     config: &InterfaceConfig,
     port: Option<Guid>,
     netlink: &Netlink,
 ) -> anyhow::Result<(Tap, bool)> {
-    let has_alias = |link: &Link, start: &str| {
-        link.kind == LinkKind::Tun
-            && link.alias.as_ref().is_some_and(|alias| alias.starts_with(start))
-    };
     if let Some(link) = netlink.link_by_name(&config.name)? {
         let has_our_mac = port.is_some_and(|guid| link.mac == macs::own(guid, config.pkey));
         if !(has_alias(&link, ALIAS_MARK) || has_our_mac) {

@@ -1,10 +1,10 @@
 //! Takes one step, and records it only once it has succeeded.
 
-use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::Ipv6Addr;
 use std::time::Instant;
 
+use anyhow::Context;
 use datapath::{Command, Link, Request};
 use fabric::QueuePair;
 use netlink::{AddrGenMode, Cidr, Netlink};
@@ -15,7 +15,6 @@ use super::diff::Step;
 use super::identity::{on_link, token};
 use super::memberships::Memberships;
 use super::observed::PartitionState;
-use super::sharing::Sharing;
 use super::state::Interface;
 use crate::daemon::environment::Environment;
 use crate::daemon::lock::PartitionLock;
@@ -39,6 +38,8 @@ impl Interface {
                 }
                 self.observed.tap.mac = Some(*mac);
             }
+            Step::SetBondMac(mac) => netlink.set_mac(self.bond().unwrap_or(index), *mac)?,
+            Step::LowerBondMtu(mtu) => self.lower_bond_mtu(now, *mtu, netlink)?,
             Step::SetAlias(alias) => {
                 netlink.set_alias(index, alias)?;
                 self.observed.tap.alias = Some(alias.clone());
@@ -50,6 +51,11 @@ impl Interface {
             Step::SetMtu(mtu) => self.set_mtu(*mtu, netlink)?,
             Step::AddLinkLocal(address) => self.add_link_local(*address, netlink)?,
             Step::AddAddress(cidr) => self.add_address(*cidr, netlink)?,
+            Step::RetryAddress(cidr) => {
+                netlink.delete_address(index, *cidr)?;
+                self.observed.duplicates.due.remove(cidr);
+                self.add_address(*cidr, netlink)?;
+            }
             Step::RemoveAddress(cidr) => {
                 netlink.delete_address(index, *cidr)?;
                 self.observed.ownership.addresses.remove(cidr);
@@ -79,6 +85,11 @@ impl Interface {
                 self.observed.tap.mbps = Some(*mbps);
             }
             Step::SetCarrier(on) => self.set_carrier(now, *on, port.as_deref())?,
+            Step::SetMuted(on) => self.set_muted(now, *on)?,
+            Step::SetHeldDown(on) => {
+                netlink.set_up(index, !on)?;
+                self.observed.tap.is_held_down = *on;
+            }
             _ => {
                 let port = port.ok_or(fabric::Error::DeviceGone)?;
                 self.apply_to_port(now, step, port, environment)?;
@@ -101,11 +112,10 @@ impl Interface {
                 self.lock = Some(PartitionLock::take(directory, port.name(), partition.pkey())?);
                 self.observed.lock = Some(partition);
             }
-            Step::EnterPartition(partition) => self.enter_partition(now, partition, environment),
+            Step::EnterPartition(partition) => self.enter_partition(partition),
             Step::CreateQueuePair => {
                 self.install(port.create_queue_pair(&self.config.packet_options())?, port)
             }
-            Step::SetShared(is_shared) => self.set_shared(now, is_shared, port),
             _ => self.apply_to_groups(now, step, port),
         }
         Ok(())
@@ -118,6 +128,10 @@ impl Interface {
             return;
         };
         match *step {
+            Step::SetShared(is_shared) => {
+                port.set_shared(now, state.partition.pkey(), is_shared);
+                state.is_shared = Some(is_shared);
+            }
             Step::HoldBroadcast => {
                 memberships.hold_broadcast(now, port);
                 state.holds_broadcast = true;
@@ -147,10 +161,10 @@ impl Interface {
         }
     }
 
-    fn enter_partition(&mut self, now: Instant, partition: Partition, environment: &Environment) {
+    fn enter_partition(&mut self, partition: Partition) {
         self.observed.partition = Some(PartitionState::new(partition));
         self.memberships = Some(Memberships::new(self.id, partition));
-        self.find_kernel_interfaces(now, &BTreeSet::new(), environment);
+        self.observed.tenancy.home = Some(partition);
     }
 
     /// Gives up the partition's groups and its lock.
@@ -159,7 +173,7 @@ impl Interface {
             memberships.release_all(now, port);
         }
         (self.observed.partition, self.observed.lock, self.lock) = (None, None, None);
-        (self.sharing, self.history.broadcast_error) = (Sharing::default(), None);
+        self.history.broadcast_error = None;
         self.schedule(now);
     }
 
@@ -172,24 +186,15 @@ impl Interface {
         port.reset_attachments(self.id);
     }
 
-    fn set_shared(&mut self, now: Instant, is_shared: bool, port: &mut Port) {
-        let Some(state) = &mut self.observed.partition else { return };
-        port.set_shared(now, state.partition.pkey(), is_shared);
-        state.is_shared = Some(is_shared);
-        let is_first_time = is_shared && !std::mem::replace(&mut state.was_ever_shared, true);
-        if let Some(kernel) = state.kernel_interface.clone().filter(|_| is_first_time)
-            && !self.config.shared
-        {
-            self.warn(
-                now,
-                format_args!(
-                    "the kernel's {kernel} is up on the same port and partition, so the DHCP \
-                     identifier and the IPv6 addresses now come from the MAC, and a reservation \
-                     for the GUID is missed; keep {kernel} down (for NetworkManager: \
-                     unmanaged-devices=type:infiniband) and restart ipoibd, or set `shared`"
-                ),
-            );
-        }
+    fn lower_bond_mtu(&mut self, now: Instant, mtu: u32, netlink: &Netlink) -> Outcome {
+        let Some(bond) = self.observed.host.bond.clone() else { return Ok(()) };
+        let (name, old) = (bond.name, bond.mtu);
+        let cause = format!("{name} has MTU {old}, and the link carries only {mtu}");
+        netlink.set_mtu(bond.index, mtu).context(cause)?;
+        // The bond has set the TAP's too, and that is no administrator's limit.
+        self.observed.host.mtu = mtu;
+        self.warn(now, format_args!("lowered the MTU of {name} from {old} to the link's {mtu}"));
+        Ok(())
     }
 
     fn set_mtu(&mut self, mtu: u32, netlink: &Netlink) -> Outcome {
@@ -246,14 +251,28 @@ impl Interface {
         thread.link_mtu = link.and_then(|link| link.mtu.try_into().ok()).or(thread.link_mtu);
     }
 
-    fn set_carrier(&mut self, now: Instant, on: bool, port: Option<&Port>) -> Outcome {
+    fn show_carrier(&self, on: bool) -> Outcome {
         match self.device.tap.set_carrier(on) {
             // Before Linux 5.0 a TAP always has carrier, and a deleted one has none to turn off.
             Err(error) if on && error.kind() != ErrorKind::Unsupported => {
                 anyhow::bail!("cannot turn the carrier on: {error}")
             }
-            _ => self.observed.tap.has_carrier = on,
+            _ => Ok(()),
         }
+    }
+
+    fn set_muted(&mut self, now: Instant, on: bool) -> Outcome {
+        self.show_carrier(self.observed.tap.has_carrier && !on)?;
+        self.observed.tap.is_muted = on;
+        if let Some(why) = self.why_spare() {
+            self.warn(now, why);
+        }
+        Ok(())
+    }
+
+    fn set_carrier(&mut self, now: Instant, on: bool, port: Option<&Port>) -> Outcome {
+        self.show_carrier(on && !self.observed.tap.is_muted)?;
+        self.observed.tap.has_carrier = on;
         self.history.carrier_changes += 1;
         if let Some(port) = port.filter(|_| on) {
             self.log_up(now, port);

@@ -9,15 +9,21 @@ use netlink::{Cidr, Route};
 use wire::ipoib::{self, Partition};
 use wire::{LinkAddr, Mac};
 
-use super::adoption::alias_start;
+use super::adoption::alias;
 use super::identity::{Identity, on_link};
 use super::observed::{Attachment, Observed, Priority};
 use crate::config::InterfaceConfig;
+use crate::daemon::port::KernelUse;
 use crate::diagnosis;
 
 /// No report names these groups (RFC 2236, 6; RFC 2710, 5), but every node listens to them.
 const ALL_NODES: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1)), IpAddr::V6(ipoib::ALL_NODES)];
+/// Where IGMPv3 and MLDv2 say that a group is left (RFC 3376, 4.2.14; RFC 3810, 5.2.14).
+pub const REPORTS: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::new(224, 0, 0, 22)),
+    IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0x16)),
+];
 /// A guest chooses its own groups, so it must not be able to make any number of them essential.
 const ESSENTIAL_GUEST_GROUPS: usize = 256;
 
@@ -35,22 +41,29 @@ pub struct Desired {
     pub partition: Option<Partition>,
     /// Whether the interface should have its partition's lock and a queue pair.
     pub uses_adapter: bool,
+    /// Whether the settings forbid any leave.
     pub is_shared: bool,
     /// Whether the port should be a member of the link's groups.
     pub is_member: bool,
     pub groups: Option<BTreeMap<IpAddr, Priority>>,
     pub mac: Option<Mac>,
+    pub bond_mac: Option<Mac>,
     pub alias: Option<String>,
     pub is_isolated: bool,
     pub link_local: Option<Ipv6Addr>,
     /// In the settings' order, because the first address of a subnet is the host's source for it.
     pub addresses: Vec<Cidr>,
     pub routes: Vec<Route>,
+    /// Whether the addresses and routes are for a partition that guests keep the interface from.
+    pub postpones_addresses: bool,
     pub host: Option<datapath::Host>,
     pub link: Option<Link>,
     pub mtu: Option<u32>,
+    pub link_mtu: Option<u32>,
     pub mbps: Option<u32>,
     pub has_carrier: bool,
+    pub is_muted: bool,
+    pub is_held_down: bool,
 }
 
 pub fn desired(
@@ -58,50 +71,74 @@ pub fn desired(
     port: Option<PortView<'_>>,
     observed: &Observed,
 ) -> Desired {
-    let (host, state) = (&observed.host, observed.partition.as_ref());
+    let host = &observed.host;
     let info = port.and_then(|port| port.info);
-    let partition = partition(config, info, observed.partition());
+    let held = observed.tenancy.held();
+    let partition = held.or(partition(config, info, observed.partition()));
     // Another daemon may have taken the partition while our adapter was away.
     let may_join = info.is_none() || observed.lock == partition;
     let is_member = host.is_up() && may_join;
-    let is_shared = config.shared || observed.is_beside_kernel();
     let own_mac = port.map(|port| macs::own(port.name.guid, config.pkey));
     let identity = port.zip(own_mac).map(|(port, mac)| {
-        let avoids_kernel = is_shared || state.is_some_and(|state| state.was_ever_shared);
+        let avoids_kernel = config.shared || observed.yields_identity();
         if avoids_kernel { Identity::BesideKernel(mac) } else { Identity::Port(port.name.guid) }
     });
     let link = info.filter(|_| is_member).and_then(|info| link(info, observed));
     let link_mtu = link.and_then(|link| link.mtu.try_into().ok()).or(observed.thread.link_mtu);
     let serves_host = !config.guests_only;
     let link_local = identity.filter(|_| serves_host).map(Identity::link_local);
+    let has_carrier = link.is_some() && is_ready(observed) && (serves_host || host.is_isolated());
+    let (mac, bond_mac) = macs(own_mac, observed);
     Desired {
         partition,
         uses_adapter: info.is_some(),
-        is_shared,
+        is_shared: config.shared,
         is_member,
         groups: observed.broadcast().filter(|_| is_member).and_then(|_| groups(observed)),
-        // A MAC that is not of our kind is an administrator's, and a bond sets its ports' MACs.
-        mac: own_mac.filter(|_| macs::is_own_kind(host.mac) && host.bond.is_none()),
-        alias: port.zip(observed.partition()).map(|(port, partition)| {
-            let start = alias_start(&config.name);
-            format!("{start} on {}, partition {}", port.name, partition.pkey())
-        }),
+        mac,
+        bond_mac,
+        alias: port
+            .zip(observed.partition())
+            .map(|(port, own)| alias(&config.name, port.name, own)),
         is_isolated: config.guests_only,
         link_local,
         addresses: config.addresses.iter().copied().filter(|_| serves_host).collect(),
         routes: config.routes.iter().filter(|_| serves_host).map(|r| r.normalized()).collect(),
+        postpones_addresses: held.is_some() && config.pkey.is_some(),
         host: identity.map(|identity| datapath::Host {
             mac: host.top.mac,
+            port_mac: host.top.port_mac,
             addresses: host.top.addresses.clone(),
             is_router: host.top.forwards_ipv6,
             is_bridged: host.is_bridged,
-            is_standby: host.is_standby,
+            is_standby: host.is_standby || observed.is_spare,
+            is_muted: observed.is_spare,
+            rails: observed.rails.clone(),
             dhcp_identity: identity.for_dhcp(&config.dhcp_client_id, host),
         }),
         link,
         mtu: observed.ownership.mtu_limit.into_iter().chain(link_mtu).min(),
+        link_mtu,
         mbps: info.map(|info| info.mbps).filter(|&mbps| mbps != 0 && link.is_some()),
-        has_carrier: link.is_some() && is_ready(observed) && (serves_host || host.is_isolated()),
+        has_carrier,
+        is_muted: observed.is_spare,
+        is_held_down: observed.tap.lacks_carrier_control
+            && host.bond.is_some()
+            && host.is_admin_up
+            && (!has_carrier || observed.is_spare),
+    }
+}
+
+/// The MACs for the TAP and for its bond. One that is not of our kind is an administrator's. A bond
+/// sets its ports' MACs, but may have taken its own from the TAP before that had a port.
+fn macs(own: Option<Mac>, observed: &Observed) -> (Option<Mac>, Option<Mac>) {
+    let (host, placeholder) = (&observed.host, observed.tap.placeholder);
+    match &host.bond {
+        None => (own.filter(|_| macs::is_own_kind(host.mac)), None),
+        Some(bond) if bond.has_changing_mac && !bond.is_team => {
+            (own.filter(|_| host.mac == placeholder), None)
+        }
+        Some(bond) => (None, own.filter(|_| bond.mac == placeholder)),
     }
 }
 
@@ -154,7 +191,8 @@ fn groups(observed: &Observed) -> Option<BTreeMap<IpAddr, Priority>> {
     let host = listeners.host.as_ref()?.iter().map(|&(_, group)| group);
     let guests = listeners.guests.union(&listeners.siblings_guests).copied();
     let guests_all_nodes = ALL_NODES.into_iter().filter(|_| guests.clone().next().is_some());
-    let all = host.chain(guests.clone()).chain(guests_all_nodes);
+    let reports = REPORTS.into_iter().filter(|_| *observed.kernel() != KernelUse::None);
+    let all = host.chain(guests.clone()).chain(guests_all_nodes).chain(reports);
     let mut groups: BTreeMap<_, _> = all.map(|group| (group, Priority::Ordinary)).collect();
 
     let for_guests = guests.filter(|&group| is_solicited_node(group)).take(ESSENTIAL_GUEST_GROUPS);

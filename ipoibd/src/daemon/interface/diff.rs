@@ -28,11 +28,15 @@ pub enum Step {
     StopListening(IpAddr),
     LeaveStaleGroups,
     SetMac(Mac),
+    SetBondMac(Mac),
     SetAlias(String),
     SetIsolated(bool),
     SetMtu(u32),
+    LowerBondMtu(u32),
     AddLinkLocal(Ipv6Addr),
     AddAddress(Cidr),
+    /// Takes an address off and gives it again, which starts duplicate address detection anew.
+    RetryAddress(Cidr),
     AddRoute(Route),
     RemoveRoute(Route),
     RemoveAddress(Cidr),
@@ -42,7 +46,9 @@ pub enum Step {
     SetHost(datapath::Host),
     SetLink(Option<Link>),
     SetSpeed(u32),
+    SetMuted(bool),
     SetCarrier(bool),
+    SetHeldDown(bool),
 }
 
 impl Step {
@@ -56,6 +62,10 @@ impl Step {
         matches!(
             self,
             Self::SetMac(_)
+                | Self::SetBondMac(_)
+                | Self::LowerBondMtu(_)
+                | Self::RetryAddress(_)
+                | Self::SetHeldDown(_)
                 | Self::SetIsolated(_)
                 | Self::SetMtu(_)
                 | Self::AddLinkLocal(_)
@@ -83,7 +93,9 @@ pub fn steps(desired: &Desired, observed: &Observed) -> Vec<Step> {
     partition_steps(desired, observed, &mut steps);
     if observed.host.departure.is_none() {
         tap_steps(desired, observed, &mut steps);
-        address_steps(desired, observed, &mut steps);
+        if !desired.postpones_addresses {
+            address_steps(desired, observed, &mut steps);
+        }
     }
     listen_steps(desired, observed, Priority::Essential, &mut steps);
     link_steps(desired, observed, &mut steps);
@@ -123,9 +135,15 @@ fn partition_steps(desired: &Desired, observed: &Observed, steps: &mut Vec<Step>
 fn tap_steps(desired: &Desired, observed: &Observed, steps: &mut Vec<Step>) {
     let host = &observed.host;
     steps.extend(differing(&desired.mac, &observed.tap.mac).map(Step::SetMac));
+    steps.extend(desired.bond_mac.map(Step::SetBondMac));
     steps.extend(differing(&desired.alias, &observed.tap.alias).map(Step::SetAlias));
+    let is_exceeded = |&mtu: &u32| host.bond.as_ref().is_some_and(|bond| bond.mtu > mtu);
+    let bond_mtu = desired.link_mtu.filter(is_exceeded);
+    steps.extend(bond_mtu.map(Step::LowerBondMtu));
     // Below 1280, an MTU takes IPv6 off the interface, so it goes before all that needs IPv6.
-    steps.extend(differing(&desired.mtu, &Some(host.mtu)).map(Step::SetMtu));
+    steps.extend(
+        differing(&desired.mtu, &Some(host.mtu)).filter(|_| bond_mtu.is_none()).map(Step::SetMtu),
+    );
     if desired.is_isolated && !host.is_isolated() {
         steps.push(Step::SetIsolated(true));
     } else if !desired.is_isolated && observed.ownership.isolation {
@@ -155,6 +173,8 @@ fn address_steps(desired: &Desired, observed: &Observed, steps: &mut Vec<Step>) 
     let outdated = ownership.routes.keys().filter(|route| !routes.contains(route));
     steps.extend(outdated.copied().map(Step::RemoveRoute));
     let wanted = desired.all_addresses();
+    let failed = observed.duplicates.due.intersection(&host.duplicates);
+    steps.extend(failed.filter(|cidr| wanted.contains(cidr)).copied().map(Step::RetryAddress));
     let inherits = !desired.addresses.is_empty() || desired.is_isolated;
     let is_ours = |cidr: &&Cidr| {
         ownership.addresses.contains(cidr)
@@ -174,8 +194,14 @@ fn link_steps(desired: &Desired, observed: &Observed, steps: &mut Vec<Step>) {
         steps.push(Step::SetLink(desired.link));
     }
     steps.extend(differing(&desired.mbps, &tap.mbps).map(Step::SetSpeed));
+    if desired.is_muted != tap.is_muted {
+        steps.push(Step::SetMuted(desired.is_muted));
+    }
     if desired.has_carrier != tap.has_carrier {
         steps.push(Step::SetCarrier(desired.has_carrier));
+    }
+    if desired.is_held_down != tap.is_held_down {
+        steps.push(Step::SetHeldDown(desired.is_held_down));
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use netlink::{Cidr, Device, Ipv6Settings, LinkKind, MasterRole, Stack};
+use netlink::{Cidr, Device, Ipv4Settings, Ipv6Settings, LinkKind, MasterRole, Stack};
 use wire::{Mac, ipoib};
 
 /// How an interface left this namespace.
@@ -18,7 +18,10 @@ pub enum Departure {
 pub struct Bond {
     pub index: u32,
     pub name: String,
+    pub mac: Mac,
     pub mtu: u32,
+    /// Whether it would use every port at once, and so take each multicast packet from each.
+    pub uses_all_ports: bool,
     /// Whether its MAC may change at a failover.
     pub has_changing_mac: bool,
     /// The kernel does not tell a team's ports which of them is active.
@@ -30,7 +33,10 @@ pub struct Bond {
 pub struct Top {
     pub index: u32,
     pub mac: Mac,
+    /// The MAC of the port through which a bridge reaches the TAP, or else `mac`.
+    pub port_mac: Mac,
     pub has_carrier: bool,
+    pub ipv4: Ipv4Settings,
     pub forwards_ipv6: bool,
     /// The addresses that the host receives for at `mac`, less those that are not usable yet.
     pub addresses: Vec<IpAddr>,
@@ -49,6 +55,9 @@ pub struct HostState {
     pub ignores_ipv4: bool,
     /// The TAP's own addresses that do not expire.
     pub addresses: BTreeSet<Cidr>,
+    /// Those of them that duplicate address detection has not passed, and those that it has failed.
+    pub tentative: BTreeSet<Cidr>,
+    pub duplicates: BTreeSet<Cidr>,
     /// The name of the TAP's master. A VRF does not count.
     pub master: Option<String>,
     pub bond: Option<Bond>,
@@ -92,6 +101,9 @@ impl From<&Stack> for HostState {
             _ => None,
         };
         let all_addresses = stack.devices().flat_map(|device| &device.addresses);
+        let permanent = |pick: fn(&netlink::Address) -> bool| {
+            addresses.iter().filter(|own| own.permanent && pick(own)).map(|own| own.cidr).collect()
+        };
         Self {
             index: link.index,
             name: link.name.clone(),
@@ -100,8 +112,10 @@ impl From<&Stack> for HostState {
             is_admin_up: link.up,
             departure: None,
             ipv6: link.ipv6,
-            ignores_ipv4: stack.base.ignores_ipv4,
-            addresses: addresses.iter().filter(|own| own.permanent).map(|own| own.cidr).collect(),
+            ignores_ipv4: stack.base.ipv4.is_isolated(),
+            addresses: permanent(|_| true),
+            tentative: permanent(|own| own.tentative || own.dad_failed),
+            duplicates: permanent(|own| own.dad_failed),
             master: stack.masters.first().map(|master| master.link.name.clone()),
             bond: stack.masters.iter().find_map(bond),
             is_standby: stack.trunk().any(|device| device.link.standby),
@@ -117,15 +131,24 @@ impl From<&Stack> for HostState {
 }
 
 fn bond(master: &Device) -> Option<Bond> {
-    let (has_changing_mac, is_team) = match master.role {
-        MasterRole::Bond { takes_active_mac } => (takes_active_mac, false),
+    let (has_changing_mac, has_one_active_port, is_team) = match master.role {
+        MasterRole::Bond { takes_active_mac, has_one_active_port } => {
+            (takes_active_mac, has_one_active_port, false)
+        }
         // Its `hwaddr_policy` is known only to `teamd`.
-        MasterRole::Team => (true, true),
+        MasterRole::Team { has_one_active_port } => (true, has_one_active_port, true),
         _ => return None,
     };
-    let link = &master.link;
-    let name = link.name.clone();
-    Some(Bond { index: link.index, name, mtu: link.mtu, has_changing_mac, is_team })
+    let netlink::Link { index, name, mac, mtu, .. } = master.link.clone();
+    Some(Bond {
+        index,
+        name,
+        mac,
+        mtu,
+        uses_all_ports: !has_one_active_port,
+        has_changing_mac,
+        is_team,
+    })
 }
 
 fn top(stack: &Stack) -> Top {
@@ -134,10 +157,14 @@ fn top(stack: &Stack) -> Top {
     let ipvlans = stack.branches.iter().filter(|branch| branch.link.mac == link.mac);
     let addresses = stack.trunk().chain(ipvlans).flat_map(|device| &device.addresses);
     let usable = addresses.filter(|address| !address.tentative && !address.dad_failed);
+    let bridge_port =
+        stack.trunk().zip(&stack.masters).find(|(_, up)| up.link.kind == LinkKind::Bridge);
     Top {
         index: link.index,
         mac: link.mac,
+        port_mac: bridge_port.map_or(link.mac, |(port, _)| port.link.mac),
         has_carrier: link.carrier,
+        ipv4: stack.top().ipv4,
         forwards_ipv6: link.ipv6.is_some_and(|ipv6| ipv6.forwarding),
         // `ip address add ... autojoin` makes a group one of the interface's addresses.
         addresses: usable.map(|own| own.cidr.address).filter(|ip| !ip.is_multicast()).collect(),

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use datapath::{Command, PathOutcome, Report};
+use datapath::{Command, PathOutcome, Rails, Report};
 use mcast_core::{AttachState, Event, JoinError, Loss, PortEvent};
 use netlink::News;
 use wire::{Lid, Mgid};
@@ -19,6 +19,8 @@ use crate::daemon::port::Port;
 
 /// Nothing tells us when another program frees room in the adapter.
 const RETRY_ATTACH_AFTER: Duration = Duration::from_secs(2);
+/// A try takes the kernel up to two seconds.
+const RETRY_DUPLICATES_AFTER: Duration = Duration::from_secs(3);
 
 impl Interface {
     /// Returns whether the news concerns one of its devices.
@@ -44,10 +46,6 @@ impl Interface {
                     self.schedule(now);
                 }
             }
-        }
-        if news.kernel_ipoib {
-            self.find_kernel_interfaces(now, &news.changes.went_down, environment);
-            self.schedule(now);
         }
         is_touched
     }
@@ -75,15 +73,16 @@ impl Interface {
         }
     }
 
-    pub(super) fn find_kernel_interfaces(
-        &mut self,
-        now: Instant,
-        went_down: &BTreeSet<u32>,
-        environment: &Environment,
-    ) {
-        if let (Some(guid), Some(state)) = (self.port_guid(), &mut self.observed.partition) {
-            let (link, all) = ((guid, state.partition.pkey()), environment.observer.kernel_ipoib());
-            state.kernel_interface = self.sharing.update(now, link, all, went_down);
+    pub fn set_rails(&mut self, now: Instant, rails: Rails) {
+        if self.observed.rails != rails {
+            self.observed.rails = rails;
+            self.schedule(now);
+        }
+    }
+
+    pub fn set_spare(&mut self, now: Instant, is_spare: bool) {
+        if std::mem::replace(&mut self.observed.is_spare, is_spare) != is_spare {
+            self.schedule(now);
         }
     }
 
@@ -134,7 +133,7 @@ impl Interface {
         else {
             return;
         };
-        let is_first_failure = memberships.handle_event(mgid, event, &self.thread);
+        let is_first_failure = memberships.handle_event(now, mgid, event, &self.thread);
         if mgid != state.partition.broadcast() {
             if let (true, Event::Failed(error)) = (is_first_failure, event) {
                 self.warn(now, format_args!("cannot join {mgid}: {error}"));
@@ -212,6 +211,9 @@ impl Interface {
                 guests.remove(&group);
                 self.schedule(now);
             }
+            (Report::PortLeaves(group), Some(port), _) => {
+                port.defend_group(now, self.partition()?.group(group));
+            }
             (Report::StaleMacs(macs), ..) => {
                 let macs: HashSet<_> = macs.into_iter().collect();
                 let is_stale = |mac| macs.contains(&mac);
@@ -249,6 +251,14 @@ impl Interface {
         Some(reason)
     }
 
+    pub(super) fn retry_duplicates(&mut self, now: Instant) {
+        self.observed.duplicates.due.clone_from(&self.observed.host.duplicates);
+        self.last_detection = now;
+        if !self.observed.duplicates.due.is_empty() {
+            self.schedule(now);
+        }
+    }
+
     /// Looks at what has no event of its own.
     pub fn tick(
         &mut self,
@@ -265,6 +275,13 @@ impl Interface {
         }
         if self.is_in_team() || self.history.is_host_unread {
             self.read_host(now, &News::default(), environment);
+        }
+        if now - self.last_detection >= RETRY_DUPLICATES_AFTER {
+            self.retry_duplicates(now);
+        }
+        // Nothing tells us when a guest in another namespace goes.
+        if self.observed.tenancy.held().is_some() {
+            self.schedule(now);
         }
         self.watchdog.tick(interval, self.thread.pulse());
         self.log_lasting_reason(now, port.as_deref());

@@ -8,12 +8,16 @@ use datapath::{PacketThread, macs};
 use netlink::Netlink;
 use tracing::{info, warn};
 use wire::Guid;
+use wire::ipoib::Partition;
 
+use super::adoption::earlier_home;
 use super::desired;
+use super::host_state::HostState;
 use super::identity::{Identity, on_link};
-use super::observed::{Observed, Ownership};
+use super::observed::{Duplicates, Observed, Ownership, TapState};
 use super::state::{Attaches, Interface};
-use super::tap_device::TapDevice;
+use super::tap_device::{TapDevice, placeholder};
+use super::tenancy::{Tenancy, count_guests};
 use crate::config::InterfaceConfig;
 use crate::daemon::environment::Environment;
 use crate::daemon::ids::InterfaceId;
@@ -32,6 +36,7 @@ pub struct Handover {
     /// The TAP's present name.
     pub name: String,
     ownership: Ownership,
+    home: Option<Partition>,
 }
 
 impl Interface {
@@ -47,9 +52,12 @@ impl Interface {
     ) -> anyhow::Result<Self> {
         // What can be refused comes first, before there is an interface for anyone to notice.
         let (mut partition, mut lock, mut queue_pair) = (None, None, None);
+        let wanted =
+            desired::partition(&config, port.as_ref().ok().and_then(|port| port.info()), None);
+        let tenancy = find_tenancy(&config, predecessor, wanted, environment)?;
         if let Ok(port) = &port {
             let directory = environment.lock_directory.as_deref();
-            partition = desired::partition(&config, port.info(), None);
+            partition = tenancy.held().or(wanted);
             let take = |pkey| PartitionLock::take(directory, port.name(), pkey);
             lock = partition.map(|partition| take(partition.pkey())).transpose()?;
             queue_pair = Some(port.create_queue_pair(&config.packet_options())?);
@@ -62,12 +70,20 @@ impl Interface {
             Some(Handover { config: old, ownership, .. }) => renew(ownership.clone(), old, &config),
             None => claim(device.find_ownership(&config, &environment.netlink)?, &config),
         };
+        let (host, placeholder) = (device.state(), placeholder(&config));
+        let lacks_carrier_control = !device.tap.has_carrier_control();
         let mut interface = Self {
             id,
             config,
             port: guid.clone(),
             observed: Observed {
-                host: device.state(),
+                duplicates: Duplicates {
+                    known: host.duplicates.clone(),
+                    due: host.duplicates.clone(),
+                },
+                host,
+                tap: TapState { placeholder, lacks_carrier_control, ..TapState::default() },
+                tenancy: Tenancy { is_held: false, ..tenancy },
                 ownership,
                 lock: partition,
                 has_stale_groups: device.is_adopted,
@@ -79,7 +95,7 @@ impl Interface {
             device,
             lock,
             memberships: None,
-            sharing: Default::default(),
+            last_detection: now,
             attaches: Attaches { pending: 0, void: 0, last_retry: now },
             watchdog: Default::default(),
             history: Default::default(),
@@ -139,24 +155,31 @@ impl Interface {
         let ownership = std::mem::take(&mut self.observed.ownership);
         self.observed.ownership = renew(ownership, &self.config, &new);
         self.config = new;
+        self.retry_duplicates(now);
         self.retries.hasten();
         self.reconcile(now, port, environment);
     }
 
     pub fn handover(&self) -> Handover {
         let ownership = self.observed.ownership.clone();
-        Handover { config: self.config.clone(), name: self.name().to_owned(), ownership }
+        let (config, home) = (self.config.clone(), self.observed.tenancy.home);
+        Handover { config, name: self.name().to_owned(), ownership, home }
     }
 
-    /// The macvlans on it that are up, in any namespace, such as the links of containers, and
-    /// the other ports of its bridge.
     pub fn guest_count(&self, netlink: &Netlink) -> usize {
-        let host = &self.observed.host;
-        let macvlans = netlink.secondary_macs(self.host_index()).map_or(0, |macs| macs.len());
-        let links = host.is_bridged.then(|| netlink.links().ok()).flatten().unwrap_or_default();
-        let ports = links.iter().filter(|link| link.master == Some(host.top.index));
-        // One of the bridge's ports is the interface itself, or its bond.
-        macvlans + ports.count().saturating_sub(1)
+        count_guests(&self.observed.host, netlink)
+    }
+
+    /// Lets the interface take its guests to the partition that the settings mean.
+    pub fn release_guests(&mut self) {
+        self.observed.tenancy = Tenancy::default();
+    }
+
+    /// Whether `config` would take the interface out of the partition that it is in on `port`.
+    pub fn would_change_partition(&self, config: &InterfaceConfig, port: Option<&Port>) -> bool {
+        let home = self.observed.tenancy.home;
+        config.pkey != self.config.pkey
+            && desired::partition(config, port.and_then(Port::info), None) != home
     }
 
     pub fn stop(mut self, now: Instant, port: Option<&mut Port>, keep_tap: bool) {
@@ -170,6 +193,24 @@ impl Interface {
         info!("{}: {fate}", self.name());
         self.thread.stop(QP_PATIENCE);
     }
+}
+
+/// The lock is taken before the TAP is opened, so its guests must be known before that.
+fn find_tenancy(
+    config: &InterfaceConfig,
+    predecessor: Option<&Handover>,
+    wanted: Option<Partition>,
+    Environment { netlink, observer, .. }: &Environment,
+) -> netlink::Result<Tenancy> {
+    let Some((index, home)) = earlier_home(&config.name, netlink)? else {
+        return Ok(Tenancy::default());
+    };
+    let mut tenancy =
+        Tenancy { home: predecessor.map_or(Some(home), |own| own.home), is_held: false };
+    if let Some(stack) = observer.stack(netlink, index, |_| None)? {
+        tenancy.review(wanted, &HostState::from(&stack), netlink);
+    }
+    Ok(tenancy)
 }
 
 fn spawn_packet_thread(

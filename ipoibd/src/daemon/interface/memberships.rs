@@ -1,9 +1,9 @@
 //! An interface's handles: one for each MGID that it listens or sends to, however many IP groups,
 //! guests and senders stand behind that MGID.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use datapath::{Command, PacketThread};
 use mcast_core::{Event, Handle, JoinError, JoinRequest};
@@ -14,6 +14,11 @@ use wire::{AddressVector, Mgid};
 use super::observed::Priority;
 use crate::daemon::ids::InterfaceId;
 use crate::daemon::port::{Owner, Port};
+
+/// The SA confirms a join before the SM has programmed the switches, which takes it the longer the
+/// busier it is. So a group's first datagrams wait for this long and twice the join's own time.
+const SETTLING_TIME: Duration = Duration::from_millis(200);
+const LONGEST_SETTLING: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -34,12 +39,21 @@ struct Membership {
     /// Whether the packet thread sends to the group, and so must hear of each new route.
     is_sent_to: bool,
     has_failed: bool,
+    asked: Instant,
+    /// Whether the route is still kept from the packet thread.
+    is_settling: bool,
 }
 
 impl Membership {
-    fn new(handle: Handle, role: Role) -> Self {
-        let listeners = Vec::new();
-        Self { handle, role, listeners, route: None, is_sent_to: false, has_failed: false }
+    fn new(asked: Instant, handle: Handle, role: Role) -> Self {
+        let (listeners, route, is_sent_to, has_failed, is_settling) = Default::default();
+        Self { handle, role, listeners, route, is_sent_to, has_failed, asked, is_settling }
+    }
+
+    fn tell_route(&self, mgid: Mgid, thread: &PacketThread) {
+        if let Some(route) = self.route.filter(|_| self.is_sent_to && !self.is_settling) {
+            thread.send(Command::GroupRoute(mgid, route));
+        }
     }
 
     fn tell_priority(&self, now: Instant, port: &mut Port) {
@@ -53,11 +67,18 @@ pub struct Memberships {
     /// The broadcast group's record, which every other handle was made from.
     attributes: Option<McMemberRecord>,
     groups: BTreeMap<Mgid, Membership>,
+    settling: BTreeSet<(Instant, Mgid)>,
 }
 
 impl Memberships {
     pub fn new(interface: InterfaceId, partition: Partition) -> Self {
-        Self { interface, partition, attributes: None, groups: BTreeMap::new() }
+        Self {
+            interface,
+            partition,
+            attributes: None,
+            groups: BTreeMap::new(),
+            settling: BTreeSet::new(),
+        }
     }
 
     pub fn attributes(&self) -> Option<&McMemberRecord> {
@@ -132,9 +153,7 @@ impl Memberships {
         }
         if let Some(membership) = self.groups.get_mut(&mgid) {
             membership.is_sent_to = true;
-            if let Some(route) = membership.route {
-                thread.send(Command::GroupRoute(mgid, route));
-            }
+            membership.tell_route(mgid, thread);
         }
     }
 
@@ -149,7 +168,13 @@ impl Memberships {
     }
 
     /// Returns whether this is the group's first refusal since it was last joined.
-    pub fn handle_event(&mut self, mgid: Mgid, event: Event, thread: &PacketThread) -> bool {
+    pub fn handle_event(
+        &mut self,
+        now: Instant,
+        mgid: Mgid,
+        event: Event,
+        thread: &PacketThread,
+    ) -> bool {
         let Some(membership) = self.groups.get_mut(&mgid) else { return false };
         let route = match event {
             Event::Joined(record) => Some(record.address_vector()),
@@ -160,10 +185,33 @@ impl Memberships {
             ) => return false,
             Event::Failed(_) => None,
         };
-        if membership.route.replace(route) != Some(route) && membership.is_sent_to {
-            thread.send(Command::GroupRoute(mgid, route));
+        // ARP and neighbour discovery ask again by themselves, and should not wait.
+        let is_repeated =
+            membership.role == Role::Broadcast || carries_neighbour_discovery(self.partition, mgid);
+        if membership.route.is_none() && route.is_some() && !is_repeated {
+            let wait = LONGEST_SETTLING.min(SETTLING_TIME + 2 * (now - membership.asked));
+            self.settling.insert((now + wait, mgid));
+            membership.is_settling = true;
+        }
+        if membership.route.replace(route) != Some(route) {
+            membership.tell_route(mgid, thread);
         }
         !std::mem::replace(&mut membership.has_failed, route.is_none()) && route.is_none()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.settling.first().map(|&(due, _)| due)
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant, thread: &PacketThread) {
+        while self.deadline().is_some_and(|due| due <= now)
+            && let Some((_, mgid)) = self.settling.pop_first()
+        {
+            if let Some(membership) = self.groups.get_mut(&mgid).filter(|own| own.is_settling) {
+                membership.is_settling = false;
+                membership.tell_route(mgid, thread);
+            }
+        }
     }
 
     pub fn release_all(&mut self, now: Instant, port: &mut Port) {
@@ -184,7 +232,8 @@ impl Memberships {
         };
         let qp = (role != Role::Sender).then_some(self.interface);
         let handle = port.join(now, request, Owner::Interface(self.interface, mgid), qp);
-        let membership = self.groups.entry(mgid).or_insert_with(|| Membership::new(handle, role));
+        let membership =
+            self.groups.entry(mgid).or_insert_with(|| Membership::new(now, handle, role));
         let old = std::mem::replace(&mut membership.handle, handle);
         membership.role = role;
         if role == Role::Sender {

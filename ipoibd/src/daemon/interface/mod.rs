@@ -16,15 +16,16 @@ mod memberships;
 mod observed;
 mod reconcile;
 mod retries;
-mod sharing;
 mod state;
 mod status;
 mod tap_device;
+mod tenancy;
 #[cfg(test)]
 mod tests;
 mod watchdog;
 
 pub use adoption::discard_if_ours;
+pub use host_state::{HostState, Top};
 pub use identity::Identity;
 pub use lifetime::Handover;
 pub use state::Interface;

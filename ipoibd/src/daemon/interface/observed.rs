@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use datapath::Link;
+use datapath::{Link, Rails};
 use netlink::{Cidr, Route};
 use wire::ipoib::Partition;
 use wire::sa::McMemberRecord;
 use wire::{Mac, Qpn};
 
 use super::host_state::HostState;
+use super::tenancy::Tenancy;
+use crate::daemon::port::KernelUse;
 
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
@@ -23,6 +25,20 @@ pub struct Observed {
     pub tap: TapState,
     /// Whether an earlier run may have left memberships behind.
     pub has_stale_groups: bool,
+    pub tenancy: Tenancy,
+    pub duplicates: Duplicates,
+    pub rails: Rails,
+    /// Whether another port is to carry the traffic of a bond that would use them all.
+    pub is_spare: bool,
+}
+
+/// The IPv6 addresses that another node has. The kernel never tries such an address again.
+#[derive(Clone, Debug, Default)]
+pub struct Duplicates {
+    /// Those that have failed duplicate address detection, and have not passed it since.
+    pub known: BTreeSet<Cidr>,
+    /// Those that are to be tried again now.
+    pub due: BTreeSet<Cidr>,
 }
 
 /// Which of the TAP's settings are ours to change, and which an administrator has taken over.
@@ -63,12 +79,11 @@ pub enum Priority {
 #[derive(Clone, Debug)]
 pub struct PartitionState {
     pub partition: Partition,
-    /// The name of the kernel's interface that is up on the same port and partition.
-    pub kernel_interface: Option<String>,
-    /// Whether the port has been told to leave none of the partition's groups.
+    pub kernel: KernelUse,
+    /// Whether that interface, in another namespace, has the address that the GUID gives.
+    pub has_lost_link_local: bool,
+    /// Whether the port has been told that the settings forbid any leave.
     pub is_shared: Option<bool>,
-    /// The kernel's interface may come back at any time, so identifiers that avoid it stay so.
-    pub was_ever_shared: bool,
     pub holds_broadcast: bool,
     /// The broadcast group's record. It outlasts a lost membership, as the link does, unless the
     /// port went down or the SA refuses the group.
@@ -106,16 +121,23 @@ pub struct TapState {
     pub mac: Option<Mac>,
     pub alias: Option<String>,
     pub mbps: Option<u32>,
+    /// Whether the link works. The host is shown that unless the interface is muted.
     pub has_carrier: bool,
+    pub is_muted: bool,
+    /// Before Linux 5.0 a TAP always has carrier, so only setting it down tells a bond.
+    pub lacks_carrier_control: bool,
+    pub is_held_down: bool,
+    /// The MAC that the TAP has while its port is unknown.
+    pub placeholder: Mac,
 }
 
 impl PartitionState {
     pub fn new(partition: Partition) -> Self {
         Self {
             partition,
-            kernel_interface: None,
+            kernel: KernelUse::None,
+            has_lost_link_local: false,
             is_shared: None,
-            was_ever_shared: false,
             holds_broadcast: false,
             broadcast: None,
             broadcast_attachment: Attachment::Absent,
@@ -134,7 +156,11 @@ impl ThreadState {
 impl Observed {
     /// Takes a new reading of the host, and tells an administrator's changes from the kernel's.
     /// `was_down` says that the TAP may have been down since the last reading.
-    pub fn set_host(&mut self, host: HostState, was_down: bool) {
+    pub fn set_host(&mut self, mut host: HostState, was_down: bool) {
+        self.tap.is_held_down &= !host.is_admin_up;
+        host.is_admin_up |= self.tap.is_held_down;
+        self.duplicates.known.extend(&host.duplicates);
+        self.duplicates.known.retain(|cidr| host.tentative.contains(cidr));
         let old = std::mem::replace(&mut self.host, host);
         let (new, ownership) = (&self.host, &mut self.ownership);
         if new.mtu != old.mtu {
@@ -171,9 +197,14 @@ impl Observed {
         self.partition.as_ref().map(|state| state.partition)
     }
 
-    /// Whether an interface of the kernel's is up on the same port and partition.
-    pub fn is_beside_kernel(&self) -> bool {
-        self.partition.as_ref().is_some_and(|state| state.kernel_interface.is_some())
+    pub fn kernel(&self) -> &KernelUse {
+        self.partition.as_ref().map_or(&KernelUse::None, |state| &state.kernel)
+    }
+
+    /// Whether the kernel's interface needs the identifiers that the port's GUID gives.
+    pub fn yields_identity(&self) -> bool {
+        matches!(self.kernel(), KernelUse::Beside(_))
+            || self.partition.as_ref().is_some_and(|state| state.has_lost_link_local)
     }
 
     pub fn broadcast(&self) -> Option<&McMemberRecord> {

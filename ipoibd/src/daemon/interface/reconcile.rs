@@ -7,12 +7,13 @@ use mcast_core::AttachState;
 use netlink::News;
 use tracing::debug;
 
-use super::desired::{PortView, desired};
+use super::desired::{PortView, desired, partition};
 use super::diff::{Step, steps};
+use super::identity::{Identity, on_link};
 use super::observed::Attachment;
 use super::state::Interface;
 use crate::daemon::environment::Environment;
-use crate::daemon::port::Port;
+use crate::daemon::port::{KernelUse, Port};
 
 /// The rest wait for the next turn, so that clients and other interfaces get theirs.
 const STEPS_PER_TURN: usize = 256;
@@ -27,15 +28,14 @@ impl Interface {
     ) {
         self.due = None;
         self.retries.advance(now);
-        if self.sharing.take_rejoin(now)
-            && let Some((port, partition)) = port.as_deref_mut().zip(self.partition())
-        {
-            port.rejoin_partition(now, partition.pkey());
+        if let Some(memberships) = &mut self.memberships {
+            memberships.handle_timeout(now, &self.thread);
         }
+        self.review_tenancy(now, port.as_deref(), environment);
         let (mut taken, mut budget) = (Vec::new(), STEPS_PER_TURN);
         loop {
             let earlier = taken.len();
-            for step in self.plan(port.as_deref()) {
+            for step in self.plan(now, port.as_deref()) {
                 if budget == 0 {
                     break;
                 }
@@ -65,8 +65,36 @@ impl Interface {
         }
     }
 
+    fn review_tenancy(&mut self, now: Instant, port: Option<&Port>, environment: &Environment) {
+        let (info, entered) = (port.and_then(Port::info), self.partition());
+        let wanted = partition(&self.config, info, entered);
+        let (tenancy, host) = (&mut self.observed.tenancy, &self.observed.host);
+        let was_held = tenancy.held().is_some();
+        tenancy.review(wanted, host, &environment.netlink);
+        // Guests may come to an interface that has been released from its earlier ones.
+        tenancy.home = tenancy.home.or(entered.filter(|_| entered == wanted));
+        if let Some(why) = self.why_held().filter(|_| !was_held) {
+            self.warn(now, why);
+        }
+    }
+
+    fn follow_kernel(&mut self, now: Instant, port: &Port) {
+        let had_yielded = self.observed.yields_identity();
+        let Some(state) = &mut self.observed.partition else { return };
+        state.kernel = port.kernel_use(state.partition.pkey());
+        let link_local = on_link(Identity::Port(port.guid()).link_local());
+        state.has_lost_link_local |= self.observed.host.duplicates.contains(&link_local);
+        state.has_lost_link_local &= state.kernel == KernelUse::Elsewhere;
+        if let Some(why) = self.identity_warning().filter(|_| !had_yielded) {
+            self.warn(now, why);
+        }
+    }
+
     /// The steps that may be tried now.
-    fn plan(&mut self, port: Option<&Port>) -> Vec<Step> {
+    fn plan(&mut self, now: Instant, port: Option<&Port>) -> Vec<Step> {
+        if let Some(port) = port {
+            self.follow_kernel(now, port);
+        }
         if let Some((state, port)) = self.observed.partition.as_mut().zip(port) {
             state.broadcast_attachment = match port.attachment(self.id, state.partition.broadcast())
             {

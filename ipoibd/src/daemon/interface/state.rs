@@ -12,10 +12,10 @@ use wire::Guid;
 use wire::ipoib::Partition;
 use wire::sa::McMemberRecord;
 
+use super::host_state::Top;
 use super::memberships::Memberships;
 use super::observed::Observed;
 use super::retries::Retries;
-use super::sharing::Sharing;
 use super::tap_device::TapDevice;
 use super::watchdog::Watchdog;
 use crate::config::InterfaceConfig;
@@ -38,7 +38,8 @@ pub struct Interface {
     pub(super) lock: Option<PartitionLock>,
     /// Exists for as long as [`Observed::partition`] does.
     pub(super) memberships: Option<Memberships>,
-    pub(super) sharing: Sharing,
+    /// When duplicate addresses were last tried again.
+    pub(super) last_detection: Instant,
     pub(super) attaches: Attaches,
     pub(super) watchdog: Watchdog,
     pub(super) history: History,
@@ -120,8 +121,17 @@ impl Interface {
         &self.observed.listeners.guests
     }
 
-    pub fn is_beside_kernel(&self) -> bool {
-        self.observed.is_beside_kernel()
+    /// The bond or team that would use all its ports at once, if it is in one.
+    pub fn balancing_bond(&self) -> Option<u32> {
+        self.observed.host.bond.as_ref().filter(|bond| bond.uses_all_ports).map(|bond| bond.index)
+    }
+
+    pub fn is_spare(&self) -> bool {
+        self.observed.is_spare
+    }
+
+    pub fn top(&self) -> &Top {
+        &self.observed.host.top
     }
 
     pub fn is_stuck(&self) -> bool {
@@ -143,7 +153,8 @@ impl Interface {
 
     /// When to call [`Interface::reconcile`].
     pub fn deadline(&self) -> Option<Instant> {
-        [self.due, self.retries.deadline(), self.sharing.deadline()].into_iter().flatten().min()
+        let settling = self.memberships.as_ref().and_then(Memberships::deadline);
+        [self.due, self.retries.deadline(), settling].into_iter().flatten().min()
     }
 
     pub fn send(&self, command: Command) {

@@ -5,14 +5,16 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use mcast_core::{AttachState, JoinError};
+use netlink::Cidr;
 use tracing::info;
 use wire::Mgid;
 use wire::sa::Status;
 
+use super::desired::REPORTS;
 use super::host_state::Departure;
 use super::memberships::Role;
 use super::state::Interface;
-use crate::daemon::port::Port;
+use crate::daemon::port::{KernelUse, Port};
 use crate::diagnosis::{self, Diagnosis};
 use crate::report::{InterfaceStatus, LinkState, Why};
 
@@ -49,7 +51,8 @@ impl Interface {
         if let Some((_, reason)) = failures.find(|(step, _)| step.is_needed_for_carrier()) {
             return reason.into();
         }
-        let pkey = match diagnosis::usable_pkey(info, self.config.pkey) {
+        let held = self.observed.tenancy.held().map(|partition| partition.pkey());
+        let pkey = match diagnosis::usable_pkey(info, held.or(self.config.pkey)) {
             Ok((_, pkey)) => pkey.full(),
             Err(why) => return why.to_string(),
         };
@@ -90,16 +93,13 @@ impl Interface {
                  take them out of the settings, and give them to {master}"
             ));
         }
-        if let Some((bond, mtu)) = host.bond.as_ref().zip(self.observed.thread.link_mtu)
-            && bond.mtu > mtu
-        {
-            let name = &bond.name;
-            problems.push(format!(
-                "{name} has MTU {}, and the link carries only {mtu}; run `ip link set {name} mtu \
-                 {mtu}`",
-                bond.mtu
-            ));
-        }
+        problems.extend(self.why_held());
+        problems.extend(self.duplicates().map(|Cidr { address, .. }| {
+            format!(
+                "another node has the address {address}, so it is not usable here; take it off one \
+                 of the two, and it works within seconds"
+            )
+        }));
         if self.device.tap.queues() < self.config.workers {
             problems.push(format!(
                 "the interface was made with one queue, so one worker does all the sending, while \
@@ -110,11 +110,66 @@ impl Interface {
         problems
     }
 
-    fn identity_warning(&self) -> Option<String> {
-        let state = self.observed.partition.as_ref()?;
-        let kernel = state.kernel_interface.as_deref().unwrap_or("an interface of ib_ipoib");
-        let Diagnosis { cause, cure } = diagnosis::identity_changed(kernel);
-        (state.was_ever_shared && !self.config.shared).then(|| format!("{cause}; {cure}"))
+    fn duplicates(&self) -> impl Iterator<Item = Cidr> {
+        self.observed.duplicates.known.intersection(&self.observed.ownership.addresses).copied()
+    }
+
+    /// The configured addresses that duplicate address detection has not passed.
+    fn tentative(&self) -> impl Iterator<Item = Cidr> {
+        self.config
+            .addresses
+            .iter()
+            .copied()
+            .filter(|own| self.observed.host.tentative.contains(own))
+    }
+
+    /// Whether the kernel is about to say if a configured address is free.
+    pub fn is_checking_addresses(&self) -> bool {
+        self.is_up() && self.tentative().any(|own| !self.observed.host.duplicates.contains(&own))
+    }
+
+    pub(super) fn why_held(&self) -> Option<String> {
+        let home = self.observed.tenancy.held()?.pkey();
+        let instead = match self.config.pkey {
+            Some(pkey) => format!("`pkey` is {pkey}"),
+            None => "the port now has another at index 0".into(),
+        };
+        Some(format!(
+            "the interface stays in partition {home} for the sake of its guests, though {instead}; \
+             set `pkey` to {home}, stop the guests, or take them along with `ipoibd reload --force`"
+        ))
+    }
+
+    pub(super) fn why_spare(&self) -> Option<String> {
+        let name = &self.observed.host.bond.as_ref().filter(|_| self.observed.is_spare)?.name;
+        Some(format!(
+            "the interface is kept as a spare without carrier, since {name} would take each \
+             multicast packet from every port; set {name} to the mode active-backup"
+        ))
+    }
+
+    pub(super) fn identity_warning(&self) -> Option<String> {
+        let Diagnosis { cause, cure } = diagnosis::identity_changed(match self.observed.kernel() {
+            KernelUse::Beside(name) => name,
+            _ => "an interface of ib_ipoib in another namespace",
+        });
+        (self.observed.yields_identity() && !self.config.shared).then(|| format!("{cause}; {cure}"))
+    }
+
+    fn ring_warning(&self) -> Option<String> {
+        let (rings, config) = (self.observed.thread.rings?, &self.config);
+        let sizes = [
+            ("rx_buffers", config.rx_buffers, rings.receive),
+            ("tx_buffers", config.tx_buffers, rings.send),
+        ];
+        let fitted = sizes.into_iter().filter(|&(_, given, size)| given.is_some_and(|n| n > size));
+        let fitted: Vec<_> = fitted.map(|(key, _, size)| format!("`{key}` is {size}")).collect();
+        (!fitted.is_empty()).then(|| {
+            format!(
+                "{}, which is all that the adapter's queues hold; set no more",
+                fitted.join(" and ")
+            )
+        })
     }
 
     pub fn status(&self, port: Option<&Port>) -> InterfaceStatus {
@@ -123,13 +178,17 @@ impl Interface {
         let assigned = |lid: wire::Lid| Some(lid).filter(|lid| lid.is_unicast());
         let pkey = self.partition().map(|partition| partition.pkey()).or(self.config.pkey);
         let entry = info.zip(pkey).and_then(|(info, pkey)| info.find_pkey(pkey));
-        let state = self.observed.partition.as_ref();
         InterfaceStatus {
             name: host.name.clone(),
             state: if self.is_up() { LinkState::Up } else { LinkState::Down },
             reason: self.reason(port),
             problems: self.problems(),
-            warnings: self.identity_warning().into_iter().collect(),
+            warnings: [self.identity_warning(), self.why_spare(), self.ring_warning()]
+                .into_iter()
+                .flatten()
+                .collect(),
+            tentative: self.tentative().map(|own| own.address).collect(),
+            duplicates: self.duplicates().map(|own| own.address).collect(),
             ifindex: host.departure.is_none().then_some(host.index),
             device: port.map(|port| port.name().device.clone()),
             port: port.map(|port| port.name().port),
@@ -147,7 +206,7 @@ impl Interface {
             mtu: Some(host.mtu),
             sl: group.map(|group| group.sl),
             rate: group.map(|group| group.rate.value),
-            shared: state.is_some_and(|state| state.is_shared == Some(true)),
+            shared: self.config.shared || *self.observed.kernel() != KernelUse::None,
             offload: self.config.offload,
             workers: Some(self.config.workers),
             tap_queues: Some(self.device.tap.queues()),
@@ -169,14 +228,17 @@ impl Interface {
         let listeners = &self.observed.listeners;
         let host = self.by_mgid(listeners.host.iter().flatten().map(|&(_, group)| group));
         let guests = self.by_mgid(listeners.guests.iter().copied());
+        let reports = self
+            .by_mgid(REPORTS.into_iter().filter(|_| *self.observed.kernel() != KernelUse::None));
         move |mgid| match self.memberships.as_ref().and_then(|held| held.role(mgid)) {
             Some(Role::Broadcast) => vec![Why::Broadcast],
             Some(Role::Sender) => vec![Why::Sender],
             Some(Role::Listener) => {
                 let groups = host.get(&mgid).map(|groups| groups.iter().copied().collect());
                 let host = groups.map(|groups| Why::Host { groups });
-                let guest = (host.is_none() || guests.contains_key(&mgid)).then_some(Why::Guest);
-                host.into_iter().chain(guest).collect()
+                let kernel = reports.contains_key(&mgid).then_some(Why::Kernel);
+                let is_guests = (host.is_none() && kernel.is_none()) || guests.contains_key(&mgid);
+                host.into_iter().chain(is_guests.then_some(Why::Guest)).chain(kernel).collect()
             }
             None => Vec::new(),
         }

@@ -1,12 +1,13 @@
 //! The TAP as the kernel has it: making it, and reading it with all that is above it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::fs;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::Context;
 use datapath::{Tap, macs};
 use netlink::{AddrGenMode, Cidr, Link, Netlink, News, Stack};
-use wire::{Guid, Mtu, ipoib};
+use wire::{Guid, Mac, Mtu, ipoib};
 
 use super::adoption::{alias_start, open_tap_patiently};
 use super::host_state::{Departure, HostState, is_link_local};
@@ -39,9 +40,8 @@ impl TapDevice {
         let link = netlink.link_by_name(&tap.name()?)?.context(GONE)?;
         let index = link.index;
         if !is_adopted {
-            // Until the port is known, any MAC of our kind will do.
-            let guid = port.unwrap_or_else(|| Guid(fastrand::u64(..)));
-            netlink.set_mac(index, macs::own(guid, config.pkey))?;
+            let mac = port.map_or_else(|| placeholder(config), |guid| macs::own(guid, config.pkey));
+            netlink.set_mac(index, mac)?;
             netlink.set_alias(index, &alias_start(&config.name))?;
         }
         if link.ipv6.is_some() {
@@ -55,7 +55,15 @@ impl TapDevice {
         netlink.set_up(index, true)?;
         let stack = environment.observer.stack(netlink, index, |_| None)?.context(GONE)?;
         netlink.delete_neighbours(stack.top().link.index, macs::is_peer_kind)?;
-        Ok(Self { tap: Arc::new(tap), is_adopted, stack, departure: None })
+        let device = Self { tap: Arc::new(tap), is_adopted, stack, departure: None };
+        device.follow_gro();
+        Ok(device)
+    }
+
+    /// The daemon merges in place of the kernel's GRO, and so obeys its settings.
+    fn follow_gro(&self) {
+        let longest = self.stack.base.gro_max_size.map_or(usize::MAX, |bytes| bytes as usize);
+        self.tap.set_merge_limit(if self.tap.wants_gro().unwrap_or(true) { longest } else { 0 });
     }
 
     pub fn link(&self) -> &Link {
@@ -108,6 +116,7 @@ impl TapDevice {
             None if has_moved => self.departure = Some(Departure::Moved),
             None => self.departure = self.departure.or(Some(Departure::Deleted)),
         }
+        self.follow_gro();
         Ok(())
     }
 
@@ -116,4 +125,14 @@ impl TapDevice {
         let link = netlink.link_by_name(&name)?;
         Ok(link.filter(|link| link.mac == self.link().mac).map(|link| link.index))
     }
+}
+
+/// The MAC for a TAP whose port is not known yet. It can be told from any other, also by the next
+/// run, and from that of any other host.
+pub fn placeholder(config: &InterfaceConfig) -> Mac {
+    static MACHINE: LazyLock<Vec<u8>> =
+        LazyLock::new(|| fs::read("/etc/machine-id").unwrap_or_default());
+    let bytes = MACHINE.iter().chain(config.name.as_bytes());
+    let seed = bytes.fold(0_u64, |seed, &byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
+    macs::own(Guid(seed), config.pkey)
 }

@@ -15,7 +15,9 @@ use super::diff::steps;
 use super::host_state::{Bond, Departure, HostState, Top};
 use super::lifetime::renew;
 use super::observed::{Attachment, Observed, PartitionState, Priority};
+use super::tenancy::Tenancy;
 use crate::config::InterfaceConfig;
+use crate::daemon::port::KernelUse;
 
 const GUID: Guid = Guid(0xf452_1403_0028_0581);
 /// What Linux gives the ib0 of that port.
@@ -243,6 +245,80 @@ fn a_new_first_key_is_left_locked_and_entered_in_that_order() {
 }
 
 #[test]
+fn guests_keep_the_interface_in_their_partition_with_the_addresses_that_it_had_there() {
+    fn with_guest(world: &mut World) -> &mut World {
+        world.observed.tenancy = Tenancy { home: Some(DEFAULT), is_held: true };
+        world
+    }
+    let moved_key = Keys { pkey_index: 1, ..link().keys };
+    check([
+        (
+            "another key comes first",
+            |w| with_guest(w).port().pkeys.reverse(),
+            vec![SetLink(Some(Link { keys: moved_key, ..link() }))],
+        ),
+        (
+            "theirs is gone",
+            |w| with_guest(w).port().pkeys = vec![STORAGE.pkey()],
+            vec![SetLink(None), SetCarrier(false)],
+        ),
+        (
+            "the settings name another",
+            |w| {
+                with_guest(w).reload(|c| {
+                    (c.pkey, c.addresses) = (Some(STORAGE.pkey()), vec![cidr("10.1.0.2/24")])
+                })
+            },
+            vec![SetMac(macs::own(GUID, Some(STORAGE.pkey())))],
+        ),
+    ]);
+}
+
+#[test]
+fn bonds() {
+    const PLACEHOLDER: Mac = Mac([0xb2, 9, 9, 9, 9, 9]);
+    fn enslave(world: &mut World, bond: Bond) -> &mut World {
+        (world.observed.host.bond, world.observed.tap.placeholder) = (Some(bond), PLACEHOLDER);
+        world
+    }
+    check([
+        (
+            "its MTU is that of connected mode",
+            |w| _ = enslave(w, Bond { mtu: 65_520, ..Bond::default() }),
+            vec![LowerBondMtu(2044)],
+        ),
+        (
+            "it was made before the adapter came",
+            |w| _ = enslave(w, Bond { mac: PLACEHOLDER, ..Bond::default() }),
+            vec![SetBondMac(mac())],
+        ),
+        (
+            "another port carries its traffic",
+            |w| enslave(w, Bond::default()).observed.is_spare = true,
+            vec![SetMuted(true)],
+        ),
+        (
+            "the cable is pulled, and the kernel cannot turn the carrier off",
+            |w| {
+                enslave(w, Bond::default()).observed.tap.lacks_carrier_control = true;
+                w.port().state = PortState::Down;
+            },
+            vec![SetLink(None), SetCarrier(false), SetHeldDown(true)],
+        ),
+        (
+            "it is plugged in again",
+            |w| {
+                let tap = &mut enslave(w, Bond::default()).observed.tap;
+                (tap.lacks_carrier_control, tap.is_held_down, tap.has_carrier) =
+                    (true, true, false);
+                w.host(|host| host.is_admin_up = false);
+            },
+            vec![SetCarrier(true), SetHeldDown(false)],
+        ),
+    ]);
+}
+
+#[test]
 fn the_mtu() {
     let with_mtu = |mtu| SetLink(Some(Link { mtu, ..link() }));
     check([
@@ -347,12 +423,21 @@ fn addresses() {
         ),
         (
             "the kernel's ib0 comes up, and needs the GUID's address",
-            |w| w.partition().kernel_interface = Some("ib0".into()),
+            |w| w.partition().kernel = KernelUse::Beside("ib0".into()),
             vec![
-                SetShared(true),
                 AddLinkLocal(macs::link_local(mac())),
                 RemoveAddress(link_local()),
+                Listen(ip("224.0.0.22"), Priority::Ordinary),
+                Listen(ip("ff02::16"), Priority::Ordinary),
             ],
+        ),
+        (
+            "another node had one, and it is time to look again",
+            |w| {
+                w.with_ipv6().host(|host| host.duplicates.extend([cidr("fd00::2/64")]));
+                w.observed.duplicates.due.extend([cidr("fd00::2/64")]);
+            },
+            vec![RetryAddress(ipv6)],
         ),
         (
             "the interface becomes one for guests",
@@ -432,12 +517,17 @@ fn the_dhcp_identifier() {
         world.observed.host.bond = Some(Bond { has_changing_mac, ..Bond::default() });
         world.observed.host.top.mac = BOND_MAC;
     }
-    let rows: [Row<datapath::Identity>; 4] = [
+    let rows: [Row<datapath::Identity>; 5] = [
         ("alone", |_| {}, Fixed(ClientId::mellanox(GUID))),
         (
-            "after ib0 was up",
-            |w| w.partition().was_ever_shared = true,
+            "beside ib0",
+            |w| w.partition().kernel = KernelUse::Beside("ib0".into()),
             Fixed(ClientId::of_mac(mac())),
+        ),
+        (
+            "beside a pod's",
+            |w| w.partition().kernel = KernelUse::Elsewhere,
+            Fixed(ClientId::mellanox(GUID)),
         ),
         ("in a bond", |w| bond(w, false), Fixed(ClientId::of_mac(BOND_MAC))),
         ("in one whose MAC follows its active port", |w| bond(w, true), ClientsOwn),

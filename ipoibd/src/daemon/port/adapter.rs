@@ -30,7 +30,19 @@ impl Port {
         self.open_error = adapter.as_ref().err().map(ToString::to_string);
         (self.adapter, self.span, self.name) = (Some(adapter?), span(&name), name);
         self.tell_engine(now);
+        self.look_for_kernel(now, Some(&Default::default()), environment);
         Ok(())
+    }
+
+    /// Looks at what has no event of its own.
+    pub fn tick(&mut self, now: Instant, environment: &Environment) {
+        let present = self.adapter.as_ref().and_then(|adapter| adapter.handle.present_name());
+        if let Some(device) = present.filter(|device| *device != self.name.device) {
+            info!("{}: the adapter has been renamed {device}", self.name);
+            self.name.device = device;
+            (self.span, self.has_news) = (span(&self.name), true);
+        }
+        self.look_for_kernel(now, None, environment);
     }
 
     /// Notes that the device is not there to be opened. One that was caught half removed has left

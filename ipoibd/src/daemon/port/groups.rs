@@ -33,6 +33,7 @@ impl Port {
     }
 
     pub fn release(&mut self, now: Instant, handle: Handle) {
+        self.look_before_leaving(now);
         self.owners.remove(&handle);
         self.span.in_scope(|| self.engine.release(now, handle));
     }
@@ -70,18 +71,9 @@ impl Port {
         self.engine.retry_attachments(qp.into());
     }
 
-    /// Says whether the kernel's IPoIB uses the partition too, so that no group may be left.
-    pub fn set_shared(&mut self, now: Instant, pkey: PKey, is_shared: bool) {
-        self.span.in_scope(|| self.engine.set_shared(now, pkey, is_shared));
-    }
-
-    /// Joins the partition's groups again, which the kernel's leaves may have ended.
-    pub fn rejoin_partition(&mut self, now: Instant, pkey: PKey) {
-        self.span.in_scope(|| self.engine.rejoin_partition(now, pkey));
-    }
-
     /// Leaves the groups of the partition that an earlier run joined and nobody wants now.
     pub fn leave_stale_groups(&mut self, now: Instant, pkey: PKey) {
+        self.look_before_leaving(now);
         self.span.in_scope(|| self.engine.adopt(now, pkey));
     }
 

@@ -4,12 +4,15 @@
 mod adapter;
 mod descriptions;
 mod groups;
+mod kernel;
 mod notices;
 mod paths;
 mod queries;
+mod sharing;
 mod state;
 mod stats;
 mod tallies;
 
 pub use notices::Notice;
+pub use sharing::KernelUse;
 pub use state::{Owner, Port, Ports};

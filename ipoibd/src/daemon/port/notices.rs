@@ -10,11 +10,12 @@ use wire::{Lid, Mgid};
 
 use super::state::{Owner, Port};
 use super::tallies::count;
+use crate::daemon::environment::Environment;
 use crate::daemon::ids::InterfaceId;
 
 /// Something that an interface or a client must hear of, in this order.
 pub enum Notice {
-    /// [`Port::info`] differs.
+    /// [`Port::info`], its name or the kernel's use of it may differ.
     PortChanged,
     Group(Owner, Event),
     /// The interface is to attach its QP, and then call [`Port::finish_attach`].
@@ -25,18 +26,23 @@ pub enum Notice {
 
 impl Port {
     pub fn deadline(&self) -> Option<Instant> {
-        self.engine.poll_timeout()
+        let sharing = [self.sharing.next_look(), self.sharing.next_repair()];
+        sharing.into_iter().chain([self.engine.poll_timeout()]).flatten().min()
     }
 
-    pub fn handle_timeout(&mut self, now: Instant) {
-        if self.deadline().is_some_and(|deadline| deadline <= now) {
+    pub fn handle_timeout(&mut self, now: Instant, environment: &Environment) {
+        if self.sharing.next_look().is_some_and(|due| due <= now) {
+            self.look_for_kernel(now, None, environment);
+        }
+        self.repair_memberships(now);
+        if self.engine.poll_timeout().is_some_and(|due| due <= now) {
             self.span.in_scope(|| self.engine.handle_timeout(now));
         }
     }
 
     pub fn next_notice(&mut self, now: Instant) -> Option<Notice> {
         loop {
-            if self.announced.as_ref() != self.info() {
+            if std::mem::take(&mut self.has_news) || self.announced.as_ref() != self.info() {
                 self.announced = self.info().cloned();
                 debug!(parent: &self.span, attributes = ?self.announced, "the port has changed");
                 return Some(Notice::PortChanged);

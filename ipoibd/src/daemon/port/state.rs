@@ -10,6 +10,7 @@ use wire::sa::McMemberRecord;
 use wire::{Guid, Lid, LinkAddr, Mgid, PKey};
 
 use super::descriptions::NodeDescriptions;
+use super::sharing::Sharing;
 use super::tallies::Tallies;
 use crate::capture::CaptureSink;
 use crate::daemon::ids::{InterfaceId, MembershipKey};
@@ -43,6 +44,12 @@ pub struct Port {
     pub(super) open_error: Option<String>,
     /// The attributes that the interfaces last heard of.
     pub(super) announced: Option<PortInfo>,
+    /// Whether they have yet to hear of a new name, or of the kernel's interfaces.
+    pub(super) has_news: bool,
+    pub(super) sharing: Sharing,
+    pub(super) next_queue_pair_listing: Instant,
+    /// For each partition, whether the settings forbid any leave.
+    pub(super) forced_sharing: BTreeMap<PKey, bool>,
     pub(super) owners: HashMap<Handle, Owner>,
     pub(super) path_askers: HashMap<PathId, (InterfaceId, LinkAddr)>,
     /// The port's own queries, to learn why a partition's broadcast group has refused it.
@@ -69,12 +76,16 @@ impl Port {
         let engine = Engine::new(now, fastrand::u64(..), config);
         Self {
             span: span(&name),
+            sharing: Sharing::new(name.guid),
             name,
             logged_audit: engine.audit_method(),
             engine,
             adapter: None,
             open_error: None,
             announced: None,
+            has_news: false,
+            next_queue_pair_listing: now,
+            forced_sharing: BTreeMap::new(),
             owners: HashMap::new(),
             path_askers: HashMap::new(),
             broadcast_queries: HashMap::new(),

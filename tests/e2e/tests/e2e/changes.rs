@@ -109,6 +109,24 @@ fn a_bridge_s_other_ports_are_guests() {
 }
 
 #[test]
+fn a_reload_that_would_move_or_cut_off_a_guest_changes_nothing() {
+    let [mut a] = hosts(&subnet_with(two_partitions()));
+    a.ip("link add br0 type bridge");
+    a.ip("link set ipoib0 master br0");
+    a.ip("link add vm0 master br0 type veth peer name vm1");
+    wait_for("the bridge", || !a.status().problems.is_empty());
+    let (settings, before) = (a.settings().clone(), a.status());
+    let elsewhere = table(json!({"device": "absent0", "optional": true}));
+    for interfaces in
+        [vec![], vec![InterfaceConfig { pkey: Some(STORAGE), ..settings }], vec![elsewhere]]
+    {
+        a.config.interfaces = interfaces;
+        a.reload();
+        assert_eq!(a.status(), before);
+    }
+}
+
+#[test]
 fn a_reload_reports_each_part_that_is_not_in_force() {
     let [mut a] = hosts(&subnet_with(two_partitions()));
     a.settings().routes = table(json!({"routes": {"to": "default", "via": "10.99.0.1"}})).routes;

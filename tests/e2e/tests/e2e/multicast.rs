@@ -134,21 +134,23 @@ fn a_sender_that_listens_for_a_while_goes_on_sending() {
 
 #[test]
 fn a_bounded_number_of_packets_wait_for_a_senders_join() {
-    const SENT: usize = 100;
     let ([a, b], group) = (hosts(&Subnet::default()), ip("239.3.3.3"));
     let listener = Listener::join(&b, group);
     b.await_up();
     a.subnet.set_sa_mode(SaMode::Busy);
     let sender = listener.sender(&a);
-    (0..SENT).for_each(|_| assert_eq!(sender.send(b"?").unwrap(), 1));
-    wait_for("the queue to overflow", || a.count("tx_backlog_full") > 0);
-    a.subnet.set_sa_mode(SaMode::Answer);
-    let mut heard = 0;
-    wait_for("each packet to be heard or counted", || {
-        heard += listener.drain();
-        heard as u64 + a.count("tx_backlog_full") == SENT as u64
+    let mut sent = 0;
+    wait_for("the queue to overflow", || {
+        (0..100).for_each(|_| sent += sender.send(b"?").unwrap() as u64);
+        a.count("tx_backlog_full") > 0
     });
-    assert!(heard > 0);
+    let before = b.count("rx_packets");
+    a.subnet.set_sa_mode(SaMode::Answer);
+    // The listener's socket cannot hold them all.
+    wait_for("each packet to arrive or be counted", || {
+        b.count("rx_packets") - before + a.count("tx_backlog_full") >= sent
+    });
+    assert!(listener.drain() > 0);
 }
 
 #[test]

@@ -1,0 +1,93 @@
+//! The interfaces of other network namespaces (`linux/net_namespace.h`).
+//!
+//! A namespace can be asked about only if ours has an id for it. It gets one when a link is moved
+//! there or is tied to it, as a veth is. Those that have a name are given one here.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use crate::error::empty_on;
+use crate::link::{LinkHeader, query};
+use crate::message::{Message, Request};
+use crate::{Error, KernelIpoib, Link, Netlink, Result};
+
+/// Where `ip netns` and container runtimes keep their namespaces.
+const NAMED_NAMESPACES: &str = "/run/netns";
+const NETNSA_NSID: u16 = 1;
+const NETNSA_FD: u16 = 3;
+const IFLA_TARGET_NETNSID: u16 = 46;
+const ANY_ID: i32 = -1;
+
+/// `struct rtgenmsg`, with its padding.
+type NamespaceHeader = [u8; 4];
+
+impl Netlink {
+    /// The kernel's own IPoIB interfaces in other namespaces, each with the id of its namespace.
+    pub fn foreign_kernel_ipoib(&self) -> Result<Vec<(i32, KernelIpoib)>> {
+        self.kernel_ipoib_in(self.other_namespaces()?.1)
+    }
+
+    /// The same for some namespaces alone.
+    pub fn kernel_ipoib_in(
+        &self,
+        ids: impl IntoIterator<Item = i32>,
+    ) -> Result<Vec<(i32, KernelIpoib)>> {
+        self.links_in(ids, |id, message| Some((id, KernelIpoib::parse(message)?)))
+    }
+
+    /// The links of other namespaces, up or down, that ride on an interface of ours, as a
+    /// container's macvlan or ipvlan does. Each has that interface as its `parent`.
+    pub fn foreign_children(&self) -> Result<Vec<Link>> {
+        let (own_id, ids) = self.other_namespaces()?;
+        self.links_in(ids, |_, message| {
+            let (_, attributes) = message.split::<LinkHeader>()?;
+            // A veth names its peer in the same way, and does not ride on it.
+            let kind = attributes.nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND)?;
+            (kind != "veth" && attributes.get(libc::IFLA_LINK_NETNSID) == Some(own_id))
+                .then_some(())?;
+            Some(Link { parent: attributes.get(libc::IFLA_LINK), ..Link::parse(message)? })
+        })
+    }
+
+    /// The id by which messages name our own namespace, and the ids of the others.
+    fn other_namespaces(&self) -> Result<(i32, Vec<i32>)> {
+        let files = fs::read_dir(NAMED_NAMESPACES).into_iter().flatten().flatten();
+        let open = |path| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        files.filter_map(|entry| open(entry.path()).ok()).for_each(|file| self.assign_id(&file));
+        self.assign_id(&self.namespace);
+
+        let failed = || Error::during("list the other namespaces");
+        let id = |message: Message<'_>| message.split::<NamespaceHeader>()?.1.get(NETNSA_NSID);
+        let own = request(libc::RTM_GETNSID).with(NETNSA_FD, &self.namespace.as_raw_fd());
+        let own_id = self.channel().get(own, id).map_err(failed())?.unwrap_or(ANY_ID);
+        let ids = self.channel().dump(request(libc::RTM_GETNSID), id).map_err(failed())?;
+        Ok((own_id, ids.into_iter().filter(|&id| id != own_id).collect()))
+    }
+
+    fn links_in<T>(
+        &self,
+        ids: impl IntoIterator<Item = i32>,
+        parse: impl Fn(i32, Message<'_>) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let mut found = Vec::new();
+        for id in ids {
+            let request = query(0).with(IFLA_TARGET_NETNSID, &id);
+            let links = self.channel().dump(request, |message| parse(id, message));
+            // The namespace has gone, or belongs to a user namespace in which we have no rights.
+            let links = empty_on(&[libc::EINVAL, libc::EACCES], links);
+            found.extend(links.map_err(Error::during("list the interfaces of another namespace"))?);
+        }
+        Ok(found)
+    }
+
+    fn assign_id(&self, namespace: &File) {
+        let request = request(libc::RTM_NEWNSID).with(NETNSA_FD, &namespace.as_raw_fd());
+        // It has an id already, or the file is no namespace.
+        let _ = self.channel().execute(request.with(NETNSA_NSID, &ANY_ID));
+    }
+}
+
+fn request(kind: u16) -> Request {
+    Request::new(kind, NamespaceHeader::default())
+}

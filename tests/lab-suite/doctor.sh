@@ -94,15 +94,12 @@ test_checks_every_port_and_warns() {
     ipoibd_launch 2 --config "$SCRATCH/rails.toml"
     wait_up 2
     report=$(ctl 2 doctor)
-    contains "$report" 'WARN .*rail1 is one of 2 interfaces in 10.0.0.0/24'
+    fails grep WARN <<<"$report"
     contains "$report" 'vib3 port 1 has no interface; the port is down'
 
-    # The cure is run as it is printed. Then ib0 is raised, as NetworkManager would.
-    [[ $report =~ \`(sysctl [^\`]*)\` ]]
-    on 2 sh -c "${BASH_REMATCH[1]}" >/dev/null
-    fails grep WARN <<<"$(ctl 2 doctor)"
+    # ib0 is raised, as NetworkManager would.
     ipoib_up 2
     wait_event ipoibd2 'DHCP identifier'
-    gives 0 'WARN .*ib0 has been up .* DHCP identifier' ctl 2 doctor
+    gives 0 'WARN .*ib0 is up .* DHCP identifier' ctl 2 doctor
     gives 0 'unmanaged-devices=type:infiniband' on 2 "$IPOIBD" doctor --socket /none --device vib2
 }

@@ -12,16 +12,14 @@ OF_RHEL_8_0+='|libgcc_s\.so\.1\((GCC_[3-7][.0-9]*)?\)\(64bit\)'
 OF_RHEL_8_0+='|libibverbs\.so\.1\((IBVERBS_1\.[015])?\)\(64bit\)|libibumad\.so\.3\((IBUMAD_1\.0)?\)\(64bit\)'
 OF_RHEL_8_0+='|rpmlib\((CompressedFileNames|FileDigests|PayloadFilesHavePrefix|PayloadIsXz|TildeInVersions)\) .*)$'
 
-# The settings that systemd 239 has, of those that the units have ever needed.
+# The settings that systemd 239 has, of those that the units need.
 OF_SYSTEMD_239=(
-    After Also AmbientCapabilities Before CapabilityBoundingSet ConditionCapability Description
-    DeviceAllow DevicePolicy Documentation ExecReload ExecStart LimitNICE LockPersonality
-    MemoryDenyWriteExecute NoNewPrivileges OOMScoreAdjust PrivateDevices PrivateTmp
-    ProtectControlGroups ProtectHome ProtectKernelModules ProtectKernelTunables ProtectSystem
-    ReadWritePaths RemainAfterExit Requires Restart RestartSec RestrictAddressFamilies
-    RestrictNamespaces RestrictRealtime RuntimeDirectory RuntimeDirectoryPreserve
-    StartLimitIntervalSec SystemCallArchitectures SystemCallErrorNumber SystemCallFilter Type User
-    WantedBy Wants WatchdogSec
+    After Also Before CapabilityBoundingSet ConditionCapability DefaultDependencies Description
+    DeviceAllow DevicePolicy Documentation Environment ExecReload ExecStart IgnoreOnIsolate LimitCORE
+    LimitNICE LockPersonality MemoryDenyWriteExecute NoNewPrivileges OOMScoreAdjust
+    ProtectControlGroups ProtectKernelTunables ReadWritePaths RemainAfterExit Requires Restart
+    RestartSec RestrictAddressFamilies RestrictNamespaces RestrictRealtime StartLimitIntervalSec
+    SystemCallArchitectures SystemCallErrorNumber SystemCallFilter Type WantedBy Wants WatchdogSec
 )
 
 settings_with() {

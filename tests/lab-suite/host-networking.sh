@@ -117,7 +117,7 @@ test_rails_in_one_subnet_keep_their_addresses_and_may_have_the_kernels_names() {
     ipoibd_start 1 --address 10.0.0.1/16
     two_rails_up 's|"ipoib\(.\)"|"ib\1"\naddresses = ["10.0.\1.2/16"]|'
     wait_up 1
-    recipe arp_ignore | on 2 sysctl -q -p -
+    on 2 sysctl -qw net.ipv4.conf.all.rp_filter=2
     recipe 'ip rule' | sed s/ipoib/ib/ | on 2 sh -e
     wait_reaches 1 10.0.0.2
     wait_reaches 1 10.0.1.2

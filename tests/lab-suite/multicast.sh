@@ -121,6 +121,26 @@ a_garbled_client_holds_up_nobody() {
     answers 2
 }
 
+has_heard() { (($(wc -l <"$SCRATCH/heard") == $1)); }
+
+# As on a fabric of several switches, nothing passes until the SM has programmed the sender's port.
+test_a_first_burst_reaches_a_groups_listener() {
+    local last
+    echo 1 >"$VIB/strict_mcast"
+    fabric_up
+    kernel_up 1
+    ipoibd_up 2
+    listen 1 239.1.2.{1..3}
+    : >"$SCRATCH/heard"
+    on 1 socat -u UDP4-RECV:5000,rcvbuf=1000000 - >>"$SCRATCH/heard" &
+    ip -n host2 route add 239.0.0.0/8 dev ipoib0
+    for last in 1 2 3; do
+        wait_for 30 sa_member 1 $IPV4::f01:20$last
+        on 2 bash -c "for _ in {1..50}; do echo x; done >/dev/udp/239.1.2.$last/5000"
+        wait_for 30 has_heard $((last * 50))
+    done
+}
+
 test_a_program_creates_the_broadcast_group() {
     sm_partitions <<<'Default=0x7fff:ALL=full;'
     fabric_up

@@ -5,6 +5,8 @@
 set -euo pipefail
 # shellcheck source=tests/lab/guest/lib.sh
 source "$IBLAB_LIB"
+# shellcheck source=tests/lab-suite/systemd.bash
+source "${BASH_SOURCE[0]%/*}/systemd.bash"
 
 CONFIG=/etc/ipoibd/ipoibd.toml
 PEER=10.0.0.1
@@ -15,33 +17,11 @@ TOOLS=${IBLAB_CACHE:-$HOME/.cache/iblab}/tools
 ALLOWED_CAPABILITIES=$((1 << 12 | 1 << 13 | 1 << 14))
 
 fail() { echo "FAILED: $*" >&2; exit 1; }
-booted() { nsenter -t "$systemd" -p -m "$@"; }
-property() { booted systemctl show --value -p "$2" "$1"; }
-unit_is() { [[ $(property "$1" ActiveState) == "$2" ]]; }
 has_link() { [[ -e /sys/class/net/$1 ]]; }
 reaches_us() { on 1 ping -q -c1 -W1 "$1" >/dev/null; }
 quiet_dpkg() { booted dpkg --force-depends "$@" &>/tmp/dpkg.log || fail "dpkg $*: $(</tmp/dpkg.log)"; }
 # The host's libraries are in no database of rpm's.
 quiet_rpm() { booted rpm --dbpath /tmp/rpm --nodeps "$@" &>/tmp/rpm.log || fail "rpm $*: $(</tmp/rpm.log)"; }
-udev_rule() { sed -n "s/.* $1=\"\([^\"]*\)\".*/\1/p" /usr/lib/udev/rules.d/70-ipoibd.rules; }
-show_log() { booted journalctl --no-pager -n 60 -u 'ipoibd*' >&2; }
-
-boot_systemd() {
-    local target units=/etc/systemd/system
-    mount -t tmpfs units $units
-    printf '[Unit]\nWants=systemd-journald.service\n' >$units/lab.target
-    for target in sysinit basic sockets timers; do
-        printf '[Unit]\nDefaultDependencies=no\n' >$units/$target.target
-        mkdir -p /lib/systemd/system/$target.target.wants
-        mount -t tmpfs wants /lib/systemd/system/$target.target.wants
-    done
-    # The host's generators would run at every daemon-reload, and take most of the test's time.
-    mount -t tmpfs generators /lib/systemd/system-generators
-    mount -t cgroup2 cgroup2 /sys/fs/cgroup
-    container=lab unshare -pf --mount-proc /lib/systemd/systemd --unit=lab.target &>/dev/null &
-    systemd=$(wait_for 30 pgrep -P $!)
-    wait_for 90 unit_is systemd-journald.service active 2>/dev/null || fail "systemd did not boot"
-}
 
 # What a real system has and the guest lacks, or the reverse.
 prepare_guest() {
@@ -60,9 +40,7 @@ is_installed_and_idle() {
     ls /usr/share/ipoibd/monitoring/{alerts.yml,dashboard.json} >/dev/null
     unit_is ipoibd inactive || fail "the service is running"
     [[ $(property ipoibd UnitFileState) == disabled ]] || fail "the service is enabled"
-    # The guest has no udev, so do what the rule says.
-    chown "$(udev_rule OWNER):$(udev_rule GROUP)" /dev/infiniband/umad*
-    chmod "$(udev_rule MODE)" /dev/infiniband/umad*
+    apply_udev_rule
 }
 
 installing_starts_nothing() {
@@ -160,7 +138,6 @@ under_traffic() {
         /bytes from/ { if (last && $2 - last > gap) gap = $2 - last; last = $2 }
         END { printf "outage of %s, on the emulated fabric: %.2f s\n", label, gap }' /tmp/pings
 }
-replaced() { [[ $(property ipoibd MainPID) != @(0|"$1") ]] && unit_is ipoibd active; }
 
 restart_keeps_connections() { under_traffic "a restart" booted systemctl restart ipoibd; }
 

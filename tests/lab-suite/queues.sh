@@ -55,6 +55,38 @@ test_an_overrun_ring_is_counted_and_default_rings_fit_the_locked_memory() {
     same "$(status 3 rx_buffers) $(status 3 tx_buffers)" "512 256"
 }
 
+test_the_largest_rings_are_fitted_to_each_adapter() {
+    local row adapter workers sizes
+    fabric_up
+    kernel_up 1
+    for row in 'mlx4 1 16351/16351' 'hfi1 4 16383/4095' 'mlx5 4 16384/4096'; do
+        read -r adapter workers sizes <<<"$row"
+        queues_as_on 2 "$adapter"
+        ipoibd_up 2 --workers "$workers" --rx-buffers 16384 --tx-buffers 16384
+        same "$(status 2 rx_buffers)/$(status 2 tx_buffers)" "$sizes"
+        contains "$(status 2 warnings)" "adapter's queues"
+        wait_reaches 1 10.0.0.2
+        ipoibd_stop 2
+    done
+}
+
+merged() { stat_of 2 '.interfaces[0].counters.rx_super_packets'; }
+
+test_gro_off_ends_the_merging() {
+    local before
+    fabric_up
+    kernel_up 1
+    ipoibd_up 2
+    on 2 ethtool -K ipoib0 gro off
+    # The daemon has read the kernel's news by the time that it answers.
+    before=$(merged)
+    tcp_is_exact 1 2 10.0.0.2 2
+    same "$(merged)" "$before"
+    on 2 ethtool -K ipoib0 gro on
+    tcp_is_exact 1 2 10.0.0.2 2
+    (($(merged) > before))
+}
+
 # Field 19 of a thread's stat is its nice value.
 worker_has_nice() { [[ $(awk '$2 == "(packets)" { print $19 }' "/proc/${daemons[$1]}/task/"*/stat) == "$2" ]]; }
 

@@ -157,6 +157,22 @@ END
     same "$(ip -n host2 neigh show 10.0.0.99)" ""
 }
 
+test_a_renamed_adapter() {
+    pair_up
+    rdma dev set vib2 name ibp1s0
+    cable_pull 2
+    wait_for 30 carrier_is 2 0
+    cable_plug 2
+    wait_up 2
+    wait_for 30 status_is 2 device ibp1s0
+    host_is_intact
+    wait_for 60 resolves 1
+    # The settings still have the old name.
+    ipoibd_stop 2 KILL
+    ipoibd_up 2
+    wait_for 60 resolves 1
+}
+
 test_killed_or_stopped_with_persist() {
     fabric_up 0
     witness_up

@@ -8,7 +8,8 @@ once_more_if_hung = $(1) || case $$? in 124 | 125) $(1) ;; *) exit 1 ;; esac
 # Runs the first command in the background of the second, and fails if either does.
 beside = $(1) & trap 'kill $$!' INT; $(2); status=$$?; wait $$! && exit $$status
 
-.PHONY: build demo test lint workspace-test lab lab-test lab-setup lab-programs bench deb rpm
+.PHONY: build demo check test test-all lint workspace-test workers-test debug-programs
+.PHONY: lab lab-test lab-setup lab-programs bench deb rpm
 .NOTPARALLEL:
 
 build:
@@ -19,10 +20,22 @@ demo: build
 	scripts/install-deps demo
 	$(TARGET)/release/ipoibd demo
 
-# The checks often wait, so the lab's programs are built in the time that they leave.
+# The tests often wait, so the lint runs in the time that they leave.
+check:
+	scripts/install-deps build lint test
+	$(MAKE) debug-programs
+	$(call beside,nice -n 19 $(MAKE) lint,$(MAKE) workspace-test)
+
 test:
+	scripts/install-deps build lint test lab
+	$(call beside,tests/lab/iblab setup && scripts/unpack-lab-tools,$(MAKE) debug-programs)
+	$(MAKE) check
+	IPOIBD=$(TARGET)/debug/ipoibd tests/lab-suite/run $$(grep -v '^#' tests/lab-suite/quick)
+
+test-all:
 	scripts/install-deps build lint test deb rpm lab
-	$(call beside,nice -n 19 $(MAKE) lab-programs,$(MAKE) lint workspace-test lab-setup)
+	$(MAKE) debug-programs
+	$(call beside,nice -n 19 $(MAKE) lab-programs,$(MAKE) lint workspace-test workers-test lab-setup)
 	$(MAKE) lab-test
 
 lint:
@@ -33,6 +46,9 @@ lint:
 workspace-test:
 	scripts/install-deps build test
 	cargo test --workspace --locked
+
+workers-test:
+	scripts/install-deps build test
 	for count in 2 4; do \
 	    IPOIBD_WORKERS=$$count cargo test --workspace --locked --test e2e -- recovery:: chaos:: hostile:: || exit; \
 	done
@@ -53,10 +69,12 @@ lab-setup:
 	scripts/unpack-lab-tools
 	$(call once_more_if_hung,tests/lab/selftest.sh)
 
-# With --tests, the programs have the features of the dependencies that are already built.
-lab-programs: deb rpm
+# With --tests, the programs have the features of the dependencies that the tests are built with.
+debug-programs:
+	cargo build --workspace --locked --tests --bin ipoibd --bin verbs-conformance --bin ipoibd-bench
+
+lab-programs: debug-programs deb rpm
 	RPM_RELEASE=2 packaging/build-rpm $(TARGET)/el8/ipoibd $(TARGET)/el8/upgrade
-	cargo build --workspace --locked --tests --bin verbs-conformance --bin ipoibd-bench
 
 bench:
 	bench/run

@@ -63,7 +63,7 @@ stage_manual() {
     # The package has no source tree for these links to lead to.
     sed -Ei 's|\[([^]]*)\]\(\.\./([^)]*)\)|\1 (\2 in the source)|g' "$root/$doc"/docs/*.md
     put $doc/examples "$packaging"/examples/*
-    put $doc "$packaging/debian/copyright" "$source"/{README.md,LICENSE*}
+    put $doc "$packaging/debian/copyright" "$source"/{README.md,CHANGELOG.md,CONTRIBUTING.md,LICENSE*}
 }
 
 # Prints a package's script, with the functions that it sources written into it.

@@ -169,6 +169,8 @@ pub struct Host {
     pub port_mac: Mac,
     /// Its addresses, less any that duplicate address detection has not passed.
     pub addresses: Vec<IpAddr>,
+    /// Those of them that are an ipvlan's, which lets no frame for its own MAC leave.
+    pub ipvlan_addresses: BTreeSet<IpAddr>,
     /// Whether it forwards IPv6, which its advertisements must say.
     pub is_router: bool,
     /// Whether the interface is a bridge's port, so that guests are to be expected.

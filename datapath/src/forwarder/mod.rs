@@ -6,6 +6,7 @@
 
 mod fragments;
 mod inbound;
+mod listeners;
 mod names;
 mod outbound;
 mod outbox;
@@ -319,7 +320,7 @@ impl<A> Forwarder<A> {
             ("peers", self.router.peers.len()),
             ("groups_sent_to", self.router.groups.len()),
             ("guest_addresses", self.stations.guests.len()),
-            ("guest_groups", self.stations.querier.len()),
+            ("guest_groups", self.stations.listeners.querier.len()),
             ("waiting_frames", self.router.waiting.len()),
         ];
         Stats { counters, tables: tables.map(|(name, len)| (name, len as u64)).into() }

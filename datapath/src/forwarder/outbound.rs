@@ -204,7 +204,7 @@ impl<'a, A> Egress<'a, A> {
         // One that has waited was a peer's answer when it first came by.
         let is_for_us = is_answer
             && !from.has_waited
-            && (header.destination == self.stations.host.port_mac || !target_ip.is_unspecified())
+            && !(target_ip.is_unspecified() && macs::is_peer_kind(header.destination))
             && self.stations.names.was_asked_by_us(sender_ip, target_ip);
         let claim = Claim { ip, mac, is_answer, is_router: None, is_for_us };
         self.stations.handle_claim(self.now, claim, self.out);

@@ -1,13 +1,13 @@
-//! The TAP's side: the host and its guests, their addresses and their groups.
+//! The TAP's side: the host and its guests, and which of them has which address.
 
-use std::iter::from_fn;
 use std::net::{IpAddr, Ipv4Addr};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::HashSet;
-use translate::membership::{Interest, Timing};
+use translate::membership::Interest;
 use wire::{LinkAddr, Mac};
 
+use super::listeners::Listeners;
 use super::names::{NOBODY, Names};
 use super::outbox::Outbox;
 use super::service::Service;
@@ -17,13 +17,9 @@ use crate::machines::askers::Askers;
 use crate::machines::conflicts::{Conflict, Conflicts};
 use crate::machines::guests::{self, Evidence, Guests};
 use crate::machines::pacer::Pacer;
-use crate::machines::querier::{self, Querier};
 use crate::machines::throttle::Throttle;
 use crate::machines::{STEPS_PER_TURN, earliest};
-use crate::{Counter, Host, Neighbour, NeighbourEntry, Notice, Report, Residents};
-
-/// A burst of the host's membership reports shares one look at the kernel's list.
-const HOST_GROUPS_DELAY: Duration = Duration::from_millis(10);
+use crate::{Counter, Host, Neighbour, NeighbourEntry, Notice, Residents};
 
 /// What ARP or neighbour discovery from behind the TAP says about an address.
 #[derive(Clone, Copy, Debug)]
@@ -48,12 +44,11 @@ pub struct Stations {
     /// and those that it is a proxy for. They are kept and announced as a guest's are.
     aliases: Guests,
     pub names: Names,
-    pub querier: Querier,
+    pub listeners: Listeners,
     pub askers: Askers,
     announcer: Announcer,
     conflicts: Conflicts,
     searches: Throttle<IpAddr>,
-    host_groups_due: Option<Instant>,
     guest_list: Pacer,
 }
 
@@ -77,6 +72,9 @@ impl Stations {
         for ip in self.host.rails.addresses.clone().into_iter().map(IpAddr::from) {
             self.forget(now, ip);
             self.names.forget_peer(ip);
+        }
+        if old.ipvlan_addresses != self.host.ipvlan_addresses {
+            self.guest_list.note_change(now);
         }
         if old.is_standby != self.host.is_standby {
             self.conflicts.note_failover(now);
@@ -117,7 +115,7 @@ impl Stations {
         for ip in self.host_addresses.iter().copied().chain(others).collect::<Vec<_>>() {
             self.confirm_and_announce(now, ip);
         }
-        self.querier.restart(now);
+        self.listeners.querier.restart(now);
     }
 
     fn confirm_and_announce(&mut self, now: Instant, ip: IpAddr) {
@@ -143,8 +141,12 @@ impl Stations {
     pub fn residents(&self) -> Residents {
         let guests: Vec<_> = self.guests.claimed().collect();
         let aliases: Vec<_> = self.aliases.claimed().map(|(ip, _)| ip).collect();
-        let peers = self.names.peers.iter().filter(|_| guests.len() + aliases.len() > 0).collect();
+        let peers = self.names.peers.iter().filter(|_| self.asks_as_peers()).collect();
         Residents { guests, aliases, peers }
+    }
+
+    fn asks_as_peers(&self) -> bool {
+        self.guests.len() + self.aliases.len() + self.host.ipvlan_addresses.len() > 0
     }
 
     fn could_be_a_guests(&self, ip: IpAddr) -> bool {
@@ -193,20 +195,25 @@ impl Stations {
     #[cold]
     fn search(&mut self, now: Instant, ip: IpAddr, out: &mut Outbox) {
         if self.searches.admit(now, ip) {
-            self.ask(ip, None, out);
+            self.ask(now, ip, None, out);
         }
     }
 
-    fn ask(&mut self, ip: IpAddr, owner: Option<Mac>, out: &mut Outbox) {
+    fn ask(&mut self, now: Instant, ip: IpAddr, owner: Option<Mac>, out: &mut Outbox) {
+        let is_ipvlans = self.host.ipvlan_addresses.contains(&ip);
         out.write_to_host(match ip {
-            IpAddr::V4(ip) if self.is_hosts(ip) => {
+            IpAddr::V4(ip) if self.is_hosts(ip) && !is_ipvlans => {
                 let sender = (Ipv4Addr::UNSPECIFIED, self.host.port_mac);
                 out.service.arp_request(sender, ip, owner)
             }
-            IpAddr::V4(ip) => match self.names.borrow_peer(ip) {
+            IpAddr::V4(v4) => match self.names.borrow_peer(v4) {
                 // A bridge learns where to send the answer from the frame's source.
-                Some(peer) => Service { mac: peer.1 }.arp_request(peer, ip, owner),
-                None => out.service.question(ip.into(), NOBODY, owner),
+                Some(peer) => Service { mac: peer.1 }.arp_request(peer, v4, owner),
+                // Only a probe is sure to pass the host's filter, and this address is past its own.
+                None if is_ipvlans && self.askers.find(now, ip, None).is_none() => {
+                    out.service.question(ip, Ipv4Addr::UNSPECIFIED, owner)
+                }
+                None => out.service.question(ip, NOBODY, owner),
             },
             // The host is solicited as peers do it, since its filter may match the group.
             IpAddr::V6(ip) => {
@@ -222,7 +229,7 @@ impl Stations {
             && self.could_be_a_guests(ip)
             && self.guests.learn(now, ip, mac, Evidence::Traffic)
         {
-            self.querier.keep_querying(now);
+            self.listeners.querier.keep_querying(now);
             self.search(now, ip, out);
         }
     }
@@ -252,7 +259,7 @@ impl Stations {
             self.aliases.forget(ip);
             // It may have moved here, or outlived a QP, with peers none the wiser.
             self.confirm_and_announce(now, ip);
-            self.querier.keep_querying(now);
+            self.listeners.querier.keep_querying(now);
             self.guest_list.note_change(now);
         }
         if is_answer {
@@ -260,7 +267,7 @@ impl Stations {
                 self.names.locals.note(ip, mac);
             }
             self.announcer.handle_answer(now, ip);
-            self.querier.handle_answer(now);
+            self.listeners.querier.handle_answer(now);
             if let Some(conflict) = self.conflicts.handle_answer(now, ip) {
                 report_conflict(ip, conflict, out);
             }
@@ -302,7 +309,7 @@ impl Stations {
             && self.owner(ip).is_none()
             && !self.is_on_another_rail(ip)
             && self.names.peers.note(v4, mac)
-            && self.guests.len() + self.aliases.len() > 0
+            && self.asks_as_peers()
         {
             self.guest_list.note_change(now);
         }
@@ -334,22 +341,10 @@ impl Stations {
         interest: Interest,
         out: &mut Outbox,
     ) {
-        if !self.is_guest(listener, out) {
-            // The kernel's own list is complete, so this only prompts a look at it.
-            self.host_groups_due.get_or_insert(now + HOST_GROUPS_DELAY);
-            return;
-        }
-        match interest {
-            Interest::Listening if self.querier.handle_report(now, group) => {
-                out.report(Report::GuestJoined(group));
-            }
-            Interest::MaybeLeft if self.querier.handle_leave(now, group) => {
-                out.write_to_host(match group {
-                    IpAddr::V4(group) => out.service.igmp_query(Some(group), querier::TIMING),
-                    IpAddr::V6(group) => out.service.mld_query(Some(group), querier::TIMING),
-                });
-            }
-            _ => {}
+        if self.is_guest(listener, out) {
+            self.listeners.handle_guests_report(now, group, interest, out);
+        } else {
+            self.listeners.handle_hosts_report(now);
         }
     }
 
@@ -371,10 +366,9 @@ impl Stations {
             // Without a link no guest can answer, so none is given up.
             self.guests.next_deadline().filter(|_| self.has_link),
             self.aliases.next_deadline().filter(|_| self.has_link),
-            self.querier.next_deadline(),
+            self.listeners.next_deadline(),
             self.announcer.next_deadline(),
             self.conflicts.next_deadline(),
-            self.host_groups_due,
             self.guest_list.next_deadline(),
         ])
     }
@@ -389,7 +383,7 @@ impl Stations {
         while let Some(step) = self.announcer.poll(now) {
             match step {
                 // A broadcast for each address would be flooded to every guest.
-                announcer::Step::Ask(ip) => self.ask(ip, self.owner(ip), out),
+                announcer::Step::Ask(ip) => self.ask(now, ip, self.owner(ip), out),
                 announcer::Step::Announce(ip) => {
                     let known = self.guests.get(ip).or(self.aliases.get(ip));
                     let is_router = known.map_or(self.host.is_router, |known| known.is_router);
@@ -400,39 +394,24 @@ impl Stations {
         }
         for _ in 0..STEPS_PER_TURN {
             if let Some(ip) = self.conflicts.poll(now) {
-                self.ask(ip, Some(self.host.mac), out);
+                self.ask(now, ip, Some(self.host.mac), out);
             }
             let step =
                 self.has_link.then(|| self.guests.poll(now).or_else(|| self.aliases.poll(now)));
             match step.flatten() {
-                Some(guests::Step::Ask(ip, _)) => self.ask(ip, self.owner(ip), out),
+                Some(guests::Step::Ask(ip, _)) => self.ask(now, ip, self.owner(ip), out),
                 Some(guests::Step::Forgotten(ip)) => self.note_departure(now, ip),
                 None => {}
             }
         }
-        let has_link = self.has_link;
-        let expects_guests = has_link && (self.host.is_bridged || self.guests.len() > 0);
-        for step in from_fn(|| self.querier.poll(now, expects_guests)).take(STEPS_PER_TURN) {
-            match step {
-                querier::Step::Query(timing) if has_link => query_all(timing, out),
-                querier::Step::Query(_) => {}
-                querier::Step::Left(group) => out.report(Report::GuestLeft(group)),
-            }
-        }
-        if self.host_groups_due.take_if(|due| *due <= now).is_some() {
-            out.report(Report::HostGroupsChanged);
-        }
+        let expects_guests = self.host.is_bridged || self.guests.len() > 0;
+        self.listeners.handle_timeout(now, self.has_link, expects_guests, out);
         if self.guest_list.next_deadline().is_some_and(|due| due <= now) {
             let residents = self.residents();
             self.guest_list.note_sent(now, residents.guests.len() + residents.aliases.len());
             out.notify(Notice::Residents(residents));
         }
     }
-}
-
-fn query_all(timing: Timing, out: &mut Outbox) {
-    out.write_to_host(out.service.igmp_query(None, timing));
-    out.write_to_host(out.service.mld_query(None, timing));
 }
 
 fn report_conflict(ip: IpAddr, Conflict { rival, is_news }: Conflict, out: &mut Outbox) {

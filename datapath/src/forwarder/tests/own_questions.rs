@@ -9,7 +9,7 @@ use wire::Mac;
 
 use super::rig::*;
 use crate::machines::clock::at;
-use crate::{Request, Residents};
+use crate::{Host, Request, Residents};
 
 const ALIAS: [u8; 4] = [10, 0, 0, 99];
 
@@ -28,6 +28,16 @@ fn the_host_is_probed_with_its_own_mac() {
     rig.set_addresses(&[HOST_IP.into(), ALIAS.into()]);
     rig.advance(0);
     assert_eq!(take_questions(&mut rig), [(HOST_MAC, Ipv4Addr::UNSPECIFIED)]);
+}
+
+#[test]
+fn an_ipvlan_of_the_hosts_is_not_asked_to_answer_its_own_mac() {
+    let mut rig = Rig::new();
+    let (peer, addresses) = (rig.meet(PEER, PEER_IP), vec![HOST_IP.into(), ALIAS.into()]);
+    rig.set_host(Host { addresses, ipvlan_addresses: [ALIAS.into()].into(), ..Host::default() });
+    rig.advance(0);
+    assert_eq!(take_questions(&mut rig), [(peer, PEER_IP.into())]);
+    assert_eq!(rig.forwarder.residents().peers, [(PEER_IP.into(), peer)]);
 }
 
 #[test]

@@ -109,6 +109,7 @@ pub fn desired(
             mac: host.top.mac,
             port_mac: host.top.port_mac,
             addresses: host.top.addresses.clone(),
+            ipvlan_addresses: host.top.ipvlan_addresses.clone(),
             is_router: host.top.forwards_ipv6,
             is_bridged: host.is_bridged,
             is_standby: host.is_standby || observed.is_spare,

@@ -40,6 +40,8 @@ pub struct Top {
     pub forwards_ipv6: bool,
     /// The addresses that the host receives for at `mac`, less those that are not usable yet.
     pub addresses: Vec<IpAddr>,
+    /// Those that are on an ipvlan.
+    pub ipvlan_addresses: BTreeSet<IpAddr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -155,6 +157,7 @@ fn top(stack: &Stack) -> Top {
     let link = &stack.top().link;
     // An ipvlan shares its parent's MAC. A macvlan has its own, and so is a guest.
     let ipvlans = stack.branches.iter().filter(|branch| branch.link.mac == link.mac);
+    let of_ipvlans = ipvlans.clone().flat_map(|device| &device.addresses);
     let addresses = stack.trunk().chain(ipvlans).flat_map(|device| &device.addresses);
     let usable = addresses.filter(|address| !address.tentative && !address.dad_failed);
     let bridge_port =
@@ -166,6 +169,7 @@ fn top(stack: &Stack) -> Top {
         has_carrier: link.carrier,
         ipv4: stack.top().ipv4,
         forwards_ipv6: link.ipv6.is_some_and(|ipv6| ipv6.forwarding),
+        ipvlan_addresses: of_ipvlans.map(|own| own.cidr.address).collect(),
         // `ip address add ... autojoin` makes a group one of the interface's addresses.
         addresses: usable.map(|own| own.cidr.address).filter(|ip| !ip.is_multicast()).collect(),
     }

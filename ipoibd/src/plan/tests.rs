@@ -99,6 +99,24 @@ fn an_interface_keeps_its_number_whatever_comes_and_goes() {
 }
 
 #[test]
+fn a_renamed_adapter_is_still_meant_by_its_former_name_or_pattern_in_the_next_run() {
+    let tables = [
+        json!({"device": "mlx5_*", "name": "i{n}"}),
+        json!({"device": "mlx5_0", "name": "named", "pkey": 1}),
+    ];
+    let ([old, new], named) =
+        (["mlx5_0", "ibp1s0"].map(|name| port(name, 1, 7, "")), table(tables[1].clone()));
+    let mut first = planner(&tables, std::slice::from_ref(&old), Record::default());
+    assert!(first.note_pick(&named, &old.name));
+    let present = std::slice::from_ref(&new.name);
+    for (record, is_found) in [(first.record(), true), (Record::default(), false)] {
+        let mut next = planner(&tables, std::slice::from_ref(&new), record);
+        assert_eq!(interfaces(&mut next).starts_with("i0=7"), is_found);
+        assert_eq!(next.pick_port(present, &named).ok(), is_found.then(|| new.name.clone()));
+    }
+}
+
+#[test]
 fn a_name_stays_with_the_interface_that_has_it() {
     let tables = [json!({"device": "*", "name": "i{n}"}), json!({"name": "i1", "pkey": 1})];
     let mut planner = planner(&tables, &[port("a", 1, 1, "")], Record::default());

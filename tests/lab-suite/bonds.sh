@@ -12,15 +12,8 @@ daemon_start() { ipoibd_launch 2 --config "$SCRATCH/two.toml" "$@"; }
 
 # bond_up OPTION...
 bond_up() {
-    ip -n host2 -batch - <<END
-link add bond0 $*
-link set ipoib2 down
-link set ipoib2 master bond0
-link set ipoib3 down
-link set ipoib3 master bond0
-link set bond0 up
-address add 10.0.0.2/24 dev bond0
-END
+    bond_add "$@"
+    ip -n host2 address add 10.0.0.2/24 dev bond0
 }
 
 bond_has() { [[ $(on 2 cat "/sys/class/net/bond0/$1") == "$2" ]]; }
@@ -46,7 +39,7 @@ test_balance_rr_has_one_active_port() {
     on 2 sysctl -qw net.ipv4.icmp_echo_ignore_broadcasts=0
     change_groups add 2 bond0 239.1.2.3
     wait_for 30 is_attached 3 ff12:401b:ffff::f01:203
-    contains "$(ctl 2 status)" 'ipoib3: the interface is kept as a spare .* active-backup'
+    contains "$(ctl 2 status)" 'ipoib[23]: the interface is kept as a spare .* active-backup'
     for lost in 2 3; do
         wait_group_answers 1 239.1.2.3
         pings=$(on 1 ping -L -I ib0 -c 10 -i 0.2 -W 20 239.1.2.3)

@@ -31,13 +31,8 @@ bond_up() {
     printf '[[interface]]\nname = "ipoib%s"\ndevice = "vib%s"\n' 2 2 3 3 >"$SCRATCH/two.toml"
     ipoibd_launch 2 --config "$SCRATCH/two.toml"
     on 2 sysctl -qw net.ipv4.icmp_echo_ignore_broadcasts=0
+    bond_add mtu 2044 type bond mode active-backup miimon 50
     ip -n host2 -batch - <<END
-link add bond0 mtu 2044 type bond mode active-backup miimon 50
-link set ipoib2 down
-link set ipoib2 master bond0
-link set ipoib3 down
-link set ipoib3 master bond0
-link set bond0 up
 address add 10.0.0.2/24 dev bond0
 address add fd00::2/64 dev bond0
 END

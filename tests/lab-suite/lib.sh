@@ -107,6 +107,18 @@ report_has() { ctl "$1" "$2" --json | jq -e "$3" >/dev/null; }
 # group_is I MGID JQ_CONDITION
 group_is() { report_has "$1" groups "any(.groups[]; .mgid == \"$2\" and ($3))"; }
 
+# bond_add OPTION...: host 2 gets bond0 over its interfaces ipoib2 and ipoib3.
+bond_add() {
+    ip -n host2 -batch - <<END
+link add bond0 $*
+link set ipoib2 down
+link set ipoib2 master bond0
+link set ipoib3 down
+link set ipoib3 master bond0
+link set bond0 up
+END
+}
+
 # --- The fabric's view ---
 
 kernel_up() { ipoib_up "$1" "10.0.0.$1/24" "fd00::$1/64"; }

@@ -201,6 +201,8 @@ test_killed_beside_the_kernel() {
     ipoib_up 2
     # Else it would answer ARP for the daemon's addresses.
     on 2 sysctl -qw net.ipv4.conf.ib0.arp_ignore=1 net.ipv6.conf.ib0.disable_ipv6=1
+    # The daemon also listens for the kernel's IGMP and MLD.
+    GROUP_COUNT=$((GROUP_COUNT + 2))
     witness_up
     restart_after KILL --audit-interval 1
     wait_for 30 stat_exceeds 2 '.ports[0].sa.audits' 1
@@ -250,13 +252,14 @@ test_over_mtu_never_reaches_the_adapter() {
     ip -n host2 link set ipoib0 mtu 4092
     on 2 ping -c1 -W60 -M "do" -s 2017 10.0.0.1 &>"$SCRATCH/ipv4.log" &
     on 2 ping -c1 -W60 -M "do" -s 1997 fd00::1 &>"$SCRATCH/ipv6.log" &
-    on 2 ping -c1 -W60 -M dont -s 2017 10.0.0.1 &>/dev/null &
+    on 2 ping -c1 -W60 -M dont -s 2017 10.0.0.1 &>"$SCRATCH/fragmented.log" &
     wait_for 30 has_sent_echoes $((before + 3))
     kill -CONT "${daemons[2]}"
 
     wait_for 30 grep -q 'Frag needed.*mtu = 2044' "$SCRATCH/ipv4.log"
     wait_for 30 grep -q 'Packet too big: mtu=2044' "$SCRATCH/ipv6.log"
-    wait_for 30 stat_exceeds 2 '.interfaces[0].drops.tx_over_mtu' 2
+    wait_for 30 grep -q '2025 bytes from' "$SCRATCH/fragmented.log"
+    same "$(stat_of 2 '.interfaces[0].drops.tx_over_mtu')" 2
     wait_for 30 status_is 2 mtu ^2044$
     same "$(counter 2 tx_over_mtu) $(repairs)" "0 0"
     wait_reaches 2 10.0.0.1 -M "do" -s 2016

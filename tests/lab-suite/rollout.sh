@@ -148,7 +148,8 @@ link add pod2 link ipoib0 up type macvlan
 link add pod3 link ipoib0 up type macvlan
 END
     rm "$SCRATCH/main.d"
-    contains "$(ctl 2 reload 2>&1)" '^warning: removing ipoib0 cuts off 2 guests$'
+    refused 'ipoib0 has 2 guests and would be removed' ctl 2 reload
+    contains "$(ctl 2 reload --force 2>&1)" '^warning: removing ipoib0 cuts off 2 guests$'
     wait_event ipoibd2 'WARN.*cuts off 2 guests'
     refused 'tenant has 1 guest' ctl 2 remove tenant
     ctl 2 remove tenant --force

@@ -231,8 +231,11 @@ impl Interface {
 
     fn add_address(&mut self, cidr: Cidr, netlink: &Netlink) -> Outcome {
         let host = &self.observed.host;
+        // The sysctl may have changed since the last reading.
+        let lacks_ipv6 =
+            || matches!(netlink.link_by_index(host.index), Ok(Some(link)) if link.ipv6.is_none());
         match netlink.add_address(host.index, cidr) {
-            Err(_) if cidr.address.is_ipv6() && host.ipv6.is_none() => anyhow::bail!(
+            Err(_) if cidr.address.is_ipv6() && lacks_ipv6() => anyhow::bail!(
                 "cannot add {cidr}, because IPv6 is disabled on the interface; set the sysctl \
                  net.ipv6.conf.{}.disable_ipv6 to 0, and keep the MTU at 1280 or more",
                 host.name.replace('.', "/")

@@ -98,6 +98,20 @@ fn probe(rig: &mut Rig) -> mpsc::Receiver<Result<Vec<LinkAddr>, ProbeError>> {
 }
 
 #[test]
+fn the_host_sees_no_answer_to_a_probe_that_was_not_in_its_name() {
+    let mut rig = Rig::new();
+    rig.set_addresses(&[]);
+    let outcome = probe(&mut rig);
+    rig.advance(900);
+    for asker in [[0; 4], [192, 0, 0, 8]] {
+        let reply = arp_reply(PEER, PEER_IP, OWN, asker);
+        assert_eq!(rig.peer_sends(PEER, false, ethernet::ARP, &reply), None);
+    }
+    rig.advance(300);
+    assert_eq!(outcome.try_recv(), Ok(Ok(vec![PEER])));
+}
+
+#[test]
 fn a_probe_collects_every_port_that_answers() {
     let (mut rig, ports) = (Rig::new(), [PEER, address(3, 0x50)]);
     let outcome = probe(&mut rig);

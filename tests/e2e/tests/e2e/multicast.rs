@@ -144,13 +144,13 @@ fn a_bounded_number_of_packets_wait_for_a_senders_join() {
         (0..100).for_each(|_| sent += sender.send(b"?").unwrap() as u64);
         a.count("tx_backlog_full") > 0
     });
-    let before = b.count("rx_packets");
     a.subnet.set_sa_mode(SaMode::Answer);
-    // The listener's socket cannot hold them all.
-    wait_for("each packet to arrive or be counted", || {
-        b.count("rx_packets") - before + a.count("tx_backlog_full") >= sent
+    let mut heard = 0;
+    wait_for("each packet to be heard or counted", || {
+        heard += listener.drain();
+        heard as u64 + b.udp_overflows() + a.count("tx_backlog_full") == sent
     });
-    assert!(listener.drain() > 0);
+    assert!(heard > 0);
 }
 
 #[test]

@@ -47,6 +47,13 @@ impl Namespace {
         self.inside(|| fs::write(format!("/proc/sys/net/{name}"), value)).unwrap();
     }
 
+    /// How many datagrams its UDP sockets have had no room for.
+    pub fn udp_overflows(&self) -> u64 {
+        let table = self.inside(|| fs::read_to_string("/proc/thread-self/net/udp")).unwrap();
+        let drops = table.lines().skip(1).map(|row| row.split_whitespace().last().unwrap());
+        drops.map(|count| count.parse::<u64>().unwrap()).sum()
+    }
+
     /// Runs a program, and gives its standard output and error together.
     pub fn run(&self, line: &str) -> (bool, String) {
         let mut words = line.split_whitespace();

@@ -4,8 +4,7 @@ use std::fmt;
 
 use fabric::{PortInfo, PortState};
 use wire::PKey;
-use wire::ipoib::Partition;
-use wire::sa::{Attribute, Header, Mad, McMemberRecord, Method, Status, member_mask};
+use wire::sa::{McMemberRecord, Status};
 
 /// A fault and its cure. As the root of an error it prints as `cause:` and `hint:` lines.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -112,20 +111,6 @@ pub(crate) fn identity_changed(kernel_interface: &str) -> Diagnosis {
         "set the kernel's interface down (for NetworkManager, set \
          `unmanaged-devices=type:infiniband`), or set `shared` if both are meant to run",
     )
-}
-
-/// A request for the record of `pkey`'s broadcast group. It changes nothing at the SA.
-#[deprecated = "use `mcast_core::Query::group`, which also works behind mlx4's proxy"]
-pub fn broadcast_query(pkey: PKey, tid: u64) -> Mad {
-    let record = McMemberRecord { mgid: Partition::new(pkey).broadcast(), ..Default::default() };
-    let header = Header {
-        method: Method::GET,
-        status: Status::OK,
-        tid,
-        attribute: Attribute::MC_MEMBER_RECORD,
-        mask: member_mask::MGID,
-    };
-    header.with_record(&record.to_bytes())
 }
 
 /// Why the SA answered a broadcast join, or a query of that group, with `status`. `group` is

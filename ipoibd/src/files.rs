@@ -14,11 +14,15 @@ pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 
 /// Replaces the file in one step, with one that only its owner may read. It need not outlast a
 /// reboot, so it is not synced.
-pub fn replace_with_json(path: &Path, contents: &impl Serialize) -> io::Result<()> {
+pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(path.with_file_name("."))?;
-    file.write_all(&serde_json::to_vec(contents)?)?;
+    file.write_all(contents)?;
     file.persist(path)?;
     Ok(())
+}
+
+pub fn replace_with_json(path: &Path, contents: &impl Serialize) -> io::Result<()> {
+    replace(path, &serde_json::to_vec(contents)?)
 }
 
 pub fn remove_if_present(path: &Path) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use wire::{Guid, Mac, PKey, Qpn};
+use wire::{Guid, LinkAddr, Mac, PKey, Qpn};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::error::empty_on;
@@ -256,14 +256,15 @@ impl KernelIpoib {
             return None;
         }
         // Both are flags, a QPN and a GID (RFC 4391, 9.1.1). An MGID has its P_Key in bytes 4-5.
-        let address: [u8; 20] = attributes.get(libc::IFLA_ADDRESS)?;
+        let address: [u8; LinkAddr::LEN] = attributes.get(libc::IFLA_ADDRESS)?;
+        let LinkAddr { qpn, gid } = LinkAddr::parse(&address).ok()?;
         let broadcast: [u8; 20] = attributes.get(libc::IFLA_BROADCAST)?;
         Some(Self {
             index: header.index,
             name: attributes.text(libc::IFLA_IFNAME)?,
             up: header.has_flag(libc::IFF_UP),
-            qpn: Qpn(u32::from_be_bytes([0, address[1], address[2], address[3]])),
-            guid: Guid(u64::from_be_bytes(*address.last_chunk()?)),
+            qpn,
+            guid: gid.guid(),
             pkey: PKey(u16::from_be_bytes([broadcast[8], broadcast[9]])).full(),
         })
     }

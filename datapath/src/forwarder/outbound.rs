@@ -132,7 +132,8 @@ impl<'a, A> Egress<'a, A> {
             return Err(TxNotForFabric);
         };
         if if plan.is_translated { self.translated.len() } else { frame.largest } > link.mtu {
-            let fragments = fragments::of(frame, bytes, link.mtu).filter(|_| !plan.is_translated);
+            let fragments =
+                if plan.is_translated { None } else { fragments::of(frame, bytes, link.mtu) };
             let Some(fragments) = fragments else { return Err(self.refuse(link, frame, bytes)) };
             let mut frames =
                 fragments.into_iter().map(|bytes| Frame { queue, priority, bytes }).rev();

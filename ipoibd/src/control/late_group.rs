@@ -13,7 +13,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The thread is never joined, because a stop must not wait for the name service.
 pub fn admit_when_known(socket: PathBuf, group: String) -> io::Result<()> {
-    let admit = move || {
+    let await_group = move || {
         let mut has_warned = false;
         let gid = loop {
             match find_group(&group) {
@@ -31,7 +31,7 @@ pub fn admit_when_known(socket: PathBuf, group: String) -> io::Result<()> {
             );
         }
     };
-    std::thread::Builder::new().name("resolver".into()).spawn(admit).map(drop)
+    std::thread::Builder::new().name("resolver".into()).spawn(await_group).map(drop)
 }
 
 /// Only a member may give a file to a group, but its owner may name any in its access list

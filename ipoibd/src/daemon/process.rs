@@ -49,9 +49,11 @@ pub fn main(source: Source) -> anyhow::Result<()> {
     let remote_group = group.take_if(|group| is_unattended && local_group(group).is_none());
     let listener = Listener::bind(&socket, group.as_deref());
     let scrapes = config.metrics.map(|address| listen_for_scrapes(address, is_unattended));
-    privileges::drop_capabilities().context("cannot drop privileges")?;
     if account.is_some() {
         sandbox::confine(&socket).context("cannot enter the sandbox")?;
+    } else {
+        // With no account to change to, the listeners are made with the caller's rights.
+        privileges::drop_capabilities().context("cannot drop privileges")?;
     }
     runtime().context("cannot start the event loop")?.block_on(async {
         let signals = listen_for_signals().context("cannot listen for signals")?;

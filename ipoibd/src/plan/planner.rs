@@ -108,10 +108,10 @@ impl Planner {
         let mut plan = expand(tables, &self.host, &self.names, &self.numbered, &self.plan);
         plan.interfaces.sort_by_key(|planned| planned.origin.is_added());
         self.numbered = plan.interfaces.iter().filter_map(|own| own.numbered.clone()).collect();
-        let is_named = |name: &String| {
-            plan.interfaces.iter().any(|own| matches!(&own.config.device, Some(DeviceChoice::Name(given)) if given == name))
-        };
-        self.named.retain(|(name, _), _| is_named(name));
+        self.named.retain(|(name, _), _| {
+            let device = Some(DeviceChoice::Name(name.clone()));
+            plan.interfaces.iter().any(|own| own.config.device == device)
+        });
         self.names.want(now, plan.host_names.clone());
         self.plan = plan;
         &self.plan

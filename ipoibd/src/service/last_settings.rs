@@ -1,16 +1,14 @@
 //! A copy of the settings in force, for a restart while their files lie beyond the link.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
 
-use tempfile::NamedTempFile;
-
 use crate::config::{self, Config, Source};
-use crate::files::with_suffix;
+use crate::files::{replace, with_suffix};
 
 /// A reload follows, so little is lost if the files were only slow.
 const PATIENCE: Duration = Duration::from_millis(300);
@@ -47,12 +45,7 @@ pub fn is_out_of_reach(error: &anyhow::Error) -> bool {
 /// A failure costs only a restart that has to wait for the files.
 pub fn save(source: &Source, config: &Config) {
     let Some((path, heading)) = place(source) else { return };
-    let write = || -> io::Result<()> {
-        let mut file = NamedTempFile::new_in(path.with_file_name("."))?;
-        write!(file, "{heading}{config}")?;
-        Ok(file.persist(&path).map(drop)?)
-    };
-    write().ok();
+    replace(&path, format!("{heading}{config}").as_bytes()).ok();
 }
 
 /// The copy's path, and the first line that says whose copy it is.

@@ -20,7 +20,7 @@ use crate::diagnosis;
 const ALL_NODES: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1)), IpAddr::V6(ipoib::ALL_NODES)];
 /// Where IGMPv3 and MLDv2 say that a group is left (RFC 3376, 4.2.14; RFC 3810, 5.2.14).
-pub const REPORTS: [IpAddr; 2] = [
+const REPORTS: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(224, 0, 0, 22)),
     IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0x16)),
 ];
@@ -130,6 +130,11 @@ pub fn desired(
     }
 }
 
+/// The groups in which the kernel's interface, if there is one, is heard to leave others.
+pub fn kernels_reports(observed: &Observed) -> impl Iterator<Item = IpAddr> {
+    REPORTS.into_iter().filter(|_| *observed.kernel() != KernelUse::None)
+}
+
 /// The MACs for the TAP and for its bond. One that is not of our kind is an administrator's. A bond
 /// sets its ports' MACs, but may have taken its own from the TAP before that had a port.
 fn macs(own: Option<Mac>, observed: &Observed) -> (Option<Mac>, Option<Mac>) {
@@ -192,8 +197,7 @@ fn groups(observed: &Observed) -> Option<BTreeMap<IpAddr, Priority>> {
     let host = listeners.host.as_ref()?.iter().map(|&(_, group)| group);
     let guests = listeners.guests.union(&listeners.siblings_guests).copied();
     let guests_all_nodes = ALL_NODES.into_iter().filter(|_| guests.clone().next().is_some());
-    let reports = REPORTS.into_iter().filter(|_| *observed.kernel() != KernelUse::None);
-    let all = host.chain(guests.clone()).chain(guests_all_nodes).chain(reports);
+    let all = host.chain(guests.clone()).chain(guests_all_nodes).chain(kernels_reports(observed));
     let mut groups: BTreeMap<_, _> = all.map(|group| (group, Priority::Ordinary)).collect();
 
     let for_guests = guests.filter(|&group| is_solicited_node(group)).take(ESSENTIAL_GUEST_GROUPS);

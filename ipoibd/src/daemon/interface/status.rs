@@ -10,7 +10,7 @@ use tracing::info;
 use wire::Mgid;
 use wire::sa::Status;
 
-use super::desired::REPORTS;
+use super::desired::kernels_reports;
 use super::host_state::Departure;
 use super::memberships::Role;
 use super::state::Interface;
@@ -228,8 +228,7 @@ impl Interface {
         let listeners = &self.observed.listeners;
         let host = self.by_mgid(listeners.host.iter().flatten().map(|&(_, group)| group));
         let guests = self.by_mgid(listeners.guests.iter().copied());
-        let reports = self
-            .by_mgid(REPORTS.into_iter().filter(|_| *self.observed.kernel() != KernelUse::None));
+        let reports = self.by_mgid(kernels_reports(&self.observed));
         move |mgid| match self.memberships.as_ref().and_then(|held| held.role(mgid)) {
             Some(Role::Broadcast) => vec![Why::Broadcast],
             Some(Role::Sender) => vec![Why::Sender],

@@ -21,8 +21,7 @@ impl Port {
 
     /// Says that an interface is in the partition, and whether its settings forbid any leave.
     pub fn set_shared(&mut self, now: Instant, pkey: PKey, is_forced: bool) {
-        self.sharing.add_partition(pkey);
-        self.forced_sharing.insert(pkey, is_forced);
+        self.sharing.add_partition(pkey, is_forced);
         self.tell_engine_of_sharing(now);
     }
 
@@ -109,8 +108,7 @@ impl Port {
     }
 
     fn tell_engine_of_sharing(&mut self, now: Instant) {
-        for (&pkey, &is_forced) in &self.forced_sharing {
-            let is_shared = is_forced || self.sharing.use_of(pkey) != KernelUse::None;
+        for (pkey, is_shared) in self.sharing.verdicts() {
             self.span.in_scope(|| self.engine.set_shared(now, pkey, is_shared));
         }
     }

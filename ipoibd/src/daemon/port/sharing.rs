@@ -4,7 +4,7 @@
 //! An interface in another namespace raises no event here, and may not even be listed. But each has
 //! a protection domain, whose number of objects rises and falls with its groups.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use netlink::KernelIpoib;
@@ -56,8 +56,9 @@ impl Listing {
 
 pub struct Sharing {
     port: Guid,
-    /// The partitions that our interfaces are in or have been in.
-    partitions: BTreeSet<PKey>,
+    /// The partitions that our interfaces are in or have been in, each with whether the settings
+    /// forbid any leave.
+    partitions: BTreeMap<PKey, bool>,
     /// The objects of each interface on the adapter, unless the kernel would not tell.
     objects: Option<Vec<u64>>,
     counted: Option<Instant>,
@@ -84,8 +85,14 @@ impl Sharing {
         }
     }
 
-    pub fn add_partition(&mut self, pkey: PKey) {
-        self.partitions.insert(pkey);
+    pub fn add_partition(&mut self, pkey: PKey, is_forced: bool) {
+        self.partitions.insert(pkey, is_forced);
+    }
+
+    /// Each partition, and whether none of its groups may be left.
+    pub fn verdicts(&self) -> impl Iterator<Item = (PKey, bool)> {
+        let all = self.partitions.iter();
+        all.map(|(&pkey, &is_forced)| (pkey, is_forced || self.use_of(pkey) != KernelUse::None))
     }
 
     pub fn use_of(&self, pkey: PKey) -> KernelUse {
@@ -122,7 +129,7 @@ impl Sharing {
     }
 
     pub fn shared_partitions(&self) -> impl Iterator<Item = PKey> {
-        self.partitions.iter().copied().filter(|&pkey| self.use_of(pkey) != KernelUse::None)
+        self.partitions.keys().copied().filter(|&pkey| self.use_of(pkey) != KernelUse::None)
     }
 
     pub fn interfaces_on_adapter(&self) -> Option<usize> {
@@ -244,7 +251,7 @@ mod tests {
 
     fn seeing(now: Instant, objects: Option<Vec<u64>>, listing: Listing) -> Sharing {
         let mut sharing = Sharing::new(PORT);
-        [PKey::DEFAULT, OTHER].into_iter().for_each(|pkey| sharing.add_partition(pkey));
+        [PKey::DEFAULT, OTHER].into_iter().for_each(|pkey| sharing.add_partition(pkey, false));
         sharing.set_objects(now, objects);
         sharing.set_listing(now, listing, &BTreeSet::new());
         sharing

@@ -48,8 +48,6 @@ pub struct Port {
     pub(super) has_news: bool,
     pub(super) sharing: Sharing,
     pub(super) next_queue_pair_listing: Instant,
-    /// For each partition, whether the settings forbid any leave.
-    pub(super) forced_sharing: BTreeMap<PKey, bool>,
     pub(super) owners: HashMap<Handle, Owner>,
     pub(super) path_askers: HashMap<PathId, (InterfaceId, LinkAddr)>,
     /// The port's own queries, to learn why a partition's broadcast group has refused it.
@@ -85,7 +83,6 @@ impl Port {
             announced: None,
             has_news: false,
             next_queue_pair_listing: now,
-            forced_sharing: BTreeMap::new(),
             owners: HashMap::new(),
             path_askers: HashMap::new(),
             broadcast_queries: HashMap::new(),

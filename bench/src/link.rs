@@ -15,15 +15,18 @@ pub struct Host {
     prefix: Vec<String>,
     /// Where this program is, there.
     pub program: String,
+    /// Whether the benchmark made this host, and so may change its settings.
+    is_ours: bool,
 }
 
 impl Host {
     pub fn with_prefix(prefix: &str) -> Result<Self> {
-        Ok(Self { prefix: words(prefix), program: std::env::current_exe()?.display().to_string() })
+        let program = std::env::current_exe()?.display().to_string();
+        Ok(Self { prefix: words(prefix), program, is_ours: false })
     }
 
     fn namespace(name: &str) -> Result<Self> {
-        Self::with_prefix(&format!("ip netns exec {name}"))
+        Ok(Self { is_ours: true, ..Self::with_prefix(&format!("ip netns exec {name}"))? })
     }
 
     pub fn spawn_words(&self, command: &[String]) -> Result<Process> {
@@ -42,6 +45,11 @@ impl Host {
     /// Runs a short command, and returns its output.
     pub fn run(&self, command: &str) -> Result<String> {
         self.spawn(command)?.output(Duration::ZERO)
+    }
+
+    /// Sets a sysctl in a namespace of the benchmark's. A user's own host stays as it is.
+    pub fn tune(&self, setting: &str) -> Result<()> {
+        if self.is_ours { self.run_all(&[&format!("sysctl -q {setting}")]) } else { Ok(()) }
     }
 
     pub fn run_all(&self, commands: &[&str]) -> Result<()> {

@@ -18,7 +18,7 @@ pub struct Options {
     /// How many times to run each case
     #[arg(short, long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     pub rounds: u32,
-    /// The length of each run [default: 4 for retransmits, 2 for TCP and idle, else 1]
+    /// The length of each run [default: 1 to 4, by test]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..=3600))]
     pub seconds: Option<u32>,
     /// TCP's congestion control [default: the system's]

@@ -118,6 +118,11 @@ impl Process {
         output.map_err(|error| self.explain(&error))
     }
 
+    /// Ends a program that must have run until now.
+    pub fn stop(mut self) -> Result<()> {
+        if self.is_running() { Ok(()) } else { Err(self.explain(&anyhow!("ended early"))) }
+    }
+
     /// Adds the command and the last lines that it wrote.
     fn explain(&self, error: &Error) -> Error {
         let text =

@@ -71,6 +71,13 @@ fn idle_time(stat: &str) -> Result<(f64, usize)> {
     Ok((seconds, lines.count()))
 }
 
+/// How often any core has switched between tasks since boot.
+pub fn context_switches() -> Result<f64> {
+    let stat = read("/proc/stat")?;
+    let count = stat.lines().find_map(|line| line.strip_prefix("ctxt "));
+    Ok(count.context("no context switches in /proc/stat")?.parse()?)
+}
+
 /// The time that the threads of a process have run, to the nanosecond.
 pub fn process_cpu_seconds(pid: u32) -> Result<f64> {
     let mut nanoseconds = 0.0;

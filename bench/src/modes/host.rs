@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use rustix::process::Signal;
 
 use crate::link::{End, Host, Link};
-use crate::measure::Test::{self, Idle, Retransmits, Stages, Tcp, Tcp8, TcpBack, TcpBusy, Udp};
+use crate::measure::Test::{self, Idle, Retransmits, Stages, Tcp, TcpBack, TcpBusy, Udp};
 use crate::options::{Daemon, Options};
 use crate::process::Process;
 use crate::report::{Setting, targets};
@@ -36,17 +36,17 @@ const SETTING: Setting = Setting {
 };
 
 pub fn run(options: &Options, daemon: &Daemon) -> Result<()> {
-    let compared = [Test::TRAFFIC, &[TcpBusy, Retransmits, Idle]].concat();
+    let compared = [Test::TRAFFIC, Test::APPLICATIONS, &[TcpBusy, Retransmits, Idle]].concat();
     let previous = daemon.previous();
     let mut plans = vec![
         Plan::new("ipoibd", (Kind::Ipoibd, 2044), &[&compared[..], &[TcpBack, Stages]].concat()),
         Plan::new("ipoibd-no-offload", (Kind::IpoibdPlain, 2044), Test::TRAFFIC),
-        Plan::new("ipoibd-2-workers", (Kind::TwoWorkers, 2044), &[Tcp, Tcp8]),
+        Plan::new("ipoibd-2-workers", (Kind::TwoWorkers, 2044), Test::WORKERS),
         Plan::new("bare-loop", (Kind::BareLoop, 2044), &[Tcp]),
         Plan::new(
             "veth-per-packet",
             (Kind::VethPerPacket, 2044),
-            &[Test::TRAFFIC, &[Retransmits]].concat(),
+            &[Test::TRAFFIC, Test::APPLICATIONS, &[Retransmits]].concat(),
         ),
         Plan::new("veth-offload", (Kind::VethOffload, 2044), Test::TRAFFIC),
         Plan::new("socat", (Kind::Socat, 2044), Test::TRAFFIC),

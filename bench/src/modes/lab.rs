@@ -18,9 +18,10 @@ use crate::system::{HOST_CPU_VARIABLE, Machine};
 enum Driver {
     Kernel,
     Ipoibd,
+    TwoWorkers,
     Previous,
 }
-use Driver::{Ipoibd, Kernel, Previous};
+use Driver::{Ipoibd, Kernel, Previous, TwoWorkers};
 
 const SETTING: Setting = Setting {
     mode: "lab",
@@ -30,25 +31,35 @@ const SETTING: Setting = Setting {
 };
 
 const IBLAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/iblab");
+/// The lab has at most 15 adapters.
+const MOST_LINKS: usize = 7;
 const DEFAULT_MTU: usize = 2044;
 /// The partition whose broadcast group has an MTU of 4096.
 const LARGE_PKEY: &str = "0x8001";
 
 pub fn run(options: &Options, daemon: &Daemon) -> Result<()> {
     let previous = daemon.previous();
-    let compared = [Test::TRAFFIC, &[Idle]].concat();
+    let common = [Test::TRAFFIC, Test::APPLICATIONS].concat();
+    let compared = [&common[..], &[Idle]].concat();
     let mut plans = vec![
         Plan::new("ipoibd", ([Ipoibd, Ipoibd], 2044), &compared),
-        Plan::new("kernel", ([Kernel, Kernel], 2044), Test::TRAFFIC),
+        Plan::new("kernel", ([Kernel, Kernel], 2044), &common),
         Plan::new("ipoibd-to-kernel", ([Ipoibd, Kernel], 2044), &[Tcp]),
         Plan::new("kernel-to-ipoibd", ([Kernel, Ipoibd], 2044), &[Tcp]),
         Plan::new("ipoibd@4092", ([Ipoibd, Ipoibd], 4092), &[Tcp]),
         Plan::new("kernel@4092", ([Kernel, Kernel], 4092), &[Tcp]),
+        Plan::new("ipoibd-2-workers", ([TwoWorkers, TwoWorkers], 2044), Test::WORKERS),
     ];
     if previous.is_some() {
         plans.insert(1, Plan::new("previous", ([Previous, Previous], 2044), &compared));
     }
-    let plans = rounds::choose(plans, options)?;
+    let mut plans = rounds::choose(plans, options)?;
+    if plans.len() > MOST_LINKS {
+        eprintln!(
+            "lab: there are adapters for {MOST_LINKS} links, so ipoibd-2-workers is left out"
+        );
+        plans.truncate(MOST_LINKS);
+    }
     if options.list {
         return rounds::list(&plans);
     }
@@ -68,9 +79,12 @@ pub fn run(options: &Options, daemon: &Daemon) -> Result<()> {
             match (driver, &previous) {
                 (Kernel, _) => start_kernel(adapter, end, mtu)?,
                 (Previous, Some(daemon)) => {
-                    link.keep_forwarder(start_ipoibd(daemon, adapter, end, mtu)?)
+                    link.keep_forwarder(start_ipoibd(daemon, adapter, end, mtu, "")?)
                 }
-                _ => link.keep_forwarder(start_ipoibd(daemon, adapter, end, mtu)?),
+                (TwoWorkers, _) => {
+                    link.keep_forwarder(start_ipoibd(daemon, adapter, end, mtu, "--workers 2")?)
+                }
+                _ => link.keep_forwarder(start_ipoibd(daemon, adapter, end, mtu, "")?),
             }
         }
         Ok(link)
@@ -105,9 +119,16 @@ fn start_kernel(adapter: u8, end: &End, mtu: usize) -> Result<()> {
     })
 }
 
-fn start_ipoibd(daemon: &Daemon, adapter: u8, end: &End, mtu: usize) -> Result<Process> {
+fn start_ipoibd(
+    daemon: &Daemon,
+    adapter: u8,
+    end: &End,
+    mtu: usize,
+    more: &str,
+) -> Result<Process> {
     call(&format!("host_add {adapter}"))?;
-    let mut arguments = format!("run --device vib{adapter} --socket /run/ipoibd{adapter}.sock");
+    let mut arguments =
+        format!("run --device vib{adapter} --socket /run/ipoibd{adapter}.sock {more}");
     arguments.extend(end.prefixes().map(|prefix| format!(" --address {prefix}")));
     if mtu != DEFAULT_MTU {
         arguments += &format!(" --pkey {LARGE_PKEY}");

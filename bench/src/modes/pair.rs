@@ -41,6 +41,8 @@ pub fn run(options: &Options, hosts: &Hosts) -> Result<()> {
         let Some(addresses) = addresses else { continue };
         let ends = hosts.ends(addresses).with_context(|| format!("--{name} {addresses}"))?;
         let mut tests = [&[Test::Intact], Test::TRAFFIC].concat();
+        // These start servers that the user's hosts may lack.
+        tests.extend(Test::APPLICATIONS.iter().filter(|test| options.tests.contains(test)));
         tests.retain(|&test| test != Test::TcpIpv6 || ends[0].ipv6.is_some());
         plans.push(Plan::new(name, ends, &tests));
     }

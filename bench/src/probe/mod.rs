@@ -1,11 +1,14 @@
-//! The traffic that iperf3 cannot make. Each probe is a process on one end of a link.
+//! Servers, and traffic that no common program makes. Each probe is a process on one end of a link.
 //!
 //! A probe that listens prints `ready ADDRESS` first, and ends by itself when nothing comes.
-//! Results are the numbers on its last line.
+//! Results are the numbers on its last line, after a word if the probe goes on running.
 
 mod bare_loop;
+mod flood;
+mod greeting;
 mod multicast;
 mod round_trip;
+mod server;
 mod stream;
 mod timeout;
 
@@ -14,16 +17,51 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Subcommand;
+use server::Server;
 
 #[derive(Subcommand)]
 pub enum Probe {
     BareLoop,
-    Echo { local: Ipv4Addr },
-    RoundTrips { echo: SocketAddr, seconds: u64 },
-    MulticastReceive { local: Ipv4Addr, size: usize, seconds: u64 },
-    MulticastSend { local: Ipv4Addr, group: SocketAddr, size: usize, seconds: u64 },
-    StreamCheck { local: Ipv4Addr },
-    StreamSend { checker: SocketAddr },
+    Echo {
+        local: Ipv4Addr,
+    },
+    RoundTrips {
+        echo: SocketAddr,
+        seconds: u64,
+    },
+    MulticastReceive {
+        local: Ipv4Addr,
+        size: usize,
+        seconds: u64,
+    },
+    MulticastSend {
+        local: Ipv4Addr,
+        group: SocketAddr,
+        size: usize,
+        seconds: u64,
+    },
+    FloodReceive {
+        local: Ipv4Addr,
+        size: usize,
+        seconds: u64,
+    },
+    FloodSend {
+        sink: SocketAddr,
+        size: usize,
+        seconds: u64,
+    },
+    Serve {
+        local: Ipv4Addr,
+        seconds: u64,
+        #[command(subcommand)]
+        server: Server,
+    },
+    StreamCheck {
+        local: Ipv4Addr,
+    },
+    StreamSend {
+        checker: SocketAddr,
+    },
 }
 
 impl Probe {
@@ -39,6 +77,11 @@ impl Probe {
             Self::MulticastSend { local, group, size, seconds } => {
                 multicast::send(local, group, size, time(seconds))
             }
+            Self::FloodReceive { local, size, seconds } => {
+                flood::receive(local, size, time(seconds))
+            }
+            Self::FloodSend { sink, size, seconds } => flood::send(sink, size, time(seconds)),
+            Self::Serve { local, seconds, server } => server.run(local, time(seconds)),
             Self::StreamCheck { local } => stream::check(local),
             Self::StreamSend { checker } => stream::send(checker),
         }

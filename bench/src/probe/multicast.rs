@@ -1,4 +1,4 @@
-//! A flood of multicast. It starts once a greeting has arrived, so that joins are not timed.
+//! A flood of multicast.
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
@@ -6,11 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use socket2::SockRef;
 
+use super::greeting::{GREETING, QUIET, greet};
 use super::timeout::in_time;
 use crate::process::PATIENCE;
-
-const GREETING: &[u8] = b"?";
-const QUIET: Duration = Duration::from_millis(50);
 
 fn payload(size: usize) -> Vec<u8> {
     (0..251).cycle().take(size).collect()
@@ -47,11 +45,7 @@ pub fn send(local: Ipv4Addr, group: SocketAddr, size: usize, time: Duration) -> 
     let socket = UdpSocket::bind((local, 0))?;
     SockRef::from(&socket).set_multicast_if_v4(&local)?;
     socket.set_multicast_loop_v4(false)?;
-    socket.set_read_timeout(Some(QUIET))?;
-    let start = Instant::now();
-    while in_time(socket.send_to(GREETING, group).and_then(|_| socket.recv(&mut [0])))?.is_none() {
-        ensure!(start.elapsed() < PATIENCE / 2, "no member of {group} answers");
-    }
+    greet(&socket, group)?;
     let (payload, start) = (payload(size), Instant::now());
     while start.elapsed() < time {
         socket.send_to(&payload, group)?;

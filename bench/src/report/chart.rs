@@ -4,9 +4,11 @@ use std::fmt::{Error, Write};
 
 use super::figures::{Report, Series, figure};
 
-const PANELS: [(&str, &str); 5] = [
+const PANELS: [(&str, &str); 7] = [
     ("tcp", "One TCP stream"),
     ("tcp-cpu", "CPU time for that stream, less is better"),
+    ("redis", "Redis GETs on 50 connections"),
+    ("http", "HTTP requests, each on a new connection"),
     ("udp-64", "64-byte UDP received"),
     ("rtt", "Idle round trip, less is better"),
     ("rtt-loaded", "Round trip beside a TCP stream, less is better"),

@@ -103,7 +103,8 @@ impl Report {
             (series.ratio, series.change) = (ratio.filter(|ratio| ratio.is_finite()), change);
         }
         let median = |metric: &str, link: &str| self.median(metric, link);
-        self.targets = self.setting.targets.iter().map(|target| target.judge(median)).collect();
+        let Setting { targets, baseline, .. } = self.setting;
+        self.targets = targets.iter().map(|target| target.judge(baseline, median)).collect();
     }
 
     fn position(&self, metric: &str, link: &str) -> Option<usize> {

@@ -41,13 +41,19 @@ fn ratios_are_of_medians_at_the_same_mtu() {
 
 #[test]
 fn a_target_is_met_missed_or_not_measured() {
-    let report = report();
+    let setting = Setting { baseline: "kernel", targets: targets::LAB, ..Setting::default() };
+    let mut report = Report { setting, ..Report::default() };
+    for metric in ["redis", "tcp", "rtt"] {
+        report.add(metric, "", "ipoibd", 3.0);
+        report.add(metric, "", "kernel", 2.0);
+    }
+    report.add("http", "", "ipoibd", 3.0);
+    report.compare();
     let met = |name: &str| report.targets.iter().find(|verdict| verdict.name == name).unwrap().met;
-    assert_eq!(met("tcp: ipoibd / previous"), Some(true));
-    assert_eq!(met("tcp: ipoibd / veth-per-packet"), Some(false));
-    assert_eq!(met("rtt: ipoibd / socat"), Some(false));
-    assert_eq!(met("memory: ipoibd"), Some(true));
-    assert_eq!(met("ipoibd: tcp-8 / tcp"), None);
+    assert_eq!(met("redis: ipoibd / kernel"), Some(true));
+    assert_eq!(met("tcp: ipoibd / kernel"), Some(false));
+    assert_eq!(met("rtt: ipoibd / kernel"), Some(true));
+    assert_eq!(met("http: ipoibd / kernel"), None);
 }
 
 #[test]

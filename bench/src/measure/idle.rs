@@ -1,0 +1,22 @@
+//! What a link costs with no traffic.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use super::{Samples, Trial, sample};
+use crate::process::sleep;
+use crate::system::{process_cpu_seconds, resident_mebibytes};
+
+impl Trial<'_> {
+    pub(super) fn idle(&self) -> Result<Samples> {
+        let &pid = self.link.forwarders.last().context("no process forwards for this link")?;
+        let (before, start) = (process_cpu_seconds(pid)?, Instant::now());
+        sleep(self.time())?;
+        let share = (process_cpu_seconds(pid)? - before) / start.elapsed().as_secs_f64();
+        Ok(vec![
+            sample("idle-cpu", "% of a core", share * 100.0),
+            sample("memory", "MiB", resident_mebibytes(pid)?),
+        ])
+    }
+}

@@ -1,0 +1,22 @@
+//! A flood starts once a greeting has been answered, so that joins and path queries are not timed.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use super::timeout::in_time;
+use crate::process::PATIENCE;
+
+pub const GREETING: &[u8] = b"?";
+/// How long a read waits before its caller looks at the clock.
+pub const QUIET: Duration = Duration::from_millis(50);
+
+pub fn greet(socket: &UdpSocket, to: SocketAddr) -> Result<()> {
+    socket.set_read_timeout(Some(QUIET))?;
+    let start = Instant::now();
+    while in_time(socket.send_to(GREETING, to).and_then(|_| socket.recv(&mut [0])))?.is_none() {
+        ensure!(start.elapsed() < PATIENCE / 2, "nobody answers at {to}");
+    }
+    Ok(())
+}

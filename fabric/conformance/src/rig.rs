@@ -71,6 +71,12 @@ pub trait Rig {
 
     /// An adapter's counter, by its name in the lab.
     fn counter(&self, side: Side, name: &str) -> u64;
+
+    /// Whether the CQ and the receive queue are only shared memory, as on hfi1, so that the
+    /// driver sees neither a poll nor the posting of a receive.
+    fn maps_queues(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) fn open(rig: &dyn Rig, side: Side) -> Box<dyn Port> {

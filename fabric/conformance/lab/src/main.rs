@@ -66,6 +66,10 @@ impl Rig for Lab {
         let value = counters.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
         value.unwrap_or_else(|| panic!("the lab has no counter named {name}"))
     }
+
+    fn maps_queues(&self) -> bool {
+        true
+    }
 }
 
 fn main() -> ExitCode {

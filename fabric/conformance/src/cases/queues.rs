@@ -21,17 +21,25 @@ fn assert_full_after(count: usize, outcome: PostResult) {
 pub fn queues_have_exactly_their_size(rig: &dyn Rig) {
     let (mut a, mut b) = pair(rig);
     let request = a.request(b.address(), b"one of many");
-    counted(rig, B, "rq_full", || {
-        assert_full_after(DEPTH, b.post_buffers(Endpoint::DEPTH + 1, 99))
-    });
+    let mut overfill = || assert_full_after(DEPTH, b.post_buffers(Endpoint::DEPTH + 1, 99));
+    if rig.maps_queues() {
+        overfill()
+    } else {
+        counted(rig, B, "rq_full", overfill)
+    }
     counted(rig, A, "sq_full", || assert_full_after(DEPTH, a.post(&[request; DEPTH + 1])));
 
-    // Only polling frees an entry.
-    assert_full_after(0, b.post_buffers(1, 99));
+    // Only polling frees an entry, but for one of a mapped receive queue.
+    if rig.maps_queues() {
+        b.completion();
+        assert_full_after(DEPTH, b.post_buffers(Endpoint::DEPTH + 1, 99));
+    } else {
+        assert_full_after(0, b.post_buffers(1, 99));
+        b.completion();
+        assert_full_after(1, b.post_buffers(2, 99));
+    }
     assert_full_after(0, a.post(&[request]));
-    b.completion();
     a.completion();
-    assert_full_after(1, b.post_buffers(2, 99));
     assert_full_after(1, a.post(&[request; 2]));
     assert_eq!(a.statuses(), [Success; DEPTH]);
     assert_eq!(b.statuses(), [Success; DEPTH]);

@@ -69,7 +69,11 @@ pub fn error_flushes_and_reset_discards(rig: &dyn Rig) {
     assert_eq!(b.statuses(), [Flushed; 2]);
     b.listen(1);
     b.send_quietly(a.address(), b"flushed, though unsignalled");
-    assert_eq!(b.statuses(), [Flushed; 2]);
+    if rig.maps_queues() {
+        assert_eq!(b.statuses(), [Flushed]);
+    } else {
+        assert_eq!(b.statuses(), [Flushed; 2]);
+    }
     assert_eq!(b.port.next_event(), None);
 
     b.start(PKey::DEFAULT);

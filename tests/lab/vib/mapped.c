@@ -10,6 +10,9 @@
 
 #include "vib.h"
 
+/* libibverbs and the kernel number this flag differently. */
+#define USER_WC_IP_CSUM_OK BIT(2)
+
 /* The producer owns the head, and the consumer the tail. One slot stays empty. */
 struct ring {
 	u32 head, tail;
@@ -120,7 +123,8 @@ void vib_mapped_cq_write(struct vib_cq *cq, u32 index, const struct vib_cqe *cqe
 		.ex.imm_data = wc->ex.imm_data,
 		.qp_num = cqe->qpn,
 		.src_qp = wc->src_qp,
-		.wc_flags = wc->wc_flags,
+		.wc_flags = (wc->wc_flags & (IB_WC_GRH | IB_WC_WITH_IMM)) |
+			    (wc->wc_flags & IB_WC_IP_CSUM_OK ? USER_WC_IP_CSUM_OK : 0),
 		.pkey_index = wc->pkey_index,
 		.slid = wc->slid,
 		.sl = wc->sl,

@@ -2,7 +2,7 @@
 //! so workers do it side by side.
 
 use fabric::raw::Completion;
-use offload::{Segmenter, VnetHeader};
+use offload::{AdapterChecksums, Segmenter, VnetHeader};
 use translate::ethernet;
 use translate::ip::{Kind, Summary};
 use wire::{Gid, Grh, Lid, LinkAddr, Qpn, ipoib};
@@ -14,6 +14,9 @@ use crate::limits::{MAX_SEGMENTS, SEGMENT_HEADER_BYTES};
 
 /// Where a frame's ARP or IP packet starts, after the virtio-net and Ethernet headers.
 pub const PACKET_START: usize = VnetHeader::LEN + ethernet::Header::LEN;
+
+/// A shorter packet is summed sooner than the adapter fetches it, and may go inline instead.
+const SHORTEST_FOR_ADAPTER: usize = 256;
 
 /// The headers that precede a packet on the TAP.
 #[inline]
@@ -27,6 +30,7 @@ pub fn frame_head(offloads: VnetHeader, header: ethernet::Header) -> [u8; PACKET
 /// A frame from the TAP.
 #[derive(Clone, Copy, Debug)]
 pub struct Outbound {
+    /// What is still to be done to the packet.
     pub offloads: VnetHeader,
     pub header: ethernet::Header,
     /// This is `None` for ARP.
@@ -38,11 +42,11 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    /// Reads a frame's headers, and completes a lone packet's checksum.
+    /// Reads a frame's headers, and completes a lone packet's checksum unless `adapter` can.
     #[inline]
-    pub fn parse(frame: &mut [u8]) -> Result<Self, DropReason> {
+    pub fn parse(frame: &mut [u8], adapter: AdapterChecksums) -> Result<Self, DropReason> {
         let (raw_offloads, frame) = frame.split_first_chunk_mut().ok_or(TxMalformed)?;
-        let offloads = VnetHeader::parse(raw_offloads);
+        let mut offloads = VnetHeader::parse(raw_offloads);
         let header = ethernet::Header::parse(frame).map_err(|_| TxMalformed)?;
         let packet = &mut frame[ethernet::Header::LEN..];
         let mut ip = match header.ether_type {
@@ -56,10 +60,17 @@ impl Outbound {
         let largest = if offloads.is_gso() {
             ip.as_mut().ok_or(TxMalformed)?.kind = Kind::Data;
             largest_segment(&offloads, &packet[..len])?
+        } else if len >= SHORTEST_FOR_ADAPTER
+            && ip.is_some_and(|ip| ip.kind == Kind::Data)
+            && adapter.can_finish(&offloads, packet)
+        {
+            // A frame that has to wait keeps its header, and is judged anew when it leaves.
+            len
         } else {
             offload::finish_checksum(&offloads, packet).map_err(|_| TxMalformed)?;
             // The frame may have to wait, and must not be summed again then.
-            *raw_offloads = VnetHeader::default().to_bytes();
+            offloads = VnetHeader::default();
+            *raw_offloads = offloads.to_bytes();
             len
         };
         Ok(Self { offloads, header, ip, len, largest })

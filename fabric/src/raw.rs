@@ -5,9 +5,11 @@
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use wire::{AddressVector, Lid, Mgid, QKey, Qpn};
 
+use crate::memory::Region;
 use crate::{Error, Result};
 
 /// One UD QP with its CQ, completion channel, registered memory and address handles.
@@ -71,6 +73,16 @@ pub trait RawQueuePair: Send {
     ///
     /// The caller neither posts nor polls during a [`Transition::Reset`].
     fn work_queues(&mut self) -> Option<WorkQueues> {
+        None
+    }
+
+    /// Another QP on the same port, in RESET, if the adapter claims to honour
+    /// [`SendRequest::needs_checksum`] and one can be made. The claim may be false.
+    fn spare_for_checksums(
+        &self,
+        _memory: Arc<Region>,
+        _sizes: QueueSizes,
+    ) -> Option<Box<dyn RawQueuePair>> {
         None
     }
 }
@@ -201,6 +213,8 @@ pub struct SendRequest {
     pub qkey: QKey,
     /// Whether success makes a completion. Failure always does.
     pub signalled: bool,
+    /// Asks the adapter to fill in the IP packet's checksums. It may refuse the send, or ignore this.
+    pub needs_checksum: bool,
 }
 
 /// One buffer to receive into. Its first 40 bytes are for the GRH.
@@ -240,6 +254,8 @@ pub struct Completion {
     pub source_lid: Lid,
     /// Whether the first 40 bytes hold a GRH, rather than garbage.
     pub has_grh: bool,
+    /// Whether the adapter has found the IP packet's header and TCP or UDP checksums correct.
+    pub checksums_hold: bool,
 }
 
 /// How a work request ended.

@@ -38,6 +38,7 @@ pub mod tcp {
     pub const SYN: u8 = 0x02;
     pub const RST: u8 = 0x04;
     pub const PSH: u8 = 0x08;
+    pub const ACK: u8 = 0x10;
     pub const URG: u8 = 0x20;
     pub const CWR: u8 = 0x80;
     /// The flags that only the last segment of a burst has.
@@ -134,6 +135,12 @@ impl Layout {
     #[inline]
     pub fn pseudo_length(&self, len: usize) -> Sum {
         Sum::word(low16(len - self.transport_start))
+    }
+
+    /// What the checksum field holds while it is unfinished, in a packet of `len` bytes.
+    #[inline]
+    pub fn partial_checksum(&self, headers: &[u8], len: usize) -> u16 {
+        (self.pseudo_header(headers) + self.pseudo_length(len)).fold()
     }
 
     /// Makes the length fields say `len`, and renews the IPv4 header checksum.

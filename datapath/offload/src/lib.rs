@@ -5,8 +5,9 @@
 //! [`Coalescer`] does the reverse. Payloads are read once, for their checksum, and never moved.
 //!
 //! Every `packet` starts at its IP header. No input causes a panic, and only [`Coalescer::new`]
-//! allocates.
+//! and [`Probe::all`] allocate.
 
+mod adapter;
 pub mod checksum;
 mod coalesce;
 mod error;
@@ -15,6 +16,7 @@ mod headers;
 mod segment;
 mod vnet;
 
+pub use adapter::{AdapterChecksums, Probe};
 pub use coalesce::{Coalescer, MAX_HEADERS, MAX_RUN, Run, supersedes};
 pub use error::Malformed;
 pub use flow::flow_hash;

@@ -7,7 +7,7 @@ use crate::headers::{
     Layout, Transport, Version, get16, get32, ipv4, low16, low32, put16, put32, tcp,
 };
 use crate::vnet::ETHERNET_LEN;
-use crate::{Malformed, VnetHeader};
+use crate::{AdapterChecksums, Malformed, VnetHeader};
 
 /// The segments of one GSO packet: each is a new header and a slice of the packet's payload.
 ///
@@ -20,6 +20,7 @@ pub struct Segmenter<'a> {
     segment_size: usize,
     count: usize,
     pseudo_header: Sum,
+    leaves_checksums: bool,
 }
 
 impl<'a> Segmenter<'a> {
@@ -43,7 +44,27 @@ impl<'a> Segmenter<'a> {
             layout.pseudo_header(packet)
         };
         let count = (len - layout.payload_start).div_ceil(segment_size).max(1);
-        Ok(Self { packet: &packet[..len], layout, segment_size, count, pseudo_header })
+        Ok(Self {
+            packet: &packet[..len],
+            layout,
+            segment_size,
+            count,
+            pseudo_header,
+            leaves_checksums: false,
+        })
+    }
+
+    /// Leaves the segments' TCP or UDP checksums to an adapter, if it can fill them in.
+    #[inline]
+    #[must_use]
+    pub fn for_adapter(self, adapter: AdapterChecksums) -> Self {
+        Self { leaves_checksums: adapter.covers(&self.layout), ..self }
+    }
+
+    /// Whether the segments must be sent with a request to fill in their checksums.
+    #[inline]
+    pub fn leaves_checksums(&self) -> bool {
+        self.leaves_checksums
     }
 
     /// The number of segments; at least 1.
@@ -64,7 +85,7 @@ impl<'a> Segmenter<'a> {
         self.packet.len().min(self.header_len() + self.segment_size)
     }
 
-    /// Writes the finished headers of segment `index` to the start of `out`, and returns where in
+    /// Writes the headers of segment `index` to the start of `out`, and returns where in
     /// the packet its payload is.
     ///
     /// Returns `None` if there is no such segment or `out` is shorter than [`Self::header_len`].
@@ -86,13 +107,16 @@ impl<'a> Segmenter<'a> {
         put16(out, layout.checksum_field(), 0);
         layout.set_length(out, len);
 
-        let sum = Sum::of(&self.packet[payload.clone()])
-            + Sum::of(&out[layout.transport_start..])
-            + self.pseudo_header
-            + layout.pseudo_length(len);
+        let partial = self.pseudo_header + layout.pseudo_length(len);
+        let sum = || {
+            Sum::of(&self.packet[payload.clone()])
+                + Sum::of(&out[layout.transport_start..])
+                + partial
+        };
         let checksum = match layout.transport {
-            Transport::Tcp => sum.checksum(),
-            Transport::Udp => sum.udp_checksum(),
+            _ if self.leaves_checksums => partial.fold(),
+            Transport::Tcp => sum().checksum(),
+            Transport::Udp => sum().udp_checksum(),
         };
         put16(out, layout.checksum_field(), checksum);
         Some(payload)

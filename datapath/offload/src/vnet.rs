@@ -59,7 +59,9 @@ impl VnetHeader {
         self.gso_type != 0
     }
 
-    pub(crate) fn needs_checksum(&self) -> bool {
+    /// Whether a checksum is unfinished.
+    #[inline]
+    pub fn needs_checksum(&self) -> bool {
         self.flags & Self::NEEDS_CSUM != 0
     }
 }

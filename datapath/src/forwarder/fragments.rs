@@ -18,7 +18,10 @@ pub fn of(frame: &Outbound, bytes: &[u8], mtu: usize) -> Option<Vec<Vec<u8>>> {
             fragments.extend(fragment::split(&segment, mtu)?);
         }
     } else {
-        fragments = fragment::split(packet, mtu)?;
+        // No adapter can sum a packet that it sees only in pieces.
+        let mut packet = packet.to_vec();
+        offload::finish_checksum(&frame.offloads, &mut packet).ok()?;
+        fragments = fragment::split(&packet, mtu)?;
     }
     let head = frame_head(VnetHeader::default(), frame.header);
     Some(fragments.iter().map(|fragment| [&head[..], fragment].concat()).collect())

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::mailbox::{Answer, Epoch, Job, Maintenance, Order};
 use super::shared::{Shared, State};
-use crate::{Command, Counter, Link, Report};
+use crate::{Command, Counter, Link, Offloads, Report};
 
 /// The most orders, and the most answers, between two batches of packets.
 const BATCH: usize = 32;
@@ -55,6 +55,9 @@ impl Dispatcher {
                 // What is meant for the old partition must not leave with the new one's key.
                 if forwarder.link().is_some_and(|old| old.partition != link.partition) {
                     forwarder.end_link();
+                }
+                if shared.tap.offloads() != Offloads::Off && shared.adapter_checksums().is_empty() {
+                    state.start(Job::ProveChecksums(link));
                 }
                 self.awaits_keys = true;
                 state.start(Job::SetKeys(link));
@@ -108,6 +111,7 @@ impl Dispatcher {
             Answer::AddressMade(request, made) => {
                 state.forwarder.handle_address(now, request, made);
             }
+            Answer::ChecksumsProven(proven) => shared.set_adapter_checksums(proven),
             Answer::ErrorNoted => {}
             Answer::Maintained(Ok(was_repaired)) => {
                 state.counters[Counter::QpRepairs] += u64::from(was_repaired);

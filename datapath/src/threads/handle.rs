@@ -128,6 +128,11 @@ impl PacketThread {
         self.nice
     }
 
+    /// The kinds of packet whose checksums the adapter has been seen to fill in, and now does.
+    pub fn checksum_offload(&self) -> impl Iterator<Item = &'static str> {
+        self.shared.adapter_checksums().names()
+    }
+
     /// Ends the workers, which frees the TAP, but waits only so long for the queue pair to be
     /// destroyed. Each of its groups is detached first, and that can take many seconds in all.
     pub fn stop(mut self, patience: Duration) {

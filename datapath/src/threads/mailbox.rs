@@ -1,6 +1,7 @@
 //! What the threads of an interface send each other.
 
 use fabric::{Address, QpControl, ReceiveRing, SendRing};
+use offload::AdapterChecksums;
 use wire::{Lid, Mgid};
 
 use crate::forwarder::AddressRequest;
@@ -28,6 +29,7 @@ pub enum Job {
         /// What to tell the control plane then.
         obituary: Option<Report>,
     },
+    ProveChecksums(Link),
     SetKeys(Link),
     MakeAddress(AddressRequest),
     NoteError,
@@ -46,6 +48,7 @@ pub enum Maintenance {
 /// From QP control to the first worker.
 pub enum Answer {
     Destroyed(Report),
+    ChecksumsProven(AdapterChecksums),
     KeysSet(Link, fabric::Result<()>),
     AddressMade(AddressRequest, Option<Address>),
     ErrorNoted,

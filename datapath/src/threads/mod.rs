@@ -20,6 +20,7 @@ mod nap;
 mod observers;
 mod options;
 mod prefetch;
+mod proof;
 mod pulse;
 mod qp_control;
 mod receive;

@@ -14,6 +14,7 @@ use fabric::Error::DeviceGone;
 use fabric::QpControl;
 
 use super::mailbox::{Answer, Epoch, Job, Maintenance, Rings};
+use super::proof::prove_checksums;
 use super::pulse::Pulse;
 
 /// What the watchdog sees of the thread.
@@ -84,6 +85,10 @@ impl ControlThread {
                 (self.control, self.epoch) = (successor, epoch);
                 let Some(report) = obituary else { return };
                 Answer::Destroyed(report)
+            }
+            Job::ProveChecksums(link) => {
+                let Ok(qp) = control else { return };
+                Answer::ChecksumsProven(prove_checksums(qp, &link))
             }
             Job::SetKeys(link) => {
                 Answer::KeysSet(link, control.and_then(|qp| qp.set_keys(link.keys)))

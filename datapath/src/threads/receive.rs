@@ -69,7 +69,8 @@ impl Receiver {
                     let header = shared.lock().forwarder.translate(now, &envelope, &inbound, out);
                     write_packet(tap, header, out)
                 } else if coalescing {
-                    self.coalescer.push(index, inbound.packet);
+                    let is_verified = batch.completions()[index].checksums_hold;
+                    self.coalescer.push_verified(index, inbound.packet, is_verified);
                     Ok(())
                 } else {
                     let header = shared.lock().forwarder.header_for(now, &envelope, &inbound, 1);

@@ -1,12 +1,14 @@
 //! What the workers of an interface have in common.
 
 use std::io::{self, IoSlice};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use fabric::{Address, QueuePair};
+use offload::AdapterChecksums;
 use wire::Qpn;
 
 use super::doorbell::Doorbell;
@@ -27,6 +29,9 @@ pub struct Shared {
     pub observers: Observers,
     pub is_stopping: AtomicBool,
     pub old_rings: Sender<Rings>,
+    /// What the present queue pair's adapter has proven. It changes only under the lock, so a worker
+    /// that reads it and then finds its epoch current has read its own adapter's.
+    adapter_checksums: AtomicU8,
     state: Mutex<State>,
 }
 
@@ -79,13 +84,22 @@ impl Shared {
             jobs,
             report,
         });
-        let (observers, is_stopping) = Default::default();
-        Ok(Self { tap, seats, observers, is_stopping, old_rings, state })
+        let (observers, is_stopping, adapter_checksums) = Default::default();
+        Ok(Self { tap, seats, observers, is_stopping, old_rings, adapter_checksums, state })
     }
 
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    pub fn adapter_checksums(&self) -> AdapterChecksums {
+        AdapterChecksums(self.adapter_checksums.load(Relaxed))
+    }
+
+    pub fn set_adapter_checksums(&self, proven: AdapterChecksums) {
+        self.adapter_checksums.store(proven.0, Relaxed);
     }
 
     pub fn wake_all(&self) {
@@ -156,6 +170,7 @@ impl Shared {
             self.hand_in(untaken);
         }
         state.epoch += 1;
+        self.set_adapter_checksums(AdapterChecksums::default());
         state.maintenance = None;
         state.start(Job::Replace {
             successor: successor.map(Box::new),

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use fabric::{Address, SendSpace};
-use offload::{Segmenter, VnetHeader};
+use offload::{AdapterChecksums, Segmenter, VnetHeader};
 use wire::ipoib;
 
 use super::mailbox::Epoch;
@@ -73,7 +73,11 @@ fn forward(
     counters: &mut Counters,
 ) -> bool {
     let buffer = &mut space.bytes()[..FRAME_BYTES];
-    let parsed = buffer.get_mut(..len).ok_or(TxMalformed).and_then(Outbound::parse);
+    // Observers must see the checksums that go on the wire.
+    let adapter =
+        if shared.observers.is_empty() { shared.adapter_checksums() } else { Default::default() };
+    let bytes = buffer.get_mut(..len).ok_or(TxMalformed);
+    let parsed = bytes.and_then(|bytes| Outbound::parse(bytes, adapter));
     let Some(frame) = counters.count(parsed) else { return false };
     let mut state = shared.lock();
     if state.epoch != epoch {
@@ -90,11 +94,11 @@ fn forward(
         let (address, Transmission { source, remote, len, .. }) = (&to.address.clone(), to);
         drop(state);
         let to = Transmission { address, source, remote, len };
-        let outcome =
-            Sender { counters, observers, space, to, ipoib_header }.send_segments(&frame.offloads);
+        let outcome = Sender { counters, observers, space, to, ipoib_header }
+            .send_segments(&frame.offloads, adapter);
         counters.count(outcome);
     } else {
-        Sender { counters, observers, space, to, ipoib_header }.send_packet();
+        Sender { counters, observers, space, to, ipoib_header }.send_packet(&frame.offloads);
     }
     false
 }
@@ -110,15 +114,21 @@ struct Sender<'a, 'ring> {
 
 impl Sender<'_, '_> {
     #[inline]
-    fn send_packet(&mut self) {
+    fn send_packet(&mut self, offloads: &VnetHeader) {
         self.space.bytes()[DATAGRAM_START..PACKET_START].copy_from_slice(&self.ipoib_header);
-        self.send([DATAGRAM_START..PACKET_START + self.to.len, 0..0]);
+        self.send([DATAGRAM_START..PACKET_START + self.to.len, 0..0], offloads.needs_checksum());
     }
 
-    fn send_segments(&mut self, offloads: &VnetHeader) -> Result<(), DropReason> {
+    fn send_segments(
+        &mut self,
+        offloads: &VnetHeader,
+        adapter: AdapterChecksums,
+    ) -> Result<(), DropReason> {
         let headers_start = PACKET_START + self.to.len;
         let (frame, headers) = self.space.bytes().split_at_mut(headers_start);
         let segments = Segmenter::new(offloads, &frame[PACKET_START..]).map_err(|_| TxMalformed)?;
+        let segments = segments.for_adapter(adapter);
+        let needs_checksum = segments.leaves_checksums();
         let (count, stride) = (segments.count(), ipoib::HEADER_LEN + segments.header_len());
         let mut payloads = [const { 0..0 }; MAX_SEGMENTS];
         for (index, out) in headers.chunks_exact_mut(stride).take(count).enumerate() {
@@ -128,17 +138,15 @@ impl Sender<'_, '_> {
         }
         for (index, payload) in payloads[..count].iter().enumerate() {
             let header = headers_start + index * stride;
-            self.send([
-                header..header + stride,
-                PACKET_START + payload.start..PACKET_START + payload.end,
-            ]);
+            let payload = PACKET_START + payload.start..PACKET_START + payload.end;
+            self.send([header..header + stride, payload], needs_checksum);
         }
         self.counters[Counter::TxSuperPackets] += 1;
         Ok(())
     }
 
     #[inline]
-    fn send(&mut self, parts: [Range<usize>; 2]) {
+    fn send(&mut self, parts: [Range<usize>; 2], needs_checksum: bool) {
         self.counters[Counter::TxPackets] += 1;
         self.counters[Counter::TxBytes] += (parts[0].len() + parts[1].len()) as u64;
         if !self.observers.is_empty() {
@@ -147,6 +155,6 @@ impl Sender<'_, '_> {
             let (source, destination) = (self.to.source, self.to.remote);
             self.observers.show(&Datagram { outbound: true, source, destination, parts });
         }
-        self.space.send(self.to.address, parts);
+        self.space.send_with(self.to.address, parts, needs_checksum);
     }
 }

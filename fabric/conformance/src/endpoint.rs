@@ -89,7 +89,15 @@ impl Endpoint {
     pub fn request(&mut self, (vector, qpn): (AddressVector, Qpn), payload: &[u8]) -> SendRequest {
         let address = self.qp.create_address(&vector).expect("an address handle");
         let parts = [self.stage(payload), Span::default()];
-        SendRequest { id: u64::MAX, parts, address, qpn, qkey: Self::QKEY, signalled: true }
+        SendRequest {
+            id: u64::MAX,
+            parts,
+            address,
+            qpn,
+            qkey: Self::QKEY,
+            signalled: true,
+            needs_checksum: false,
+        }
     }
 
     /// Posts sends that [`Endpoint::request`] made.

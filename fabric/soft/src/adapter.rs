@@ -219,7 +219,15 @@ impl Adapter {
             Span { offset: 0, len: u32::try_from(payload.len()).unwrap_or(u32::MAX) },
             Span::default(),
         ];
-        let send = SendRequest { id: 0, parts, address: AddressId(0), qpn, qkey, signalled: false };
+        let send = SendRequest {
+            id: 0,
+            parts,
+            address: AddressId(0),
+            qpn,
+            qkey,
+            signalled: false,
+            needs_checksum: false,
+        };
         let burst = Burst {
             slid: datagram.source_lid,
             sgid: datagram.source_gid,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
-use wire::{AddressVector, Lid, Mgid, PKey, QKey, Qpn};
+use wire::{AddressVector, Gid, GlobalRoute, Lid, Mgid, PKey, QKey, Qpn};
 
 use super::address::{Address, UnusedAddresses};
 use super::options::{QueueOptions, slot_bytes};
@@ -15,6 +15,7 @@ use super::send_ring::SendRing;
 use super::serialized::{Serialized, SharedQueuePair};
 use super::status::Status;
 use super::sync::{Mutex, lock};
+use super::trial::Trial;
 use crate::memory::Region;
 use crate::raw::{QpState, QueueSizes, Transition};
 use crate::{Error, Port, Result};
@@ -44,6 +45,7 @@ pub struct QpControl {
     unused_addresses: Arc<UnusedAddresses>,
     attachments: BTreeSet<(Mgid, Lid)>,
     keys: Keys,
+    grh_required: bool,
 }
 
 impl QpControl {
@@ -52,8 +54,9 @@ impl QpControl {
         port: &dyn Port,
         options: &QueueOptions,
     ) -> Result<(Self, Vec<(SendRing, ReceiveRing)>)> {
+        let info = port.info()?;
         // A datagram that outgrows its buffer stops the QP, so size for the port, not the link.
-        let mtu = port.info()?.max_mtu.bytes().unwrap_or(LARGEST_MTU);
+        let mtu = info.max_mtu.bytes().unwrap_or(LARGEST_MTU);
         let sizes = queue_sizes(options, mtu)
             .ok_or_else(|| Error::system("make rings so large", io::ErrorKind::InvalidInput))?;
         let memory = Arc::new(Region::new(options.registered_bytes(mtu))?);
@@ -98,6 +101,7 @@ impl QpControl {
             status,
             attachments: BTreeSet::new(),
             keys: Keys::default(),
+            grh_required: info.grh_required,
         };
         control.restart(Keys::default())?;
         Ok((control, rings))
@@ -121,6 +125,29 @@ impl QpControl {
             self.sends.resume(keys.qkey);
         }
         Ok(())
+    }
+
+    /// Sends short datagrams to the port's own `lid` and `gid` with a request to fill in their
+    /// checksums, and returns those that arrive. This QP sees none of them.
+    ///
+    /// Nothing is sent if the adapter makes no claim to checksum offload.
+    pub fn try_checksums(
+        &self,
+        lid: Lid,
+        gid: Gid,
+        keys: Keys,
+        datagrams: &[[&[u8]; 2]],
+    ) -> Vec<Vec<u8>> {
+        // A limited member cannot reach itself, and its port would count a violation for each try.
+        if !keys.pkey.is_full() {
+            return Vec::new();
+        }
+        let global = self.grh_required.then(|| GlobalRoute { dgid: gid, ..GlobalRoute::default() });
+        let own_port = AddressVector { dlid: lid, global, ..AddressVector::default() };
+        let create = |memory, sizes| lock(&self.raw).spare_for_checksums(memory, sizes);
+        Trial::new(datagrams.len(), create)
+            .and_then(|trial| trial.run(&own_port, keys.pkey_index, datagrams).ok())
+            .unwrap_or_default()
     }
 
     /// Takes note of an error that the adapter has raised as an event.

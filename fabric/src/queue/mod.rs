@@ -27,6 +27,7 @@ mod status;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 pub use address::Address;
 pub use control::{Keys, QpControl};

@@ -224,6 +224,13 @@ impl SendSpace<'_> {
     /// the address belongs to another queue pair.
     #[inline]
     pub fn send(&mut self, to: &Address, parts: [Range<usize>; 2]) {
+        self.send_with(to, parts, false);
+    }
+
+    /// Like [`SendSpace::send`], and may ask the adapter to fill in the checksums. Ask only for
+    /// what [`crate::QpControl::try_checksums`] has shown to work.
+    #[inline]
+    pub fn send_with(&mut self, to: &Address, parts: [Range<usize>; 2], needs_checksum: bool) {
         let ring = &mut *self.ring;
         let end = parts[0].end.max(parts[1].end);
         assert!(end <= ring.sizes.space_bytes && self.datagrams_left > 0);
@@ -246,8 +253,8 @@ impl SendSpace<'_> {
         };
         let (address, qpn) = to.destination();
         // The queue fills in the identifier and the key.
-        let (id, qkey, parts) = (0, QKey(0), parts.map(span));
-        ring.staged.push(SendRequest { id, parts, address, qpn, qkey, signalled: false });
+        let (id, qkey, parts, signalled) = (0, QKey(0), parts.map(span), false);
+        ring.staged.push(SendRequest { id, parts, address, qpn, qkey, signalled, needs_checksum });
         ring.unfinished += 1;
     }
 }

@@ -80,5 +80,6 @@ pub fn completion(entry: &sys::ibv_wc) -> Completion {
         source_qpn: Qpn(entry.src_qp),
         source_lid: Lid(entry.slid),
         has_grh: entry.wc_flags & sys::ibv_wc_flags::IBV_WC_GRH.0 != 0,
+        checksums_hold: entry.wc_flags & sys::ibv_wc_flags::IBV_WC_IP_CSUM_OK.0 != 0,
     }
 }

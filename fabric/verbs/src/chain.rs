@@ -133,7 +133,10 @@ impl Chains {
             if request.signalled {
                 raw.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             }
-            if raw.num_sge > 0 && self.memory.can_inline(request.parts, self.max_inline) {
+            // Checksums are never asked for inline, so that one proof holds for every length.
+            if request.needs_checksum {
+                raw.send_flags |= ibv_send_flags::IBV_SEND_IP_CSUM.0;
+            } else if raw.num_sge > 0 && self.memory.can_inline(request.parts, self.max_inline) {
                 raw.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
             }
         }

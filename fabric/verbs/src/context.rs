@@ -56,12 +56,22 @@ impl Context {
 
     /// The longest work queue that the adapter offers. It may refuse a shorter one all the same.
     pub fn max_qp_wr(&self) -> Result<u32> {
+        Ok(self.query()?.max_qp_wr.cast_unsigned())
+    }
+
+    /// Whether the adapter says that it has checksum offload for UD.
+    pub fn claims_checksums(&self) -> bool {
+        let flag = sys::ibv_device_cap_flags::IBV_DEVICE_UD_IP_CSUM.0;
+        self.query().is_ok_and(|device| device.device_cap_flags & flag != 0)
+    }
+
+    fn query(&self) -> Result<sys::ibv_device_attr> {
         // SAFETY: the structure holds only integers.
         let mut device: sys::ibv_device_attr = unsafe { std::mem::zeroed() };
         // SAFETY: the context is open, and `device` is writable.
         check(unsafe { sys::ibv_query_device(self.as_ptr(), &raw mut device) })
             .map_err(failed("query the adapter"))?;
-        Ok(device.max_qp_wr.cast_unsigned())
+        Ok(device)
     }
 
     pub fn event_fd(&self) -> BorrowedFd<'_> {

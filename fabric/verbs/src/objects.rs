@@ -97,6 +97,10 @@ impl Objects {
         Ok(objects)
     }
 
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
     pub fn qp(&self) -> *mut sys::ibv_qp {
         self.qp.as_ptr()
     }

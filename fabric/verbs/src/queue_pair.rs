@@ -8,9 +8,10 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use fabric::memory::Region;
 use fabric::raw::{
-    AddressId, Completion, PostResult, QpState, RawQueuePair, RawReceiveQueue, RawSendQueue,
-    ReceiveRequest, SendRequest, Transition, WorkQueues,
+    AddressId, Completion, PostResult, QpHints, QpState, QueueSizes, RawQueuePair, RawReceiveQueue,
+    RawSendQueue, ReceiveRequest, SendRequest, Transition, WorkQueues,
 };
 use fabric::{Error, Result};
 use rdma_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state};
@@ -158,6 +159,16 @@ impl RawQueuePair for QueuePair {
 
     fn work_queues(&mut self) -> Option<WorkQueues> {
         Some((Box::new(SendQueue::new(&self.objects)), Box::new(ReceiveQueue::new(&self.objects))))
+    }
+
+    fn spare_for_checksums(
+        &self,
+        memory: Arc<Region>,
+        sizes: QueueSizes,
+    ) -> Option<Box<dyn RawQueuePair>> {
+        let context = Some(self.objects.context()).filter(|context| context.claims_checksums())?;
+        let objects = Objects::new(context, memory, sizes, QpHints::default()).ok()?;
+        Some(Box::new(Self::new(objects, self.port, Arc::clone(&self.port_mbps))))
     }
 }
 

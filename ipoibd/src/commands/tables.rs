@@ -81,10 +81,12 @@ fn notes(interface: &InterfaceStatus) -> Vec<String> {
     };
     let rings = interface.rx_buffers.zip(interface.tx_buffers).zip(interface.workers);
     let rings = rings.map(|((rx, tx), n)| format!("workers {n}, rx_buffers {rx}, tx_buffers {tx}"));
+    let kinds = Some(interface.checksum_offload.join(", ")).filter(|kinds| !kinds.is_empty());
+    let checksums = kinds.map(|kinds| format!("the adapter fills in the checksums of {kinds}"));
     let problems = interface.problems.iter().filter(|&own| Some(own) != interface.reason.as_ref());
     let facts = facts
         .into_iter()
-        .chain([audit, rings.as_deref()])
+        .chain([audit, rings.as_deref(), checksums.as_deref()])
         .flatten()
         .chain(problems.chain(&interface.warnings).map(String::as_str));
     let down = (!is_up).then(|| interface.why_down());

@@ -54,6 +54,8 @@ pub struct InterfaceStatus {
     /// Whether leaves are withheld, for the sake of a kernel interface.
     pub shared: bool,
     pub offload: bool,
+    /// The kinds of outgoing packet whose checksums are left to the adapter, such as `tcp4`.
+    pub checksum_offload: Vec<String>,
     /// The packet threads, and how many of them have a queue of the TAP to send from.
     pub workers: Option<usize>,
     pub tap_queues: Option<usize>,

@@ -46,7 +46,7 @@ fn status_as_json_has_numbers_and_nulls() {
         "source": "flags", "owner": null, "guests_only": false, "optional": false,
         "device_absent": false, "unresolved": [], "warnings": [], "workers": null,
         "tap_queues": null, "nice": null, "rx_buffers": null, "tx_buffers": null,
-        "tentative": [], "duplicates": [],
+        "tentative": [], "duplicates": [], "checksum_offload": [],
     });
     assert_eq!(status["interfaces"][0], expected);
     assert_eq!(status["interfaces"][1]["state"], "down");

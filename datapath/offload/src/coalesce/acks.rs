@@ -6,7 +6,6 @@
 use super::rules::Candidate;
 use crate::headers::{Transport, Version, get32, ipv4, ipv6, tcp};
 
-const ACK: u8 = 0x10;
 /// Two NOPs, then the timestamp option's kind and length (RFC 7323, appendix A).
 const TIMESTAMPS: [u8; 4] = [1, 1, 8, 10];
 const TIMESTAMPS_LEN: usize = 12;
@@ -42,7 +41,7 @@ fn bare_ack(packet: &[u8]) -> Option<Candidate<'_>> {
         let header = candidate.segment();
         let options = &header[tcp::LEN..];
         header[tcp::DATA_OFFSET] & 0x0f == 0
-            && header[tcp::FLAGS] == ACK
+            && header[tcp::FLAGS] == tcp::ACK
             && (options.is_empty()
                 || options.len() == TIMESTAMPS_LEN && options.starts_with(&TIMESTAMPS))
     })

@@ -82,12 +82,19 @@ impl Coalescer {
     }
 
     /// Adds a packet. `index` is the caller's name for it, which the runs give back.
+    #[inline]
     pub fn push(&mut self, index: usize, packet: &[u8]) {
-        let Some(candidate) = Candidate::parse(packet) else {
+        self.push_verified(index, packet, false);
+    }
+
+    /// Like [`push`](Self::push), but takes the word of an adapter that has verified the checksums.
+    pub fn push_verified(&mut self, index: usize, packet: &[u8], is_verified: bool) {
+        let Some(mut candidate) = Candidate::parse(packet) else {
             // A fragment or a packet with IP options may belong to any flow: nothing overtakes it.
             self.open.clear();
             return self.start_run(index);
         };
+        candidate.is_verified = is_verified;
         let mergeable = candidate.is_mergeable(self.udp);
         if let Some(position) = self.open.iter().rposition(|open| open.flow.owns(&candidate)) {
             if mergeable && self.open[position].flow.continues_with(&candidate, self.longest) {
@@ -180,8 +187,7 @@ impl<'a> Run<'a> {
         if layout.transport == Transport::Tcp {
             headers[layout.transport_start + tcp::FLAGS] |= last_flags;
         }
-        let pseudo_header = layout.pseudo_header(headers) + layout.pseudo_length(len);
-        put16(headers, layout.checksum_field(), pseudo_header.fold());
+        put16(headers, layout.checksum_field(), layout.partial_checksum(headers, len));
         VnetHeader {
             flags: VnetHeader::NEEDS_CSUM,
             gso_type: gso_type(&layout),

@@ -22,13 +22,15 @@ pub struct Candidate<'a> {
     packet: &'a [u8],
     pub layout: Layout,
     ip_length: usize,
+    /// Whether the adapter has found its checksums correct.
+    pub is_verified: bool,
 }
 
 impl<'a> Candidate<'a> {
     #[inline]
     pub fn parse(packet: &'a [u8]) -> Option<Self> {
         let (layout, ip_length) = Layout::parse(packet)?;
-        (!layout.has_ip_options()).then_some(Self { packet, layout, ip_length })
+        (!layout.has_ip_options()).then_some(Self { packet, layout, ip_length, is_verified: false })
     }
 
     pub fn len(&self) -> usize {
@@ -63,6 +65,9 @@ impl<'a> Candidate<'a> {
 
     #[inline]
     pub fn checksums_hold(&self) -> bool {
+        if self.is_verified {
+            return true;
+        }
         let layout = &self.layout;
         if layout.version == Version::V4 && Sum::of(&self.packet[..ipv4::LEN]).checksum() != 0 {
             return false;

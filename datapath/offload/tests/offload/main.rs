@@ -1,5 +1,6 @@
 //! The offloads against plain twins and etherparse.
 
+mod adapter;
 mod checksum;
 mod coalesce;
 mod garbage;

@@ -1,6 +1,7 @@
 //! The forwarder with a simulated clock. The tests play the host, the control plane and the peers.
 
 mod announcing;
+mod checksums;
 mod dhcp;
 mod echoing;
 mod essentials;

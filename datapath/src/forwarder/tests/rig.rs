@@ -2,7 +2,7 @@ use std::net::IpAddr;
 use std::sync::mpsc;
 
 use etherparse::PacketBuilder;
-use offload::VnetHeader;
+use offload::{AdapterChecksums, VnetHeader};
 use translate::arp::{Arp, Operation};
 use translate::{Hardware, ethernet, ndp};
 use wire::ipoib::{self, Partition};
@@ -35,6 +35,7 @@ pub struct Rig {
     /// Milliseconds since the start.
     pub time: u64,
     pub sa_answers: bool,
+    pub adapter: AdapterChecksums,
     /// The addresses that a station behind the TAP answers the forwarder's questions for.
     pub answering: Vec<(IpAddr, Mac)>,
     pub to_host: Vec<(ethernet::Header, Vec<u8>)>,
@@ -53,6 +54,7 @@ impl Rig {
             forwarder,
             time: 0,
             sa_answers: true,
+            adapter: AdapterChecksums::default(),
             answering,
             to_host,
             to_fabric,
@@ -102,7 +104,7 @@ impl Rig {
         self.time = end;
     }
 
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         let now = at(self.time);
         loop {
             match self.forwarder.poll_output() {
@@ -150,8 +152,8 @@ impl Rig {
         }
     }
 
-    fn route(&mut self, mut buffer: Vec<u8>, has_waited: bool) {
-        let frame = Outbound::parse(&mut buffer).unwrap();
+    pub fn route(&mut self, mut buffer: Vec<u8>, has_waited: bool) {
+        let frame = Outbound::parse(&mut buffer, self.adapter).unwrap();
         buffer.resize(buffer.len().max(4096), 0);
         let from = Provenance { queue: 0, has_waited };
         if let Some(to) = self.forwarder.route_frame(at(self.time), from, &frame, &mut buffer) {

@@ -70,6 +70,7 @@ impl Node {
                 qpn,
                 qkey: QKEY,
                 signalled: index == BATCH - 1,
+                needs_checksum: false,
             }
         })
     }

@@ -1,7 +1,8 @@
-//! Every test runs under loom, on an adapter that does only what the test tells it to.
+//! The rings are tested under loom, on an adapter that does only what the test tells it to.
 
 mod adapter;
 mod one_thread;
+mod trial;
 mod workers;
 
 use wire::{AddressVector, PKey, QKey, Qpn};

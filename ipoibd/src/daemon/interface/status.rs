@@ -208,6 +208,7 @@ impl Interface {
             rate: group.map(|group| group.rate.value),
             shared: self.config.shared || *self.observed.kernel() != KernelUse::None,
             offload: self.config.offload,
+            checksum_offload: self.thread.checksum_offload().map(String::from).collect(),
             workers: Some(self.config.workers),
             tap_queues: Some(self.device.tap.queues()),
             nice: Some(self.thread.nice()),

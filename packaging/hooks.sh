@@ -25,7 +25,12 @@ revoke_umad() {
 delete_interfaces() {
     ip -oneline link show type tun | awk '/\\ +alias ipoibd/ { sub(/:$/, "", $2); print $2 }' |
         while read -r name; do
-            ip tuntap delete dev "$name" mode tap || echo "ipoibd: $name is in use, so it stays" >&2
+            # The kernel lets anyone attach to a TAP of several queues, so its readers are counted.
+            case $(ip -details -oneline link show dev "$name") in
+            *' multi_queue numqueues 0 numdisabled 0 '*) set -- multi_queue ;;
+            *) set -- ;;
+            esac
+            ip tuntap delete dev "$name" mode tap "$@" || echo "ipoibd: $name is in use, so it stays" >&2
         done
     # Without its record, a later installation does not bring back the interfaces that were added.
     find /run/ipoibd -mindepth 1 ! -type s -delete 2>/dev/null || true

@@ -71,6 +71,7 @@ runs_with_few_privileges() {
     ((!(capabilities & ~ALLOWED_CAPABILITIES))) || fail "it has the capabilities $capabilities"
     [[ $(booted cat "/proc/$(property ipoibd MainPID)/oom_score_adj") == -1000 ]] ||
         fail "the OOM killer may choose it"
+    contains "$(ip -details link show ipoib0)" 'multi_queue numqueues 8 '
 }
 
 reload_adds_an_interface_and_refuses_a_broken_file() {

@@ -87,30 +87,6 @@ test_gro_off_ends_the_merging() {
     (($(merged) > before))
 }
 
-# Field 19 of a thread's stat is its nice value.
-worker_has_nice() { [[ $(awk '$2 == "(packets)" { print $19 }' "/proc/${daemons[$1]}/task/"*/stat) == "$2" ]]; }
-
-test_a_worker_makes_way_in_a_flood_and_only_then() {
-    local ordinary
-    fabric_up
-    ipoibd_up 1 --workers 1
-    ipoibd_up 2 --workers 1
-    ordinary=$(awk '{ print $19 }' "/proc/${daemons[1]}/stat")
-    listen 2 239.1.0.1
-    ip netns exec host1 /usr/bin/python3 -c '
-import socket
-sender = socket.socket(type=socket.SOCK_DGRAM)
-sender.bind(("10.0.0.1", 0))
-sender.connect(("239.1.0.1", 7002))
-while True:
-    sender.send(b"x")' &
-    wait_for 120 worker_has_nice 1 "$ordinary"
-    wait_for 120 worker_has_nice 2 "$ordinary"
-    kill $!
-    wait_for 30 worker_has_nice 1 -20
-    wait_for 30 worker_has_nice 2 -20
-}
-
 test_four_workers_share_one_qp_through_its_faults() {
     fabric_up 0
     kernel_up 3

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::dispatcher::Dispatcher;
 use super::mailbox::Order;
-use super::options::{PacketOptions, Tuning};
+use super::options::PacketOptions;
 use super::qp_control::{Activity, ControlThread};
 use super::scheduling;
 use super::shared::{Reporter, Shared};
@@ -29,23 +29,16 @@ pub struct PacketThread {
 }
 
 impl PacketThread {
-    /// Starts one worker that has no queue pair yet. It calls `report`, which must not wait.
+    /// Starts workers that have no queue pair yet. They call `report`, which must not wait.
+    ///
+    /// Each of the TAP's readers needs a worker, and queue pairs must come from
+    /// [`PacketOptions::create_queue_pair`].
     pub fn spawn(
-        tap: Arc<Tap>,
-        tuning: Tuning,
-        report: impl Fn(Report) + Send + 'static,
-    ) -> io::Result<Self> {
-        Self::with_options(tap, &tuning.into(), report)
-    }
-
-    /// Like [`PacketThread::spawn`], with every choice. Each of the TAP's queues needs a worker,
-    /// and queue pairs must come from [`PacketOptions::create_queue_pair`].
-    pub fn with_options(
         tap: Arc<Tap>,
         options: &PacketOptions,
         report: impl Fn(Report) + Send + 'static,
     ) -> io::Result<Self> {
-        if !PacketOptions::WORKERS.contains(&options.workers) || options.workers < tap.queues() {
+        if !PacketOptions::WORKERS.contains(&options.workers) || options.workers < tap.readers() {
             let cause = format!("{} workers cannot serve this TAP", options.workers);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }

@@ -12,13 +12,12 @@
 mod dispatcher;
 mod doorbell;
 mod duty_cycle;
-mod flood;
 mod handle;
-mod linger;
+mod lanes;
 mod mailbox;
-mod nap;
 mod observers;
 mod options;
+mod policy;
 mod prefetch;
 mod proof;
 mod pulse;
@@ -31,4 +30,4 @@ mod transmit;
 mod worker;
 
 pub use handle::PacketThread;
-pub use options::{PacketOptions, Tuning};
+pub use options::PacketOptions;

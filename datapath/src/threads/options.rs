@@ -8,15 +8,6 @@ use fabric::{Port, QueueOptions, QueuePair, RingSizes};
 
 use crate::limits::RING_SIZES;
 
-/// How a lone packet thread uses its processor. [`PacketOptions`] has every choice.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tuning {
-    /// The only processor that it may run on.
-    pub cpu: Option<usize>,
-    /// The longest that it stays awake for a packet that it expects.
-    pub busy_poll: Duration,
-}
-
 /// The threads that move an interface's packets, and the rings that they share.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -27,9 +18,10 @@ pub struct PacketOptions {
     pub cpus: Vec<usize>,
     /// The workers' nice value, where the process may take it.
     pub nice: Option<i8>,
-    /// The longest that a worker stays awake for a packet that it expects.
-    pub busy_poll: Duration,
-    /// Whether a worker takes short naps in a stream or a flood, unless `busy_poll` is zero.
+    /// The longest that a worker stays awake for a packet that it expects. `None` goes by how
+    /// fast the processor is.
+    pub busy_poll: Option<Duration>,
+    /// Whether a worker lets batches build up under load, unless `busy_poll` is zero.
     pub naps: bool,
     /// Whether a TCP acknowledgement is left out when the next one says more.
     pub drops_superseded_acks: bool,
@@ -41,17 +33,11 @@ pub struct PacketOptions {
 
 impl Default for PacketOptions {
     fn default() -> Self {
-        Tuning::default().into()
-    }
-}
-
-impl From<Tuning> for PacketOptions {
-    fn from(Tuning { cpu, busy_poll }: Tuning) -> Self {
         Self {
             workers: 1,
-            cpus: cpu.into_iter().collect(),
+            cpus: Vec::new(),
             nice: None,
-            busy_poll,
+            busy_poll: None,
             naps: true,
             drops_superseded_acks: true,
             rx_buffers: None,

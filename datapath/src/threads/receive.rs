@@ -1,6 +1,6 @@
 //! From a batch of datagrams to the TAP.
 //!
-//! Packets stay where the adapter put them. Each write gathers a new Ethernet header and one
+//! Packets stay where the adapter put them. Each write has a new Ethernet header and one
 //! packet, or a run of packets that the kernel takes as one.
 
 use std::io::IoSlice;
@@ -41,17 +41,18 @@ impl Receiver {
         Self { coalescer, drops_superseded_acks, translated: Vec::new() }
     }
 
+    /// Returns how many frames the batch made.
     pub fn deliver(
         &mut self,
         now: Instant,
         batch: &mut Received<'_>,
         shared: &Shared,
         counters: &mut Counters,
-    ) {
+    ) -> usize {
         let (count, tap) = (batch.completions().len(), &*shared.tap);
         let Some(link) = shared.lock().forwarder.link() else {
             counters[RxNoLink] += count as u64;
-            return;
+            return 0;
         };
         let merge_limit = tap.merge_limit();
         let coalescing = count > 1 && merge_limit > 0;
@@ -63,35 +64,39 @@ impl Receiver {
             }
             let buffer = batch.bytes(index);
             let envelope = Envelope::open(&batch.completions()[index], buffer);
-            let outcome = admit(&link, &envelope, buffer, shared, counters).and_then(|inbound| {
-                if inbound.needs_translation() {
-                    let out = &mut self.translated;
-                    let header = shared.lock().forwarder.translate(now, &envelope, &inbound, out);
-                    write_packet(tap, header, out)
-                } else if coalescing {
-                    let is_verified = batch.completions()[index].checksums_hold;
-                    self.coalescer.push_verified(index, inbound.packet, is_verified);
-                    Ok(())
-                } else {
-                    let header = shared.lock().forwarder.header_for(now, &envelope, &inbound, 1);
-                    write_packet(tap, header, inbound.packet)
-                }
-            });
+            let admitted = admit(&link, &envelope, buffer, shared, counters);
+            let Some(inbound) = counters.count(admitted) else { continue };
+            let outcome = if inbound.needs_translation() {
+                let out = &mut self.translated;
+                let header = shared.lock().forwarder.translate(now, &envelope, &inbound, out);
+                write_packet(tap, header, out)
+            } else if coalescing {
+                let is_verified = batch.completions()[index].checksums_hold;
+                self.coalescer.push_verified(index, inbound.packet, is_verified);
+                Ok(())
+            } else {
+                let header = shared.lock().forwarder.header_for(now, &envelope, &inbound, 1);
+                let len = inbound.packet.len();
+                write_in_place(tap, header, batch.bytes_mut(index), len)
+            };
             counters.count(outcome);
         }
-        let mut runs = self.coalescer.runs().peekable();
+        let (mut runs, mut frames) = (self.coalescer.runs().peekable(), count);
         while let Some(run) = runs.next() {
+            frames -= run.packets() - 1;
             let packet = |run: &Run<'_>| &batch.bytes(run.first())[PACKET_START..];
             if self.drops_superseded_acks
                 && runs.peek().is_some_and(|next| offload::supersedes(packet(next), packet(&run)))
             {
                 counters[Counter::RxAcksSuperseded] += 1;
+                frames -= 1;
                 continue;
             }
             if let Err(reason) = write_run(now, &link, batch, &run, shared, counters) {
                 counters[reason] += run.packets() as u64;
             }
         }
+        frames
     }
 }
 
@@ -129,7 +134,22 @@ fn write_packet(
 ) -> Result<(), DropReason> {
     let Some(header) = header else { return Ok(()) };
     let head = frame_head(VnetHeader::default(), header);
-    tap.write(&mut [IoSlice::new(&head), IoSlice::new(packet)]).map_err(|_| RxTapRefused)
+    tap.write_parts(&mut [IoSlice::new(&head), IoSlice::new(packet)]).map_err(|_| RxTapRefused)
+}
+
+/// Puts the frame's headers over the datagram's, since the kernel takes one piece faster than two.
+#[inline]
+fn write_in_place(
+    tap: &Tap,
+    header: Option<ethernet::Header>,
+    buffer: &mut [u8],
+    packet_len: usize,
+) -> Result<(), DropReason> {
+    let Some(header) = header else { return Ok(()) };
+    let head = frame_head(VnetHeader::default(), header);
+    let frame = &mut buffer[PACKET_START - head.len()..PACKET_START + packet_len];
+    frame[..head.len()].copy_from_slice(&head);
+    tap.write(frame).map_err(|_| RxTapRefused)
 }
 
 fn write_run(
@@ -146,7 +166,8 @@ fn write_run(
     let inbound = Inbound::parse(&first[Grh::LEN..], link.mtu)?;
     let header = shared.lock().forwarder.header_for(now, &envelope, &inbound, run.packets());
     let (Some(header), 2..) = (header, run.packets()) else {
-        return write_packet(tap, header, inbound.packet);
+        let len = inbound.packet.len();
+        return write_in_place(tap, header, batch.bytes_mut(run.first()), len);
     };
     let packet = PACKET_START..PACKET_START + inbound.packet.len();
     let (mut own_headers, saved) = ([0; MAX_HEADERS], MAX_HEADERS.min(packet.len()));
@@ -158,7 +179,7 @@ fn write_run(
     for (part, (index, payload)) in parts[2..].iter_mut().zip(run.rest()) {
         *part = IoSlice::new(&batch.bytes(index)[PACKET_START..][payload]);
     }
-    if tap.write(&mut parts[..=run.packets()]).is_ok() {
+    if tap.write_parts(&mut parts[..=run.packets()]).is_ok() {
         counters[Counter::RxSuperPackets] += 1;
         return Ok(());
     }

@@ -5,12 +5,16 @@
 
 #![allow(unsafe_code)]
 
+use std::num::NonZero;
 use std::{io, mem};
 
 use rustix::process::{getpriority_process, setpriority_process};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_setaffinity, set_current_timer_slack};
+
+use super::policy::Rank;
 
 /// The shortest time slice that Linux grants, in nanoseconds, and what asks for its default.
+/// From Linux 6.12, a waking thread with a short slice preempts one with a longer slice.
 const SHORTEST_SLICE: u64 = 100_000;
 const DEFAULT_SLICE: u64 = 0;
 
@@ -26,13 +30,14 @@ pub fn pin_to(cpu: usize) -> io::Result<()> {
     })
 }
 
-/// The calling thread's nice value and time slice.
+/// The calling thread's policy, nice value and time slice.
 #[derive(Debug)]
 pub struct Priority {
     usual: i32,
-    /// What it has while it makes way: the daemon's own value, unless that is the stronger.
+    /// The daemon's own value, unless that is the stronger.
     ordinary: i32,
-    is_making_way: bool,
+    /// `None` if the operator has chosen a scheduling policy, which then stays.
+    rank: Option<Rank>,
 }
 
 impl Priority {
@@ -42,8 +47,14 @@ impl Priority {
         // Without CAP_SYS_NICE or room in RLIMIT_NICE it stays as it is.
         let taken = nice.map(i32::from).filter(|&nice| setpriority_process(None, nice).is_ok());
         let usual = taken.unwrap_or(inherited);
-        set_slice(usual, SHORTEST_SLICE);
-        Self { usual, ordinary: usual.max(inherited), is_making_way: false }
+        // By default the kernel may add 50 µs to a nap, which can be as long again.
+        let _ = set_current_timer_slack(NonZero::new(1000));
+        // SAFETY: the call takes no pointer.
+        let is_ours = unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
+        let rank = is_ours.then_some(Rank::Equal);
+        let mut priority = Self { usual, ordinary: usual.max(inherited), rank };
+        priority.set(Rank::Ahead);
+        priority
     }
 
     pub fn usual(&self) -> i32 {
@@ -51,34 +62,26 @@ impl Priority {
     }
 
     #[inline]
-    pub fn make_way(&mut self, is_wanted: bool) {
-        if mem::replace(&mut self.is_making_way, is_wanted) != is_wanted {
-            let (nice, slice) = if is_wanted {
-                (self.ordinary, DEFAULT_SLICE)
-            } else {
-                (self.usual, SHORTEST_SLICE)
-            };
-            // The thread has gone from the one value to the other before, so it may again.
-            let _ = setpriority_process(None, nice);
-            set_slice(nice, slice);
+    pub fn set(&mut self, rank: Rank) {
+        if self.rank.as_mut().is_some_and(|present| mem::replace(present, rank) != rank) {
+            match rank {
+                Rank::Ahead => schedule(libc::SCHED_OTHER, self.usual, SHORTEST_SLICE),
+                Rank::Next => schedule(libc::SCHED_BATCH, self.usual, DEFAULT_SLICE),
+                Rank::Equal => schedule(libc::SCHED_OTHER, self.ordinary, DEFAULT_SLICE),
+            }
         }
     }
 }
 
-/// From Linux 6.12, a waking thread with a short slice preempts one with a longer slice. It gets
-/// no more time than before, so this needs no privilege. Earlier kernels ignore it.
-fn set_slice(nice: i32, nanoseconds: u64) {
-    // SAFETY: the call takes no pointer.
-    if unsafe { libc::sched_getscheduler(0) } != libc::SCHED_OTHER {
-        return;
-    }
+/// The thread has had each nice value before, so it may have it again.
+fn schedule(policy: i32, nice: i32, slice: u64) {
     let attributes = libc::sched_attr {
         size: 48,
-        sched_policy: libc::SCHED_OTHER.cast_unsigned(),
+        sched_policy: policy.cast_unsigned(),
         sched_flags: 0,
         sched_nice: nice,
         sched_priority: 0,
-        sched_runtime: nanoseconds,
+        sched_runtime: slice,
         sched_deadline: 0,
         sched_period: 0,
     };

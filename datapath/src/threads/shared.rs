@@ -1,6 +1,6 @@
 //! What the workers of an interface have in common.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::mpsc::Sender;
@@ -114,7 +114,7 @@ impl Shared {
                 Output::Report(report) => state.report(report),
                 Output::MakeAddress(request) => state.start(Job::MakeAddress(request)),
                 Output::ToHost(frame) => {
-                    let written = self.tap.write(&mut [IoSlice::new(&frame)]);
+                    let written = self.tap.write(&frame);
                     state.counters.count(written.map_err(|_| DropReason::RxTapRefused));
                 }
             }

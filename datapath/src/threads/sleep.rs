@@ -11,17 +11,34 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
 
+use super::lanes::LaneSet;
+use crate::tap::LANES;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Source {
     Doorbell,
     Timer,
     Completions,
-    Tap,
+    Lane(usize),
+}
+
+impl Source {
+    const COUNT: usize = LANES + 3;
+
+    const fn bit(self) -> u64 {
+        1 << match self {
+            Self::Lane(lane) => lane,
+            Self::Doorbell => LANES,
+            Self::Timer => LANES + 1,
+            Self::Completions => LANES + 2,
+        }
+    }
 }
 
 /// The sources that ended a sleep.
 #[derive(Clone, Copy, Default)]
 pub struct Ready {
+    pub lanes: LaneSet,
     pub timer: bool,
     pub completions: bool,
     /// The completion channel has been closed from the other side.
@@ -39,9 +56,9 @@ impl Poller {
         let flags = match source {
             // Nobody reads these two, so only their edges tell.
             Source::Doorbell | Source::Timer => EventFlags::IN | EventFlags::ET,
-            Source::Completions | Source::Tap => EventFlags::IN,
+            Source::Completions | Source::Lane(_) => EventFlags::IN,
         };
-        Ok(epoll::add(&self.0, fd, EventData::new_u64(source as u64), flags)?)
+        Ok(epoll::add(&self.0, fd, EventData::new_u64(source.bit()), flags)?)
     }
 
     pub fn ignore(&self, fd: impl AsFd) {
@@ -50,7 +67,7 @@ impl Poller {
     }
 
     pub fn sleep(&self, at_most: Option<Duration>) -> Ready {
-        let mut events = [MaybeUninit::uninit(); 4];
+        let mut events = [MaybeUninit::uninit(); Source::COUNT];
         let timeout = at_most.and_then(|time| Timespec::try_from(time).ok());
         let mut ready = Ready::default();
         // An interrupted sleep is only a short one.
@@ -58,8 +75,9 @@ impl Poller {
             return ready;
         };
         for &mut epoll::Event { flags, data, .. } in events {
-            ready.timer |= data.u64() == Source::Timer as u64;
-            if data.u64() == Source::Completions as u64 {
+            ready.lanes |= LaneSet::try_from(data.u64()).unwrap_or(0);
+            ready.timer |= data.u64() == Source::Timer.bit();
+            if data.u64() == Source::Completions.bit() {
                 ready.completions = true;
                 ready.device_gone = flags.intersects(EventFlags::ERR | EventFlags::HUP);
             }

@@ -1,5 +1,5 @@
-//! When a worker reads, posts, polls and sleeps. What becomes of a packet is the forwarder's
-//! business.
+//! A worker's turns. How it waits between them is the policy's business, and what becomes of a
+//! packet is the forwarder's.
 
 use std::mem;
 use std::sync::Arc;
@@ -9,26 +9,22 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::dispatcher::Dispatcher;
-use super::flood::Flood;
-use super::linger::{Linger, Work};
+use super::lanes::Lanes;
 use super::mailbox::{Epoch, Job, Maintenance, Rings};
-use super::nap::{Moved, Naps};
 use super::options::PacketOptions;
+use super::policy::{Policy, Turn, Wait};
 use super::receive::{Receiver, flow_of};
 use super::scheduling::Priority;
 use super::shared::{Shared, State};
-use super::sleep::Source;
+use super::sleep::{Ready, Source};
 use super::transmit::Transmitter;
 use crate::counters::Incident;
 use crate::limits::FRAME_BYTES;
 use crate::{Counter, Counters, DropReason};
 
-/// Datagrams are posted once so many, or so many bytes, are staged, or the TAP is empty. Long
-/// chains let the peer coalesce more and acknowledge less, and two of them fit in the send ring.
+/// Datagrams are posted once so many are staged, or the lanes have had their shares. Long chains
+/// let the peer coalesce more and acknowledge less, and two of them fit in the send ring.
 const POST_DATAGRAMS: usize = 192;
-const POST_BYTES: usize = 384 * 1024;
-/// Frames read in one turn, so that the other direction is never starved.
-const READ_BATCH: usize = 64;
 /// A send queue that stays full for longer than this is taken for dead, not for congested.
 const LONGEST_STALL: Duration = Duration::from_secs(30);
 
@@ -40,9 +36,11 @@ enum Notification {
     Fired,
 }
 
-/// What a turn has left.
+/// What a turn did in one direction.
 #[derive(Clone, Copy, Default)]
-struct Turn {
+struct Moved {
+    datagrams: usize,
+    frames: usize,
     /// It may have given the forwarder something to follow up.
     has_worked: bool,
     /// There may be more to do at once.
@@ -60,11 +58,10 @@ pub struct Worker {
     notification: Notification,
     transmitter: Transmitter,
     receiver: Receiver,
-    linger: Linger,
-    /// `None` if the settings rule them out.
-    naps: Option<Naps>,
-    /// `None` for one of several workers, which may never see the answers to its traffic.
-    flood: Option<Flood>,
+    policy: Policy,
+    lanes: Lanes,
+    /// Whether the lanes have been looked at since the worker last did anything that takes time.
+    has_looked: bool,
     /// What this turn has counted.
     counters: Counters,
     /// The forwarder's next deadline, as this worker last saw it.
@@ -93,13 +90,13 @@ impl Worker {
             notification: Notification::Unarmed,
             transmitter: Transmitter::new(number),
             receiver: Receiver::new(&shared.tap, options.drops_superseded_acks),
-            linger: Linger::new(options.busy_poll),
-            naps: (options.naps && !options.busy_poll.is_zero()).then(Naps::default),
-            flood: (shared.seats.len() == 1).then(Flood::default),
+            policy: Policy::new(options, Instant::now()),
+            lanes: Lanes::default(),
+            has_looked: false,
             counters: Counters::default(),
             deadline: None,
             has_waiting: false,
-            has_tap_queue: number < shared.tap.queues(),
+            has_tap_queue: number < shared.tap.readers(),
             watches_tap: false,
             stalled_since: None,
             shared,
@@ -109,7 +106,6 @@ impl Worker {
     pub fn run(mut self, mut priority: Priority) {
         let shared = Arc::clone(&self.shared);
         let seat = &shared.seats[self.number];
-        let mut was_idle = false;
         loop {
             seat.pulse.beat();
             let now = Instant::now();
@@ -119,22 +115,14 @@ impl Worker {
                 }
                 self.attend(now, &mut shared.lock());
             }
-            let outcome = self.turn(now, was_idle).and_then(|turn| {
-                if turn.has_worked || self.deadline.is_some_and(|due| due <= now) {
-                    self.settle(now, &mut shared.lock());
-                }
-                let is_flood = self.flood_remaining(now).is_some();
-                priority.make_way(is_flood);
-                was_idle = !(turn.has_more || self.has_waiting && self.can_send());
-                if was_idle
-                    && let Some(nap) = self.naps.as_mut().and_then(|naps| naps.take(is_flood))
-                {
-                    was_idle = false;
-                    std::thread::sleep(nap);
-                } else if was_idle && self.linger.stays_awake(now) {
-                    std::thread::yield_now();
-                } else if was_idle {
-                    self.rest(now)?;
+            let outcome = self.turn(now, &shared).and_then(|turn| {
+                let (rank, wait) = self.policy.after(&turn);
+                priority.set(rank);
+                match wait {
+                    Wait::Nothing => {}
+                    Wait::Yield => std::thread::yield_now(),
+                    Wait::Nap(length) => std::thread::sleep(length),
+                    Wait::Sleep(longest) => self.rest(turn.end, longest)?,
                 }
                 Ok(())
             });
@@ -194,36 +182,39 @@ impl Worker {
     }
 
     /// Forwards one batch in each direction.
-    fn turn(&mut self, now: Instant, was_idle: bool) -> fabric::Result<Turn> {
+    fn turn(&mut self, now: Instant, shared: &Shared) -> fabric::Result<Turn> {
         let received = self.receive(now)?;
-        // The first frame after a pause is usually alone; it does not wait for a second read.
-        let limit = if was_idle && !received.has_worked { 1 } else { READ_BATCH };
-        let sent = self.transmit(now, limit);
-        let moved =
-            [(Counter::TxPackets, Counter::TxBytes), (Counter::RxPackets, Counter::RxBytes)].map(
-                |(datagrams, bytes)| Moved {
-                    datagrams: self.counters[datagrams],
-                    bytes: self.counters[bytes],
-                },
-            );
-        if let Some(naps) = &mut self.naps
-            && moved.iter().any(|moved| moved.datagrams > 0)
-        {
-            naps.worked(now, Instant::now(), moved);
-            if let Some(flood) = &mut self.flood {
-                flood.worked(now, moved.map(|moved| moved.datagrams), naps.are_due());
-            }
+        // The host's stack runs inside a write to the TAP, and has often answered by its end.
+        if !mem::take(&mut self.has_looked) || received.datagrams > 0 {
+            self.watch_tap(self.watches_tap || self.wants_tap())?;
+            self.note(shared.seats[self.number].poller.sleep(Some(Duration::ZERO)))?;
         }
+        let sent = self.transmit(now);
+        if received.has_worked || sent.has_worked || self.deadline.is_some_and(|due| due <= now) {
+            self.settle(now, &mut shared.lock());
+        }
+        let narrow = |count| u32::try_from(count).unwrap_or(u32::MAX);
+        let datagrams = [sent.datagrams, received.datagrams].map(narrow);
+        let has_more = received.has_more || sent.has_more || self.has_waiting && self.can_send();
+        let end = if datagrams == [0; 2] { now } else { Instant::now() };
         Ok(Turn {
-            has_worked: received.has_worked || sent.has_worked,
-            has_more: received.has_more || sent.has_more,
+            start: now,
+            end,
+            datagrams,
+            frames: narrow(sent.frames + received.frames),
+            has_more,
         })
     }
 
-    fn receive(&mut self, now: Instant) -> fabric::Result<Turn> {
-        let Some((_, receives)) = &mut self.rings else { return Ok(Turn::default()) };
+    fn receive(&mut self, now: Instant) -> fabric::Result<Moved> {
+        let Some((_, receives)) = &mut self.rings else { return Ok(Moved::default()) };
         let polled = receives.poll(flow_of)?;
-        polled.wake.filter_map(|n| self.shared.seats.get(n)).for_each(|seat| seat.doorbell.ring());
+        let (mut datagrams, mut frames) = (0, 0);
+        for seat in polled.wake.filter_map(|n| self.shared.seats.get(n)) {
+            seat.doorbell.ring();
+            // Sorting for other workers is work too, and gains as much from batches.
+            datagrams = polled.completions;
+        }
         let mut has_worked = polled.completions > 0;
         if has_worked && self.notification == Notification::Armed {
             self.notification = Notification::Fired;
@@ -232,8 +223,8 @@ impl Worker {
         self.counters[DropReason::RxAdapterError] += polled.losses.receives;
         self.counters[Incident::RxRingEmpty] += polled.times_empty;
         if let Some(mut batch) = receives.received() {
-            self.receiver.deliver(now, &mut batch, &self.shared, &mut self.counters);
-            self.linger.worked(now, Work::Received);
+            frames = self.receiver.deliver(now, &mut batch, &self.shared, &mut self.counters);
+            datagrams = datagrams.max(batch.completions().len());
             receives.release();
             has_worked = true;
         }
@@ -247,50 +238,50 @@ impl Worker {
                 state.start(Job::Maintain(need));
             }
         }
-        Ok(Turn { has_worked, has_more: !polled.is_drained })
+        Ok(Moved { datagrams, frames, has_worked, has_more: !polled.is_drained })
     }
 
-    /// Reads up to `limit` frames straight into registered memory, and posts their datagrams.
-    fn transmit(&mut self, now: Instant, limit: usize) -> Turn {
-        let Some((sends, receives)) = &mut self.rings else { return Turn::default() };
+    /// Reads frames straight into registered memory, and posts their datagrams.
+    fn transmit(&mut self, now: Instant) -> Moved {
+        let Some((sends, receives)) = &mut self.rings else { return Moved::default() };
         if receives.is_damaged() {
             self.stalled_since = None;
-            return Turn::default();
+            return Moved::default();
         }
         let (shared, counters) = (&*self.shared, &mut self.counters);
-        let (mut frames, mut bytes, mut is_full) = (0, 0, false);
-        while frames < limit && sends.staged() < POST_DATAGRAMS && bytes < POST_BYTES {
+        let (quota, expects_batch) = (self.policy.quota(), self.policy.expects_batch());
+        let (mut frames, mut is_full, was_stalled) = (0, false, self.stalled_since.is_some());
+        while sends.staged() < POST_DATAGRAMS {
             let Some(mut space) = sends.space() else {
                 is_full = true;
                 break;
             };
             self.stalled_since = None;
             if self.has_waiting {
+                if frames >= quota.frames {
+                    break;
+                }
                 self.has_waiting =
                     self.transmitter.send_waiting(now, self.epoch, &mut space, shared, counters);
-            } else if self.has_tap_queue {
-                let len = match shared.tap.read(self.number, &mut space.bytes()[..FRAME_BYTES]) {
-                    Ok(len) => len,
-                    Err(cause) => {
-                        self.has_tap_queue = cause != Errno::BADFD;
-                        break;
-                    }
-                };
+            } else {
+                let Some(lane) = self.lanes.next(quota, expects_batch) else { break };
+                let lane = &shared.tap.lanes(self.number)[lane];
+                let read = shared.tap.read(lane, &mut space.bytes()[..FRAME_BYTES]);
+                self.has_tap_queue &= read != Err(Errno::BADFD);
+                self.lanes.note_read(read.ok());
+                let Ok(len) = read else { continue };
                 self.has_waiting =
                     self.transmitter.send(now, self.epoch, &mut space, len, shared, counters);
-                bytes += len;
-            } else {
-                break;
             }
             frames += 1;
         }
-        if frames > 0 {
-            self.linger.worked(now, Work::Sent);
-        }
+        // A frame that is dropped, or has to wait, was work all the same.
+        let datagrams = sends.staged().max(frames);
         sends.flush();
         counters[DropReason::TxAdapterError] += sends.take_lost();
         let has_counted = is_full && self.note_stall(now);
-        Turn { has_worked: frames > 0 || has_counted, has_more: frames > 0 || has_counted }
+        let has_more = if is_full { has_counted } else { was_stalled || self.lanes.have_more() };
+        Moved { datagrams, frames, has_worked: frames > 0 || has_counted, has_more }
     }
 
     /// Returns whether it has counted something.
@@ -310,18 +301,17 @@ impl Worker {
         true
     }
 
-    #[inline]
-    fn flood_remaining(&self, now: Instant) -> Option<Duration> {
-        self.flood.as_ref()?.remaining(now)
-    }
-
     fn can_send(&self) -> bool {
         self.stalled_since.is_none()
             && self.rings.as_ref().is_some_and(|rings| !rings.1.is_damaged())
     }
 
+    fn wants_tap(&self) -> bool {
+        self.has_tap_queue && self.can_send()
+    }
+
     /// Takes the next step towards sleep.
-    fn rest(&mut self, now: Instant) -> fabric::Result<()> {
+    fn rest(&mut self, now: Instant, longest: Option<Duration>) -> fabric::Result<()> {
         if let Some((_, receives)) = &mut self.rings
             && self.number == 0
             && self.notification != Notification::Armed
@@ -332,14 +322,24 @@ impl Worker {
             }
             self.notification = Notification::Armed;
             // Arming covers only later completions, so there must be another turn first.
+            self.has_looked = true;
             return receives.arm();
         }
-        self.watch_tap(self.has_tap_queue && self.can_send())?;
+        self.watch_tap(self.wants_tap())?;
         let stall = self.stalled_since.map(|since| LONGEST_STALL.saturating_sub(now - since));
-        // The first packet after a flood must find the worker with its priority back.
-        let patience = stall.into_iter().chain(self.flood_remaining(now)).min();
         let seat = &self.shared.seats[self.number];
-        let ready = seat.doorbell.unless_rung(|| seat.poller.sleep(patience)).unwrap_or_default();
+        let Some(ready) =
+            seat.doorbell.unless_rung(|| seat.poller.sleep(stall.into_iter().chain(longest).min()))
+        else {
+            return Ok(());
+        };
+        self.has_looked = true;
+        self.note(ready)
+    }
+
+    fn note(&mut self, ready: Ready) -> fabric::Result<()> {
+        self.lanes.start_round(ready.lanes);
+        let seat = &self.shared.seats[self.number];
         if ready.timer {
             seat.doorbell.ring();
         }
@@ -352,12 +352,13 @@ impl Worker {
     fn watch_tap(&mut self, is_wanted: bool) -> fabric::Result<()> {
         if self.watches_tap != is_wanted {
             let poller = &self.shared.seats[self.number].poller;
-            let queue = self.shared.tap.queue(self.number);
-            if is_wanted {
-                let watched = poller.watch(Source::Tap, queue);
-                watched.map_err(|cause| fabric::Error::system("watch the TAP", cause))?;
-            } else {
-                poller.ignore(queue);
+            for (number, lane) in self.shared.tap.lanes(self.number).iter().enumerate() {
+                if is_wanted {
+                    let watched = poller.watch(Source::Lane(number), lane);
+                    watched.map_err(|cause| fabric::Error::system("watch the TAP", cause))?;
+                } else {
+                    poller.ignore(lane);
+                }
             }
             self.watches_tap = is_wanted;
         }

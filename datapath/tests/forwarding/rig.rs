@@ -8,8 +8,8 @@ use etherparse::PacketBuilder;
 use fabric::{Fabric, Keys, QueuePair};
 use fabric_soft::{Adapter, AdapterConfig, Datagram, Subnet};
 use ipoib_datapath::{
-    Command, DropReason, Host, Link, Offloads, PacketThread, PathOutcome, RING_SIZES, Report,
-    Stats, Tap, Tuning,
+    Command, DropReason, Host, Link, Offloads, PacketOptions, PacketThread, PathOutcome,
+    RING_SIZES, Report, Stats, Tap,
 };
 use offload::VnetHeader;
 use translate::arp::{Arp, Operation};
@@ -51,10 +51,11 @@ impl Rig {
         device.set_nonblocking(true).unwrap();
         let tap = Arc::new(Tap::from_fd(device.into(), Offloads::TcpAndUdp));
         let (report, reports) = mpsc::channel();
-        let thread = PacketThread::spawn(Arc::clone(&tap), Tuning::default(), move |news| {
-            drop(report.send(news))
-        })
-        .unwrap();
+        let thread =
+            PacketThread::spawn(Arc::clone(&tap), &PacketOptions::default(), move |news| {
+                drop(report.send(news))
+            })
+            .unwrap();
         let link = Link {
             address: LinkAddr { qpn: queue_pair.qpn(), gid: adapter.info().gid },
             lid: adapter.info().lid,

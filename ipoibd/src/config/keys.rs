@@ -70,7 +70,7 @@ const INTERFACE_KEYS: &[Key<InterfaceConfig>] = &[
     ("rx_buffers", |to, v| one(v, value::rx_buffers).map(|x| to.rx_buffers = Some(x))),
     ("tx_buffers", |to, v| one(v, value::tx_buffers).map(|x| to.tx_buffers = Some(x))),
     ("dhcp_client_id", |to, v| one(v, value::dhcp_client_id).map(|x| to.dhcp_client_id = x)),
-    ("busy_poll", |to, v| one(v, value::busy_poll).map(|x| to.busy_poll = x)),
+    ("busy_poll", |to, v| one(v, value::busy_poll).map(|x| to.busy_poll = Some(x))),
     ("nap", |to, v| one(v, value::switch).map(|x| to.nap = x)),
     ("drop_superseded_acks", |to, v| one(v, value::switch).map(|x| to.drop_superseded_acks = x)),
 ];

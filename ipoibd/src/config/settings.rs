@@ -76,7 +76,7 @@ pub struct InterfaceConfig {
     pub tx_buffers: Option<u32>,
     pub dhcp_client_id: DhcpClientId,
     /// The longest that the packet thread stays awake for a packet that it expects.
-    pub busy_poll: Duration,
+    pub busy_poll: Option<Duration>,
     pub nap: bool,
     pub drop_superseded_acks: bool,
     /// The included file that has the table, unless the main file does.
@@ -107,7 +107,7 @@ impl Default for InterfaceConfig {
             rx_buffers: None,
             tx_buffers: None,
             dhcp_client_id: DhcpClientId::Default,
-            busy_poll: Duration::from_micros(100),
+            busy_poll: None,
             nap: true,
             drop_superseded_acks: true,
             included_from: None,
@@ -198,7 +198,7 @@ impl fmt::Display for InterfaceConfig {
         optional(f, "nap", (!self.nap).then_some(false))?;
         optional(f, "drop_superseded_acks", (!self.drop_superseded_acks).then_some(false))?;
         writeln!(f, "dhcp_client_id = {}", quoted(&self.dhcp_client_id))?;
-        writeln!(f, "busy_poll = {}", self.busy_poll.as_micros())
+        optional(f, "busy_poll", self.busy_poll.map(|time| time.as_micros()))
     }
 }
 

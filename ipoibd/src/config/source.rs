@@ -93,10 +93,10 @@ pub struct InterfaceFlags {
     #[arg(value_parser = value::dhcp_client_id)]
     dhcp_client_id: DhcpClientId,
     /// Stay awake for up to this long when a reply is expected; 0 to sleep at once
-    #[arg(long, value_name = "MICROSECONDS", default_value = "100")]
-    #[arg(value_parser = value::busy_poll)]
-    busy_poll: Duration,
-    /// In a stream or a flood, sleep for moments so as to work in batches
+    /// [default: by the processor's speed]
+    #[arg(long, value_name = "MICROSECONDS", value_parser = value::busy_poll)]
+    busy_poll: Option<Duration>,
+    /// Under load, wait for moments so as to work in batches
     #[arg(long, value_name = "on|off", default_value = "on")]
     #[arg(action = ArgAction::Set, value_parser = value::switch)]
     nap: bool,

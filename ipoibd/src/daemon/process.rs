@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use datapath::Tap;
 use fabric_verbs::Verbs;
 use sd_notify::NotifyState;
 use socket2::{Domain, Socket, Type};
@@ -39,6 +40,8 @@ pub fn main(source: Source) -> anyhow::Result<()> {
         account.as_ref().map(|_| keeper::start()).transpose().context("cannot start the keeper")?;
     let is_successor = matches!(role, Some(Role::Successor));
     memory::become_resident();
+    // This needs a capability that is about to go.
+    let steering = Tap::prepare_steering();
     if let Some(account) = &account {
         let real = if is_successor { RealUser::Root } else { RealUser::Account };
         privileges::become_service(account, real)?;
@@ -65,6 +68,12 @@ pub fn main(source: Source) -> anyhow::Result<()> {
             source: Some(source.clone()),
             has_socket: listener.is_ok(),
         })?;
+        if let Err(cause) = steering {
+            warn!(
+                "cannot load the program that gives each flow a queue ({cause}), so one sender can \
+                 delay the others; start the daemon as root or with CAP_BPF"
+            );
+        }
         let (listener, inbox) = (listener?, daemon.environment.inbox.clone());
         let (calls, incoming) = mpsc::channel(CALL_BACKLOG);
         match scrapes {

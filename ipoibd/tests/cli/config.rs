@@ -46,7 +46,6 @@ persist = false
 wait_for_device = false
 shared = false
 dhcp_client_id = "20:00:02:c9"
-busy_poll = 100
 
 [[interface]]
 name = "a\"b"

@@ -60,7 +60,7 @@ fn open_tap(
     // One that cannot be opened belongs to a daemon that still runs.
     match renamed.find_map(|link| adopt(&link, config, netlink).ok()) {
         Some(tap) => Ok((tap, true)),
-        None => Ok((Tap::with_queues(&config.name, config.offload, config.workers)?, false)),
+        None => Ok((Tap::for_readers(&config.name, config.offload, config.workers)?, false)),
     }
 }
 
@@ -69,7 +69,7 @@ fn adopt(link: &Link, config: &InterfaceConfig, netlink: &Netlink) -> anyhow::Re
     if netlink.open_tap_queues(link.index)? > 0 {
         return Err(TapError::NameInUse.into());
     }
-    Ok(Tap::with_queues(&link.name, config.offload, config.workers)?)
+    Ok(Tap::for_readers(&link.name, config.offload, config.workers)?)
 }
 
 /// The last owner of a TAP of ours may still be closing it.

@@ -221,7 +221,7 @@ fn spawn_packet_thread(
 ) -> std::io::Result<PacketThread> {
     let inbox = environment.inbox.clone();
     let report = move |report| inbox.send(Input::Packets(id, report));
-    PacketThread::with_options(Arc::clone(&device.tap), &config.packet_options(), report)
+    PacketThread::spawn(Arc::clone(&device.tap), &config.packet_options(), report)
 }
 
 /// A configured address is ours, even if the TAP had it already.

@@ -100,11 +100,17 @@ impl Interface {
                  of the two, and it works within seconds"
             )
         }));
-        if self.device.tap.queues() < self.config.workers {
+        if self.device.tap.readers() < self.config.workers {
+            let (cause, cure) = match datapath::Tap::prepare_steering() {
+                Ok(()) => {
+                    ("was made with", format!("run `ip link delete {}` and reload", host.name))
+                }
+                Err(_) => ("can use only", "start the daemon as root or with CAP_BPF".into()),
+            };
             problems.push(format!(
-                "the interface was made with one queue, so one worker does all the sending, while \
-                 all {} receive; to change that, run `ip link delete {}` and reload",
-                self.config.workers, host.name
+                "the interface {cause} one queue, so one worker does all the sending, while all \
+                 {} receive; to change that, {cure}",
+                self.config.workers
             ));
         }
         problems
@@ -210,7 +216,7 @@ impl Interface {
             offload: self.config.offload,
             checksum_offload: self.thread.checksum_offload().map(String::from).collect(),
             workers: Some(self.config.workers),
-            tap_queues: Some(self.device.tap.queues()),
+            tap_queues: Some(self.device.tap.readers()),
             nice: Some(self.thread.nice()),
             rx_buffers: self.observed.thread.rings.map(|rings| rings.receive),
             tx_buffers: self.observed.thread.rings.map(|rings| rings.send),

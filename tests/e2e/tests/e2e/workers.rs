@@ -25,6 +25,41 @@ fn wake_ups() -> Vec<u64> {
     of_threads("packets", "schedstat", 2)
 }
 
+/// How many of the workers can send. In a user namespace the kernel may refuse the steering program.
+fn senders(workers: usize) -> Option<usize> {
+    let is_steered = datapath::Tap::prepare_steering().is_ok();
+    let is_root = fs::read_to_string("/proc/self/uid_map").unwrap().contains("4294967295");
+    assert!(is_steered || !is_root, "{:?}", datapath::Tap::prepare_steering());
+    Some(if is_steered { workers } else { 1 })
+}
+
+#[test]
+fn no_flow_is_reordered_although_some_of_its_datagrams_are_fragmented() {
+    const SIZES: [usize; 6] = [100, 5000, 100, 2017, 2000, 9000];
+    for workers in [1, 4] {
+        let [a, b] = hosts_with(&Subnet::default(), |host| host.settings().workers = workers);
+        await_traffic(&a, &b);
+        for (near, far) in [(a.ipv4, b.ipv4), (a.ipv6, b.ipv6)].repeat(8) {
+            let (near, far) = (a.udp(near), b.udp(far));
+            near.connect(far.local_addr().unwrap()).unwrap();
+            far.set_nonblocking(false).unwrap();
+            far.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+            // With the send queue full, the flow's frames wait in the TAP side by side.
+            let (filler, stalls) = (a.udp(a.ipv4), a.count("tx_stalls"));
+            a.adapter.hold_sends();
+            wait_for("the send queue to fill", || {
+                (0..50).for_each(|_| drop(filler.send_to(b"", (b.ipv4, 9))));
+                a.count("tx_stalls") > stalls
+            });
+            let sizes = SIZES.repeat(3);
+            sizes.iter().for_each(|&size| assert_eq!(near.send(&vec![0; size]).unwrap(), size));
+            a.adapter.release_sends();
+            let arrived: Vec<_> = sizes.iter().map(|_| far.recv(&mut [0; 9000]).unwrap()).collect();
+            assert_eq!(arrived, sizes, "{workers} workers, from {:?}", near.local_addr());
+        }
+    }
+}
+
 #[test]
 fn no_flow_is_reordered_although_replies_begin_in_its_midst() {
     const FLOWS: usize = 16;
@@ -73,7 +108,7 @@ fn every_worker_carries_streams_on_the_one_qp() {
         }
         let moved =
             wake_ups().iter().zip(before).filter(|&(after, before)| *after > before).count();
-        assert_eq!((moved, a.adapter.live_qps(), a.status().tap_queues), (8, 1, Some(4)));
+        assert_eq!((moved, a.adapter.live_qps(), a.status().tap_queues), (8, 1, senders(4)));
     });
 }
 
@@ -82,6 +117,13 @@ fn a_tap_of_one_queue_is_adopted_whole_and_status_says_what_that_limits() {
     let [mut a, b] = hosts_with(&Subnet::default(), |host| {
         (host.settings().workers, host.settings().persist) = (1, true);
     });
+    a.stop();
+    a.ip("link delete ipoib0");
+    a.ip("tuntap add ipoib0 mode tap");
+    a.ip("link set ipoib0 alias ipoibd");
+    a.start();
+    a.await_up();
+    await_traffic(&a, &b);
     let (index, connection) = (a.index(), Connection::open(&a, &b, b.ipv4));
     a.stop();
     a.settings().workers = 4;
@@ -106,7 +148,7 @@ fn a_tap_of_several_queues_serves_any_number_of_workers_but_only_one_daemon() {
         a.start();
         a.await_up();
         connection.exchange(1_000_000);
-        assert_eq!((a.index(), a.status().tap_queues), (index, Some(workers)));
+        assert_eq!((a.index(), a.status().tap_queues), (index, senders(workers)));
     }
 
     let (mut rival, namespace) = (Host::new(&subnet, 3), Namespace::clone(&a));

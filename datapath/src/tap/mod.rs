@@ -2,6 +2,9 @@
 
 #![allow(unsafe_code)]
 
+mod bpf;
+mod steering;
+
 use std::fs::OpenOptions;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
@@ -12,7 +15,12 @@ use libc::{c_int, c_short, c_uint, c_ulong};
 use offload::VnetHeader;
 use rustix::io::Errno;
 
+/// How many queues each reader has, where the TAP has more than one.
+pub(crate) const LANES: usize = steering::LANES as usize;
+
 const TUN_DEVICE: &str = "/dev/net/tun";
+/// A full queue then stops its senders, where it would drop. Kernels before 7.3 ignore the flag.
+const IFF_BACKPRESSURE: c_int = 0x80;
 const TCP_OFFLOADS: c_uint =
     libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
 const UDP_OFFLOADS: c_uint = libc::TUN_F_USO4 | libc::TUN_F_USO6;
@@ -62,8 +70,7 @@ pub enum Offloads {
 /// The daemon's end of an Ethernet interface.
 #[derive(Debug)]
 pub struct Tap {
-    /// It takes the writes and the ioctls. It is also the one to read, unless there are `queues`.
-    fd: OwnedFd,
+    /// The first also takes the writes and the ioctls.
     queues: Vec<OwnedFd>,
     offloads: Offloads,
     has_carrier_control: bool,
@@ -72,37 +79,54 @@ pub struct Tap {
 }
 
 impl Tap {
-    /// Creates the interface without carrier, or attaches to a persistent one of that name.
-    pub fn open(name: &str, offload: bool) -> Result<Self, TapError> {
-        Self::with_queues(name, offload, 1)
+    /// Loads the program that gives each flow its queue, which takes CAP_BPF only this once. If it
+    /// fails, every TAP has one queue.
+    pub fn prepare_steering() -> Result<(), &'static io::Error> {
+        steering::program().map(drop)
     }
 
-    /// Like [`Tap::open`], with a queue for each of several readers. A persistent interface that
+    /// Creates an interface of one queue without carrier, or attaches to a persistent one.
+    pub fn open(name: &str, offload: bool) -> Result<Self, TapError> {
+        Self::with_steering(name, offload, None)
+    }
+
+    /// Like [`Tap::open`], with queues for each of several readers. A persistent interface that
     /// was made with one queue keeps that one.
     ///
     /// The kernel lets any number of programs attach to an interface of several queues, so the
     /// caller must know that nobody else has it open.
-    pub fn with_queues(name: &str, offload: bool, queues: usize) -> Result<Self, TapError> {
+    pub fn for_readers(name: &str, offload: bool, readers: usize) -> Result<Self, TapError> {
+        Self::with_steering(name, offload, steering::program().ok().zip(Some(readers)))
+    }
+
+    fn with_steering(
+        name: &str,
+        offload: bool,
+        steering: Option<(&OwnedFd, usize)>,
+    ) -> Result<Self, TapError> {
         let vnet_header = if offload { libc::IFF_VNET_HDR } else { 0 };
-        let open = |is_multi_queue| match (is_multi_queue, offload) {
-            (true, _) => attach(name, vnet_header | libc::IFF_MULTI_QUEUE),
-            (false, true) => attach(name, vnet_header),
-            (false, false) => open_plain(name),
+        let open = |is_multi_queue| {
+            let fd = match (is_multi_queue, offload) {
+                (true, _) => attach(name, vnet_header | libc::IFF_MULTI_QUEUE),
+                (false, true) => attach(name, vnet_header),
+                (false, false) => open_plain(name),
+            }?;
+            rustix::io::ioctl_fionbio(&fd, true)?;
+            io::Result::Ok(fd)
         };
-        let (fd, queues) = match open(queues > 1) {
+        let (fd, steering) = match open(steering.is_some()) {
             // The interface exists, and is of the other kind.
-            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => (open(queues <= 1)?, 1),
-            fd => (fd?, queues),
+            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
+                (open(steering.is_none())?, None)
+            }
+            fd => (fd?, steering),
         };
         let mut tap = Self::from_fd(fd, Offloads::Off);
-        if queues > 1 {
-            // A write to an attached queue moves that flow to it, past the flow's packets in
-            // another queue. Without such writes, the kernel goes by the flow's hash alone.
-            configure(&tap.fd, libc::TUNSETQUEUE, "", libc::IFF_DETACH_QUEUE)?;
-            tap.queues = (0..queues).map(|_| open(true)).collect::<io::Result<_>>()?;
-        }
-        for fd in tap.queues.iter().chain([&tap.fd]) {
-            rustix::io::ioctl_fionbio(fd, true).map_err(io::Error::from)?;
+        if let Some((program, readers)) = steering {
+            tap.steer_by(program).map_err(TapError::System)?;
+            for _ in 1..readers * LANES {
+                tap.queues.push(open(true)?);
+            }
         }
         match tap.set_carrier(false) {
             Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
@@ -126,18 +150,28 @@ impl Tap {
     /// end of a socket pair.
     pub fn from_fd(fd: OwnedFd, offloads: Offloads) -> Self {
         let merge_limit = usize::MAX.into();
-        Self { fd, queues: Vec::new(), offloads, has_carrier_control: true, merge_limit }
+        Self { queues: vec![fd], offloads, has_carrier_control: true, merge_limit }
     }
 
-    /// How many queues the host spreads its flows over.
-    pub fn queues(&self) -> usize {
-        self.queues.len().max(1)
+    fn steer_by(&self, program: &OwnedFd) -> io::Result<()> {
+        let program = program.as_raw_fd();
+        // SAFETY: the request reads one int, which outlives the call.
+        check(unsafe { libc::ioctl(self.raw(), libc::TUNSETSTEERINGEBPF, &raw const program) })
     }
 
-    /// Readable while that queue has a frame.
+    fn raw(&self) -> c_int {
+        self.as_fd().as_raw_fd()
+    }
+
+    /// How many readers the host spreads its flows over.
+    pub fn readers(&self) -> usize {
+        self.queues.len().div_ceil(LANES)
+    }
+
+    /// One reader's queues. Each is readable while it has a frame.
     #[inline]
-    pub(crate) fn queue(&self, queue: usize) -> BorrowedFd<'_> {
-        self.queues.get(queue).unwrap_or(&self.fd).as_fd()
+    pub(crate) fn lanes(&self, reader: usize) -> &[OwnedFd] {
+        self.queues.chunks(LANES).nth(reader).unwrap_or_default()
     }
 
     /// Which super-packets cross it.
@@ -150,8 +184,7 @@ impl Tap {
     pub fn set_carrier(&self, on: bool) -> io::Result<()> {
         let on = c_int::from(on);
         // SAFETY: the request reads one int, which outlives the call.
-        match check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNSETCARRIER, &raw const on) })
-        {
+        match check(unsafe { libc::ioctl(self.raw(), libc::TUNSETCARRIER, &raw const on) }) {
             // The driver answers so to any request that it does not know.
             Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
                 Err(io::ErrorKind::Unsupported.into())
@@ -187,20 +220,20 @@ impl Tap {
     /// Sets whether the interface outlives this descriptor.
     pub fn set_persistent(&self, on: bool) -> io::Result<()> {
         // SAFETY: the request takes its argument by value.
-        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNSETPERSIST, c_ulong::from(on)) })
+        check(unsafe { libc::ioctl(self.raw(), libc::TUNSETPERSIST, c_ulong::from(on)) })
     }
 
     fn set_offloads(&self, flags: c_uint) -> io::Result<()> {
         let flags = c_ulong::from(flags);
         // SAFETY: the request takes its argument by value.
-        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNSETOFFLOAD, flags) })
+        check(unsafe { libc::ioctl(self.raw(), libc::TUNSETOFFLOAD, flags) })
     }
 
     /// The interface's present name, in whichever namespace it is.
     pub fn name(&self) -> io::Result<String> {
         let mut request = interface_request("");
         // SAFETY: the request fills in one ifreq, which outlives the call.
-        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TUNGETIFF, &raw mut request) })?;
+        check(unsafe { libc::ioctl(self.raw(), libc::TUNGETIFF, &raw mut request) })?;
         let name = request.ifr_name.map(|byte| byte.to_ne_bytes()[0]);
         Ok(String::from_utf8_lossy(&name).split('\0').take(1).collect())
     }
@@ -224,28 +257,35 @@ impl Tap {
 
     /// Reads a virtio-net header and a frame, and returns the length of both.
     #[inline]
-    pub(crate) fn read(&self, queue: usize, buffer: &mut [u8]) -> Result<usize, Errno> {
+    pub(crate) fn read(&self, lane: &OwnedFd, buffer: &mut [u8]) -> Result<usize, Errno> {
         if self.offloads != Offloads::Off {
-            return rustix::io::read(self.queue(queue), buffer);
+            return rustix::io::read(lane, buffer);
         }
         let (header, frame) = buffer.split_at_mut(VnetHeader::LEN);
         header.fill(0);
-        Ok(VnetHeader::LEN + rustix::io::read(self.queue(queue), frame)?)
+        Ok(VnetHeader::LEN + rustix::io::read(lane, frame)?)
+    }
+
+    /// Writes a virtio-net header and a frame.
+    #[inline]
+    pub(crate) fn write(&self, frame: &[u8]) -> Result<(), Errno> {
+        let start = if self.offloads == Offloads::Off { VnetHeader::LEN } else { 0 };
+        rustix::io::write(self, &frame[start..]).map(drop)
     }
 
     /// Writes one frame, from parts of which the first starts with a virtio-net header.
     #[inline]
-    pub(crate) fn write(&self, parts: &mut [IoSlice<'_>]) -> Result<(), Errno> {
+    pub(crate) fn write_parts(&self, parts: &mut [IoSlice<'_>]) -> Result<(), Errno> {
         if self.offloads == Offloads::Off {
             parts[0].advance(VnetHeader::LEN);
         }
-        rustix::io::writev(&self.fd, parts).map(drop)
+        rustix::io::writev(self, parts).map(drop)
     }
 }
 
 impl AsFd for Tap {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        self.queues[0].as_fd()
     }
 }
 
@@ -257,17 +297,13 @@ fn open_plain(name: &str) -> io::Result<OwnedFd> {
 
 /// tun-tap cannot ask for the virtio-net header or for several queues, nor can they be added later.
 fn attach(name: &str, flags: c_int) -> io::Result<OwnedFd> {
-    let device = OpenOptions::new().read(true).write(true).open(TUN_DEVICE)?.into();
-    let flags = flags | libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_NO_CARRIER;
-    configure(&device, libc::TUNSETIFF, name, flags).map(|()| device)
-}
-
-/// Makes `TUNSETIFF` or `TUNSETQUEUE`.
-fn configure(fd: &OwnedFd, request: libc::Ioctl, name: &str, flags: c_int) -> io::Result<()> {
-    let mut argument = interface_request(name);
-    argument.ifr_ifru.ifru_flags = c_short::try_from(flags).map_err(io::Error::other)?;
-    // SAFETY: both requests read and may write one ifreq, which outlives the call.
-    check(unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw mut argument) })
+    let device = OpenOptions::new().read(true).write(true).open(TUN_DEVICE)?;
+    let flags = flags | libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_NO_CARRIER | IFF_BACKPRESSURE;
+    let mut request = interface_request(name);
+    request.ifr_ifru.ifru_flags = c_short::try_from(flags).map_err(io::Error::other)?;
+    // SAFETY: the request reads and may write one ifreq, which outlives the call.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
+    Ok(device.into())
 }
 
 fn interface_request(name: &str) -> libc::ifreq {

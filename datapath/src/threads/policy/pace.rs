@@ -1,0 +1,71 @@
+//! The policy's unit of time, which is what a lone packet costs a worker.
+//!
+//! Waking a thread costs about as much, on a fast processor and on a slow one. So all the policy's
+//! lengths are multiples of it, and none needs tuning for a machine.
+
+use std::time::Duration;
+
+use crate::threads::lanes::Quota;
+
+/// A poll lasts about as long as a peer takes to answer.
+const POLL_UNITS: u32 = 20;
+const LONGEST_POLL: Duration = Duration::from_millis(4);
+/// Looking this long for more costs no more than a sleep would.
+const GLANCE_UNITS: u32 = 2;
+const NAP_UNITS: u32 = 10;
+/// A shorter nap saves less than its timer costs, and a longer one overfills sockets.
+const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
+/// Sending may hold up receiving, and the other lanes, for about this long.
+const LONGEST_TURN: Duration = Duration::from_millis(2);
+const FRAMES_PER_TURN: [u128; 2] = [8, 64];
+/// So many bytes of a super-packet take about as long as a lone frame.
+const BYTES_PER_FRAME: usize = 6 * 1024;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    unit: Duration,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self { unit: Duration::from_micros(5) }
+    }
+}
+
+impl Pace {
+    /// A turn's time, without what a preemption may have added.
+    #[inline]
+    pub fn work(self, elapsed: Duration, datagrams: u32) -> Duration {
+        elapsed.min(self.unit * 3 * datagrams)
+    }
+
+    /// Learns what a lone packet took. One that came hard on other work found the caches warm.
+    #[inline]
+    pub fn learn(&mut self, work: Duration, gap: Duration) {
+        if gap >= self.unit {
+            self.unit = ((self.unit * 7 + work) / 8).max(Duration::from_nanos(100));
+        }
+    }
+
+    #[inline]
+    pub fn poll(self) -> Duration {
+        (self.unit * POLL_UNITS).min(LONGEST_POLL)
+    }
+
+    #[inline]
+    pub fn glance(self) -> Duration {
+        self.unit * GLANCE_UNITS
+    }
+
+    #[inline]
+    pub fn nap(self) -> Duration {
+        (self.unit * NAP_UNITS).clamp(NAPS[0], NAPS[1])
+    }
+
+    #[inline]
+    pub fn quota(self) -> Quota {
+        let [fewest, most] = FRAMES_PER_TURN;
+        let frames = (LONGEST_TURN.as_nanos() / self.unit.as_nanos()).clamp(fewest, most) as usize;
+        Quota { frames, bytes: frames * BYTES_PER_FRAME }
+    }
+}

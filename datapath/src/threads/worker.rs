@@ -189,7 +189,8 @@ impl Worker {
             self.watch_tap(self.watches_tap || self.wants_tap())?;
             self.note(shared.seats[self.number].poller.sleep(Some(Duration::ZERO)))?;
         }
-        let sent = self.transmit(now);
+        let may_send = self.lanes.have_more() || self.has_waiting || self.stalled_since.is_some();
+        let sent = if may_send { self.transmit(now) } else { Moved::default() };
         if received.has_worked || sent.has_worked || self.deadline.is_some_and(|due| due <= now) {
             self.settle(now, &mut shared.lock());
         }

@@ -109,6 +109,7 @@ pub struct Policy {
     batches: bool,
     pace: Pace,
     way: Way,
+    nap: Duration,
     /// Whether the last wait was in that way.
     keeps_way: bool,
     /// Those of the ways before `Sleep`.
@@ -132,6 +133,7 @@ impl Policy {
             batches: options.naps && options.busy_poll != Some(Duration::ZERO),
             pace: Pace::default(),
             way: Way::Sleep,
+            nap: Pace::default().nap(Duration::ZERO),
             keeps_way: false,
             accounts: Default::default(),
             spell: Spell::default(),
@@ -162,16 +164,17 @@ impl Policy {
             let spell = mem::take(&mut self.spell);
             self.judge(&spell);
             self.way = self.choose(&spell);
+            self.nap = self.pace.nap(spell.work);
         }
         let idle = turn.end - self.last_work;
         self.keeps_way = match self.way {
-            Way::Nap => idle < self.pace.nap() * EMPTY_NAPS,
+            Way::Nap => idle < self.nap * EMPTY_NAPS,
             Way::Defer => idle < LONGEST_DEFERRAL,
             Way::Poll => idle < self.longest_poll(),
             Way::Sleep => false,
         };
         let (rank, wait) = match if self.keeps_way { self.way } else { Way::Sleep } {
-            Way::Nap => (Rank::Ahead, Wait::Nap(self.pace.nap())),
+            Way::Nap => (Rank::Ahead, Wait::Nap(self.nap)),
             Way::Defer if idle < self.longest_glance() => (Rank::Next, Wait::Yield),
             Way::Defer => (Rank::Next, Wait::Sleep(Some(LONGEST_DEFERRAL))),
             Way::Poll => (Rank::Equal, Wait::Yield),
@@ -232,7 +235,7 @@ impl Policy {
         self.accounts.iter_mut().for_each(|account| account.work_off(spell.work));
         let (gain, loss) = match self.way {
             Way::Nap => {
-                let nap = self.pace.nap();
+                let nap = self.nap;
                 let naps = u32::try_from(spell.waited.as_nanos() / nap.as_nanos());
                 let naps = naps.unwrap_or(u32::MAX).min(EMPTY_NAPS);
                 let gain = nap * continued.min(NAPS_WORTH * 3 / 2) / NAPS_WORTH;

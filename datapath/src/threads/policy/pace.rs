@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::threads::lanes::Quota;
 
+const UNITS: [Duration; 2] = [Duration::from_nanos(100), Duration::from_millis(1)];
 /// A poll lasts about as long as a peer takes to answer.
 const POLL_UNITS: u32 = 20;
 const LONGEST_POLL: Duration = Duration::from_millis(4);
@@ -17,7 +18,7 @@ const NAP_UNITS: u32 = 10;
 const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
 /// Sending may hold up receiving, and the other lanes, for about this long.
 const LONGEST_TURN: Duration = Duration::from_millis(2);
-const FRAMES_PER_TURN: [u128; 2] = [8, 64];
+const FRAMES_PER_TURN: [u32; 2] = [8, 64];
 /// So many bytes of a super-packet take about as long as a lone frame.
 const BYTES_PER_FRAME: usize = 6 * 1024;
 
@@ -43,7 +44,7 @@ impl Pace {
     #[inline]
     pub fn learn(&mut self, work: Duration, gap: Duration) {
         if gap >= self.unit {
-            self.unit = ((self.unit * 7 + work) / 8).max(Duration::from_nanos(100));
+            self.unit = ((self.unit * 7 + work) / 8).clamp(UNITS[0], UNITS[1]);
         }
     }
 
@@ -57,15 +58,18 @@ impl Pace {
         self.unit * GLANCE_UNITS
     }
 
+    /// A packet waits for the nap and then for the batch ahead of it, so much `work` shortens it.
     #[inline]
-    pub fn nap(self) -> Duration {
-        (self.unit * NAP_UNITS).clamp(NAPS[0], NAPS[1])
+    pub fn nap(self, work: Duration) -> Duration {
+        let nap = (self.unit * NAP_UNITS).min(NAPS[1]);
+        (nap - work.min(nap) / 2).max(NAPS[0])
     }
 
     #[inline]
     pub fn quota(self) -> Quota {
         let [fewest, most] = FRAMES_PER_TURN;
-        let frames = (LONGEST_TURN.as_nanos() / self.unit.as_nanos()).clamp(fewest, most) as usize;
+        let frames =
+            (LONGEST_TURN.subsec_nanos() / self.unit.subsec_nanos()).clamp(fewest, most) as usize;
         Quota { frames, bytes: frames * BYTES_PER_FRAME }
     }
 }

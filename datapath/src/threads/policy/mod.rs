@@ -3,9 +3,9 @@
 //! | Way | The worker | Pays while |
 //! |---|---|---|
 //! | Nap | Sleeps for a moment, and nothing wakes it | The sender goes on meanwhile |
-//! | Defer | Is woken, but lets the program on its core finish first | More comes before the last is answered |
+//! | Defer | Lets the program on its core finish first | More comes before the last is answered |
 //! | Poll | Stays awake, and yields | The next packet comes soon |
-//! | Sleep | Is woken, and takes the core at once | |
+//! | Sleep | Takes the core as soon as it is woken | |
 //!
 //! It takes the first way that the traffic invites and that has paid lately. Each is judged by the
 //! datagrams that came of it and by the time that they took, and never by what they hold.
@@ -92,6 +92,8 @@ struct Spell {
     gap: Duration,
     /// How much of that the worker spent in its chosen way, before it fell back on sleep.
     waited: Duration,
+    /// The longest that it went without a turn meanwhile.
+    absence: Duration,
     work: Duration,
     datagrams: [u32; 2],
     frames: u32,
@@ -115,6 +117,7 @@ pub struct Policy {
     /// Those of the ways before `Sleep`.
     accounts: [Account; 3],
     spell: Spell,
+    last_turn: Instant,
     last_work: Instant,
     /// The direction in which the last spell moved more, and that of the last burst.
     direction: usize,
@@ -137,6 +140,7 @@ impl Policy {
             keeps_way: false,
             accounts: Default::default(),
             spell: Spell::default(),
+            last_turn: now,
             last_work: now,
             direction: 0,
             burst_direction: 0,
@@ -197,11 +201,12 @@ impl Policy {
 
     #[inline]
     fn add_to_spell(&mut self, turn: &Turn) {
-        let spell = &mut self.spell;
+        let (spell, last_turn) = (&mut self.spell, mem::replace(&mut self.last_turn, turn.end));
         if spell.total() == 0 {
             spell.gap = turn.start - self.last_work;
             if self.keeps_way {
                 spell.waited = spell.gap;
+                spell.absence = spell.absence.max(turn.start - last_turn);
             }
         }
         let [sent, received] = turn.datagrams;
@@ -222,6 +227,7 @@ impl Policy {
     fn judge(&mut self, spell: &Spell) {
         let worth = spell.work * FAIR_WAIT;
         let fair = worth.max(self.longest_poll());
+        let has_lost_core = spell.absence >= worth.max(self.pace.poll());
         self.is_followed[self.direction] = spell.gap < fair;
         let [sent, received] = spell.datagrams;
         let direction = usize::from(received > sent);
@@ -246,7 +252,7 @@ impl Policy {
                 (Duration::ZERO, spell.waited + worth / 2)
             }
             Way::Defer => (worth, spell.waited.min(LONGEST_DEFERRAL)),
-            Way::Poll if spell.waited < fair => (spell.work, Duration::ZERO),
+            Way::Poll if spell.waited < fair && !has_lost_core => (spell.work, Duration::ZERO),
             Way::Poll => (spell.work, spell.waited),
             Way::Sleep => return,
         };

@@ -71,7 +71,11 @@ impl Rig {
         for line in recording.lines().skip(1) {
             let numbers: Vec<u32> = line.split(' ').map(|word| word.parse().unwrap()).collect();
             let [gap, length, sent, received, frames, has_more] = numbers[..] else { panic!() };
-            self.idle(MICROSECOND * gap / 10);
+            self.idle(match (MICROSECOND * gap / 10, self.choice.1) {
+                // The recorded gap was itself one nap.
+                (gap, Wait::Nap(length)) if gap < length * 2 => length,
+                (gap, _) => gap,
+            });
             self.turn(MICROSECOND * length / 10, [sent, received], frames, has_more > 0);
             counts[self.policy.way as usize] += 1;
         }
@@ -129,11 +133,12 @@ fn after_any_load_an_idle_worker_soon_has_its_priority_and_no_timer() {
 
 #[test]
 fn beside_a_program_that_computes_it_all_but_stops_giving_way() {
-    // Requests follow each other closely, or a second apart.
-    for pause in [MICROSECOND * 20, Duration::from_secs(1)] {
-        let (mut rig, mut stalls) = (Rig::new(), Vec::new());
+    let (soon, second) = (MICROSECOND * 20, Duration::from_secs(1));
+    for (pause, busy_poll) in [(soon, None), (second, None), (soon, Some(second))] {
+        let mut rig = Rig::with(&PacketOptions { busy_poll, ..PacketOptions::default() });
+        let mut stalls = Vec::new();
         for exchange in 0..100_000 {
-            for (datagrams, gap) in [([1, 0], pause), ([0, 1], MICROSECOND * 20)] {
+            for (datagrams, gap) in [([1, 0], pause), ([0, 1], soon)] {
                 // The program then keeps the core until the next tick.
                 if rig.choice.0 == Rank::Ahead {
                     rig.idle(gap);

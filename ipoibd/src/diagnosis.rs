@@ -6,6 +6,10 @@ use fabric::{PortInfo, PortState};
 use wire::PKey;
 use wire::sa::{McMemberRecord, Status};
 
+/// What lets the daemon load the program that steers flows to the TAP's queues.
+pub const STEERING_CURE: &str =
+    "start the daemon with CAP_BPF, or with CAP_SYS_ADMIN before Linux 5.8";
+
 /// A fault and its cure. As the root of an error it prints as `cause:` and `hint:` lines.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Diagnosis {

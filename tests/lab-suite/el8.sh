@@ -53,6 +53,8 @@ test_the_rpm_needs_and_runs_on_only_what_rhel_8_has() {
     settings=$(grep -rho '^[A-Za-z]\+' usr/lib/systemd/system)
     same "$(grep -Fxv -f <(printf '%s\n' "${OF_SYSTEMD_239[@]}") <<<"$settings")" ""
     fails grep -rq '^[^#]*modprobe@' usr/lib/systemd/system
+    # It does not know this name, and a line that it finds empty clears the set.
+    fails grep -rqx 'CapabilityBoundingSet=CAP_BPF' usr/lib/systemd/system
 
     fabric_up
     kernel_up 1

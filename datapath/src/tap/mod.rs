@@ -163,6 +163,11 @@ impl Tap {
         self.as_fd().as_raw_fd()
     }
 
+    /// How many queues it has open.
+    pub fn queues(&self) -> usize {
+        self.queues.len()
+    }
+
     /// How many readers the host spreads its flows over.
     pub fn readers(&self) -> usize {
         self.queues.len().div_ceil(LANES)

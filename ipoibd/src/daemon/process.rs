@@ -22,7 +22,7 @@ use super::state::Daemon;
 use crate::config::Source;
 use crate::control::server::{self, Listener};
 use crate::control::{Call, Change, ask, late_group};
-use crate::diagnosis::Diagnosis;
+use crate::diagnosis::{Diagnosis, STEERING_CURE};
 use crate::service::accounts::{Account, local_group};
 use crate::service::keeper::{self, Role};
 use crate::service::last_settings::{self, Origin};
@@ -71,7 +71,7 @@ pub fn main(source: Source) -> anyhow::Result<()> {
         if let Err(cause) = steering {
             warn!(
                 "cannot load the program that gives each flow a queue ({cause}), so one sender can \
-                 delay the others; start the daemon as root or with CAP_BPF"
+                 delay the others; {STEERING_CURE}"
             );
         }
         let (listener, inbox) = (listener?, daemon.environment.inbox.clone());

@@ -60,7 +60,7 @@ fn open_tap(
     // One that cannot be opened belongs to a daemon that still runs.
     match renamed.find_map(|link| adopt(&link, config, netlink).ok()) {
         Some(tap) => Ok((tap, true)),
-        None => Ok((Tap::for_readers(&config.name, config.offload, config.workers)?, false)),
+        None => Ok((attach(&config.name, config, netlink)?, false)),
     }
 }
 
@@ -69,7 +69,17 @@ fn adopt(link: &Link, config: &InterfaceConfig, netlink: &Netlink) -> anyhow::Re
     if netlink.open_tap_queues(link.index)? > 0 {
         return Err(TapError::NameInUse.into());
     }
-    Ok(Tap::for_readers(&link.name, config.offload, config.workers)?)
+    attach(&link.name, config, netlink)
+}
+
+/// A daemon that starts at the same moment shows only in the count of queues afterwards.
+fn attach(name: &str, config: &InterfaceConfig, netlink: &Netlink) -> anyhow::Result<Tap> {
+    let tap = Tap::for_readers(name, config.offload, config.workers)?;
+    let open = netlink.link_by_name(name)?.map(|link| netlink.open_tap_queues(link.index));
+    if open.transpose()?.is_some_and(|open| open as usize > tap.queues()) {
+        return Err(TapError::NameInUse.into());
+    }
+    Ok(tap)
 }
 
 /// The last owner of a TAP of ours may still be closing it.

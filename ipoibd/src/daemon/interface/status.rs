@@ -15,6 +15,7 @@ use super::host_state::Departure;
 use super::memberships::Role;
 use super::state::Interface;
 use crate::daemon::port::{KernelUse, Port};
+use crate::diagnosis::STEERING_CURE;
 use crate::diagnosis::{self, Diagnosis};
 use crate::report::{InterfaceStatus, LinkState, Why};
 
@@ -105,7 +106,7 @@ impl Interface {
                 Ok(()) => {
                     ("was made with", format!("run `ip link delete {}` and reload", host.name))
                 }
-                Err(_) => ("can use only", "start the daemon as root or with CAP_BPF".into()),
+                Err(_) => ("can use only", STEERING_CURE.into()),
             };
             problems.push(format!(
                 "the interface {cause} one queue, so one worker does all the sending, while all \

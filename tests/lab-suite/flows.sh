@@ -22,6 +22,17 @@ test_a_full_queue_holds_up_no_other_sender() {
     same "$(jq .was_slowed <<<"$ahead")" $was_slowed
 }
 
+# The kernel checks a program more strictly for a process that has only this capability.
+test_cap_bpf_is_enough_to_steer() {
+    fabric_up
+    host_add 2
+    ip netns exec host2 setpriv --bounding-set=-all,+net_admin,+ipc_lock,+bpf \
+        "$IPOIBD" run --device vib2 --workers 2 --socket "$(socket_of 2)" &>>"$(log_of 2)" &
+    daemons[2]=$!
+    wait_up 2
+    same "$(status 2 tap_queues)" 2
+}
+
 test_a_worker_gives_way_under_load_and_only_then() {
     local ordinary client
     fabric_up

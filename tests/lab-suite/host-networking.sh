@@ -103,6 +103,10 @@ test_network_manager_leaves_ib0_down_and_keeps_a_bond() {
     wait_for 90 has_only ipoib0 10.0.0.42
     contains "$(ip -n host2 link show ib0)" '<BROADCAST,MULTICAST>'
 
+    sed -i '/^multi-queue=/d' $files/system-connections/*
+    reboot_host NetworkManager --debug
+    wait_for 90 has_only ipoib0 10.0.0.42
+
     nmcli connection delete ipoib0 >/dev/null
     recipe nmcli | bash -e >/dev/null
     reboot_host NetworkManager --debug

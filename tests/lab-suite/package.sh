@@ -71,7 +71,8 @@ runs_with_few_privileges() {
     ((!(capabilities & ~ALLOWED_CAPABILITIES))) || fail "it has the capabilities $capabilities"
     [[ $(booted cat "/proc/$(property ipoibd MainPID)/oom_score_adj") == -1000 ]] ||
         fail "the OOM killer may choose it"
-    contains "$(ip -details link show ipoib0)" 'multi_queue numqueues 8 '
+    [[ $(ip -details link show ipoib0) == *'multi_queue numqueues 8 '* ]] ||
+        fail "the sandbox has kept it from loading its steering program"
 }
 
 reload_adds_an_interface_and_refuses_a_broken_file() {

@@ -88,13 +88,14 @@ impl Program {
         self.push(0x63 | size as u8, pointer, from, 0, 0);
     }
 
-    /// Reads the word in a slot of the stack. Slots count from 1.
+    /// Reads a slot of the stack. Slots count from 1, and hold a whole register: without
+    /// CAP_PERFMON, Linux 6.1 refuses to write half of one twice.
     pub fn restore(&mut self, to: Register, slot: i16) {
-        self.push(0x61, to, STACK, -4 * slot, 0);
+        self.push(0x79, to, STACK, -8 * slot, 0);
     }
 
     pub fn save(&mut self, slot: i16, from: Register) {
-        self.push(0x63, STACK, from, -4 * slot, 0);
+        self.push(0x7b, STACK, from, -8 * slot, 0);
     }
 
     /// Points register 0 at the value whose key is in a slot, and spoils registers 1 to 5.
@@ -105,7 +106,7 @@ impl Program {
         self.push(0x18, Register(1), IS_DESCRIPTOR, 0, map.as_raw_fd().cast_unsigned());
         self.push(0, none, none, 0, 0);
         self.compute(Operation::MovePointer, Register(2), STACK);
-        self.compute(Operation::AddToPointer, Register(2), i32::from(-4 * slot).cast_unsigned());
+        self.compute(Operation::AddToPointer, Register(2), i32::from(-8 * slot).cast_unsigned());
         self.push(0x85, none, none, 0, MAP_LOOKUP_ELEM);
     }
 

@@ -80,14 +80,14 @@ pub struct Tap {
 
 impl Tap {
     /// Loads the program that gives each flow its queue, which takes CAP_BPF only this once. If it
-    /// fails, every TAP has one queue.
+    /// fails, only one queue of each TAP is opened.
     pub fn prepare_steering() -> Result<(), &'static io::Error> {
         steering::program().map(drop)
     }
 
     /// Creates an interface of one queue without carrier, or attaches to a persistent one.
     pub fn open(name: &str, offload: bool) -> Result<Self, TapError> {
-        Self::with_steering(name, offload, None)
+        Self::with_queues(name, offload, None)
     }
 
     /// Like [`Tap::open`], with queues for each of several readers. A persistent interface that
@@ -96,14 +96,10 @@ impl Tap {
     /// The kernel lets any number of programs attach to an interface of several queues, so the
     /// caller must know that nobody else has it open.
     pub fn for_readers(name: &str, offload: bool, readers: usize) -> Result<Self, TapError> {
-        Self::with_steering(name, offload, steering::program().ok().zip(Some(readers)))
+        Self::with_queues(name, offload, Some(readers))
     }
 
-    fn with_steering(
-        name: &str,
-        offload: bool,
-        steering: Option<(&OwnedFd, usize)>,
-    ) -> Result<Self, TapError> {
+    fn with_queues(name: &str, offload: bool, readers: Option<usize>) -> Result<Self, TapError> {
         let vnet_header = if offload { libc::IFF_VNET_HDR } else { 0 };
         let open = |is_multi_queue| {
             let fd = match (is_multi_queue, offload) {
@@ -114,15 +110,15 @@ impl Tap {
             rustix::io::ioctl_fionbio(&fd, true)?;
             io::Result::Ok(fd)
         };
-        let (fd, steering) = match open(steering.is_some()) {
+        let (fd, readers) = match open(readers.is_some()) {
             // The interface exists, and is of the other kind.
             Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
-                (open(steering.is_none())?, None)
+                (open(readers.is_none())?, None)
             }
-            fd => (fd?, steering),
+            fd => (fd?, readers),
         };
         let mut tap = Self::from_fd(fd, Offloads::Off);
-        if let Some((program, readers)) = steering {
+        if let (Some(readers), Ok(program)) = (readers, steering::program()) {
             tap.steer_by(program).map_err(TapError::System)?;
             for _ in 1..readers * LANES {
                 tap.queues.push(open(true)?);

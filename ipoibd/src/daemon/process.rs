@@ -27,7 +27,7 @@ use crate::service::accounts::{Account, local_group};
 use crate::service::keeper::{self, Role};
 use crate::service::last_settings::{self, Origin};
 use crate::service::privileges::{self, RealUser};
-use crate::service::{memory, sandbox};
+use crate::service::{memory, network_manager, sandbox};
 use crate::{metrics, resources};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -40,7 +40,8 @@ pub fn main(source: Source) -> anyhow::Result<()> {
         account.as_ref().map(|_| keeper::start()).transpose().context("cannot start the keeper")?;
     let is_successor = matches!(role, Some(Role::Successor));
     memory::become_resident();
-    // This needs a capability that is about to go.
+    // These two need rights that are about to go.
+    network_manager::read_profiles();
     let steering = Tap::prepare_steering();
     if let Some(account) = &account {
         let real = if is_successor { RealUser::Root } else { RealUser::Account };

@@ -7,6 +7,7 @@ pub mod accounts;
 pub mod keeper;
 pub mod last_settings;
 pub mod memory;
+pub mod network_manager;
 pub mod privileges;
 pub mod sandbox;
 

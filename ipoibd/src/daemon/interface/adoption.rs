@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 use datapath::{Tap, TapError, macs};
 use fabric::PortName;
 use netlink::{Link, LinkKind, Netlink};
+use tracing::warn;
 use wire::ipoib::Partition;
 use wire::{Guid, PKey};
 
 use crate::config::InterfaceConfig;
 use crate::diagnosis::Diagnosis;
+use crate::service::network_manager;
 
 /// Starts the alias of every TAP of ours, which marks it as one that may be adopted.
 const ALIAS_MARK: &str = "ipoibd";
@@ -74,7 +76,15 @@ fn adopt(link: &Link, config: &InterfaceConfig, netlink: &Netlink) -> anyhow::Re
 
 /// A daemon that starts at the same moment shows only in the count of queues afterwards.
 fn attach(name: &str, config: &InterfaceConfig, netlink: &Netlink) -> anyhow::Result<Tap> {
-    let tap = Tap::for_readers(name, config.offload, config.workers)?;
+    let tap = if network_manager::expects_one_queue(name) {
+        warn!(
+            "{name}: NetworkManager's profile is for a TAP of one queue, where one sender can delay \
+             the others; set tun.multi-queue to yes in it, and reboot"
+        );
+        Tap::open(name, config.offload)?
+    } else {
+        Tap::for_readers(name, config.offload, config.workers)?
+    };
     let open = netlink.link_by_name(name)?.map(|link| netlink.open_tap_queues(link.index));
     if open.transpose()?.is_some_and(|open| open as usize > tap.queues()) {
         return Err(TapError::NameInUse.into());

@@ -219,6 +219,8 @@ freeze_thread() {
 test_stuck_packet_thread_ends_the_process() {
     fabric_up 0
     witness_up
+    # A witness that gave the address up during the outage would ignore its announcement.
+    on 3 sysctl -qw net.ipv6.neigh.ib0.ucast_solicit=100
     local name status=0
     name=$(grep -lx packets "/proc/${daemons[2]}/task/"*/comm)
     name=${name%/comm}

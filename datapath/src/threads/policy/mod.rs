@@ -136,7 +136,7 @@ impl Policy {
             batches: options.naps && options.busy_poll != Some(Duration::ZERO),
             pace: Pace::default(),
             way: Way::Sleep,
-            nap: Pace::default().nap(Duration::ZERO),
+            nap: Pace::nap(Duration::ZERO, 1),
             keeps_way: false,
             accounts: Default::default(),
             spell: Spell::default(),
@@ -163,12 +163,16 @@ impl Policy {
 
     #[inline]
     pub fn after(&mut self, turn: &Turn) -> (Rank, Wait) {
+        // Work often brings more, such as an acknowledgement, which must not wait out a nap.
+        let goes_on = turn.has_more || self.way == Way::Nap && turn.datagrams != [0; 2];
         self.add_to_spell(turn);
-        if self.spell.total() >= if turn.has_more { LONGEST_SPELL } else { 1 } {
+        if self.spell.total() >= if goes_on { LONGEST_SPELL } else { 1 } {
             let spell = mem::take(&mut self.spell);
             self.judge(&spell);
             self.way = self.choose(&spell);
-            self.nap = self.pace.nap(spell.work);
+            if spell.total() >= BURST / 2 {
+                self.nap = Pace::nap(spell.work, spell.total());
+            }
         }
         let idle = turn.end - self.last_work;
         self.keeps_way = match self.way {
@@ -184,7 +188,7 @@ impl Policy {
             Way::Poll => (Rank::Equal, Wait::Yield),
             Way::Sleep => (Rank::Ahead, Wait::Sleep(None)),
         };
-        (rank, if turn.has_more { Wait::Nothing } else { wait })
+        (rank, if goes_on { Wait::Nothing } else { wait })
     }
 
     #[inline]

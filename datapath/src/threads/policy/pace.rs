@@ -1,7 +1,7 @@
 //! The policy's unit of time, which is what a lone packet costs a worker.
 //!
-//! Waking a thread costs about as much, on a fast processor and on a slow one. So all the policy's
-//! lengths are multiples of it, and none needs tuning for a machine.
+//! Waking a thread costs about as much, on a fast processor and on a slow one. So the policy's
+//! lengths are multiples of what it measures, and none needs tuning for a machine.
 
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ const POLL_UNITS: u32 = 20;
 const LONGEST_POLL: Duration = Duration::from_millis(4);
 /// Looking this long for more costs no more than a sleep would.
 const GLANCE_UNITS: u32 = 2;
-const NAP_UNITS: u32 = 10;
+/// A socket's default buffer holds about so many full datagrams.
+const NAP_DATAGRAMS: u32 = 64;
 /// A shorter nap saves less than its timer costs, and a longer one overfills sockets.
 const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
 /// Sending may hold up receiving, and the other lanes, for about this long.
@@ -58,11 +59,10 @@ impl Pace {
         self.unit * GLANCE_UNITS
     }
 
-    /// A packet waits for the nap and then for the batch ahead of it, so much `work` shortens it.
+    /// A nap lasts as long as a batch takes, going by the `work` that so many `datagrams` were.
     #[inline]
-    pub fn nap(self, work: Duration) -> Duration {
-        let nap = (self.unit * NAP_UNITS).min(NAPS[1]);
-        (nap - work.min(nap) / 2).max(NAPS[0])
+    pub fn nap(work: Duration, datagrams: u32) -> Duration {
+        (work * NAP_DATAGRAMS / datagrams).clamp(NAPS[0], NAPS[1])
     }
 
     #[inline]

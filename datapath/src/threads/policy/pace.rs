@@ -20,8 +20,8 @@ const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)
 /// Sending may hold up receiving, and the other lanes, for about this long.
 const LONGEST_TURN: Duration = Duration::from_millis(2);
 const FRAMES_PER_TURN: [u32; 2] = [8, 64];
-/// So many bytes of a super-packet take about as long as a lone frame.
-const BYTES_PER_FRAME: usize = 6 * 1024;
+/// A kernel peer acknowledges a long chain less often, which a stream gains more by than it waits.
+const BYTES_PER_TURN: usize = 384 * 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Pace {
@@ -70,6 +70,6 @@ impl Pace {
         let [fewest, most] = FRAMES_PER_TURN;
         let frames =
             (LONGEST_TURN.subsec_nanos() / self.unit.subsec_nanos()).clamp(fewest, most) as usize;
-        Quota { frames, bytes: frames * BYTES_PER_FRAME }
+        Quota { frames, bytes: BYTES_PER_TURN }
     }
 }

@@ -92,6 +92,8 @@ test_addresses_that_are_not_on_the_interface_are_back_with_the_hosts_own() {
     # The peer never asks again of its own accord.
     on 1 sysctl -qw net.ipv{4,6}.neigh.ib0.{base_reachable_time_ms=3600000,delay_first_probe_time=3600}
     for address in "${addresses[@]}"; do wait_reaches 1 "$address"; done
+    # An address is recorded a moment after its first answer, and a crash must not come sooner.
+    wait_for 30 grep -qs "${addresses[-1]}" "$(socket_of 2).ipoib0.guests"
     for signal in KILL TERM; do
         ipoibd_stop 2 $signal
         ipoibd_up 2 --persist

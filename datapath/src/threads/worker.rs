@@ -189,10 +189,7 @@ impl Worker {
             self.watch_tap(self.watches_tap || self.wants_tap())?;
             self.note(shared.seats[self.number].poller.sleep(Some(Duration::ZERO)))?;
         }
-        let may_send = self.lanes.have_more() || self.has_waiting || self.stalled_since.is_some();
-        // A completion may have ended sends, whose addresses are then given up.
-        let sent =
-            if may_send || received.has_worked { self.transmit(now) } else { Moved::default() };
+        let sent = self.transmit(now);
         if received.has_worked || sent.has_worked || self.deadline.is_some_and(|due| due <= now) {
             self.settle(now, &mut shared.lock());
         }

@@ -4,39 +4,37 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Trial, results};
+use super::{Trial, iperf, results};
 use crate::link::Link;
 use crate::process::Process;
 
-impl Trial<'_> {
-    pub(super) fn udp(&self, size: usize) -> Result<f64> {
-        let arguments = format!("--udp --bitrate 0 --length {size}");
-        Ok(self.start_iperf(self.link.receiver.ipv4.into(), &arguments)?.finish()?.bits_per_second)
-    }
+pub(super) fn udp(trial: &Trial, size: usize) -> Result<f64> {
+    let arguments = format!("--udp --bitrate 0 --length {size}");
+    Ok(iperf::start(trial, trial.link.receiver.ipv4.into(), &arguments)?.finish()?.bits_per_second)
+}
 
-    pub(super) fn multicast(&self, size: usize) -> Result<f64> {
-        let (Link { sender, receiver, .. }, seconds) = (self.link, self.seconds);
-        let command = format!("multicast-receive {} {size} {seconds}", receiver.ipv4);
-        let mut listener = receiver.host.spawn_probe(&command)?;
-        let group = listener.line("ready")?;
-        let command = format!("multicast-send {} {group} {size} {seconds}", sender.ipv4);
-        sender.host.spawn_probe(&command)?.output(self.time())?;
-        let [bits_per_second] = results(listener, Duration::ZERO)?;
-        Ok(bits_per_second)
-    }
+pub(super) fn multicast(trial: &Trial, size: usize) -> Result<f64> {
+    let (Link { sender, receiver, .. }, seconds) = (trial.link, trial.seconds);
+    let command = format!("multicast-receive {} {size} {seconds}", receiver.ipv4);
+    let mut listener = receiver.host.spawn_probe(&command)?;
+    let group = listener.line("ready")?;
+    let command = format!("multicast-send {} {group} {size} {seconds}", sender.ipv4);
+    sender.host.spawn_probe(&command)?.output(trial.time())?;
+    let [bits_per_second] = results(listener, Duration::ZERO)?;
+    Ok(bits_per_second)
+}
 
-    /// Returns once datagrams of `size` bytes are on their way.
-    pub(super) fn start_flood(&self, size: usize) -> Result<Flood> {
-        let (Link { sender, receiver, .. }, seconds) = (self.link, self.seconds);
-        // Incomplete datagrams would otherwise fill the reassembly memory for the next round too.
-        receiver.host.tune(&format!("net.ipv4.ipfrag_time={seconds}"))?;
-        let command = format!("flood-receive {} {size} {seconds}", receiver.ipv4);
-        let mut sink = receiver.host.spawn_probe(&command)?;
-        let command = format!("flood-send {} {size} {seconds}", sink.line("ready")?);
-        let mut source = sender.host.spawn_probe(&command)?;
-        source.line("flooding")?;
-        Ok(Flood { source, sink })
-    }
+/// Returns once datagrams of `size` bytes are on their way.
+pub(super) fn start_flood(trial: &Trial, size: usize) -> Result<Flood> {
+    let (Link { sender, receiver, .. }, seconds) = (trial.link, trial.seconds);
+    // Incomplete datagrams would otherwise fill the reassembly memory for the next round too.
+    receiver.host.tune(&format!("net.ipv4.ipfrag_time={seconds}"))?;
+    let command = format!("flood-receive {} {size} {seconds}", receiver.ipv4);
+    let mut sink = receiver.host.spawn_probe(&command)?;
+    let command = format!("flood-send {} {size} {seconds}", sink.line("ready")?);
+    let mut source = sender.host.spawn_probe(&command)?;
+    source.line("flooding")?;
+    Ok(Flood { source, sink })
 }
 
 pub(super) struct Flood {

@@ -8,15 +8,13 @@ use super::{Samples, Trial, sample};
 use crate::process::sleep;
 use crate::system::{process_cpu_seconds, resident_mebibytes};
 
-impl Trial<'_> {
-    pub(super) fn idle(&self) -> Result<Samples> {
-        let &pid = self.link.forwarders.last().context("no process forwards for this link")?;
-        let (before, start) = (process_cpu_seconds(pid)?, Instant::now());
-        sleep(self.time())?;
-        let share = (process_cpu_seconds(pid)? - before) / start.elapsed().as_secs_f64();
-        Ok(vec![
-            sample("idle-cpu", "% of a core", share * 100.0),
-            sample("memory", "MiB", resident_mebibytes(pid)?),
-        ])
-    }
+pub(super) fn cost(trial: &Trial) -> Result<Samples> {
+    let &pid = trial.link.forwarders.last().context("no process forwards for this link")?;
+    let (before, start) = (process_cpu_seconds(pid)?, Instant::now());
+    sleep(trial.time())?;
+    let share = (process_cpu_seconds(pid)? - before) / start.elapsed().as_secs_f64();
+    Ok(vec![
+        sample("idle-cpu", "% of a core", share * 100.0),
+        sample("memory", "MiB", resident_mebibytes(pid)?),
+    ])
 }

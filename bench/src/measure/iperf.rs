@@ -10,24 +10,21 @@ use super::Trial;
 use crate::link::Link;
 use crate::process::{PATIENCE, Process};
 
-impl Trial<'_> {
-    pub(super) fn start_iperf(&self, to: IpAddr, arguments: &str) -> Result<Iperf> {
-        let (Link { sender, receiver, .. }, seconds) = (self.link, self.seconds);
-        // Ending ssh does not end its command, so a server must end by itself.
-        let limit = (self.time() + PATIENCE).as_secs();
-        let command = format!("timeout {limit} iperf3 --server --one-off --forceflush --bind {to}");
-        let mut server = receiver.host.spawn(&command)?;
-        server.line("Server listening")?;
-        let command =
-            format!("iperf3 --client {to} --json --interval 0 --time {seconds} {arguments}");
-        Ok(Iperf { client: sender.host.spawn(&command)?, server, time: self.time() })
-    }
+pub(super) fn start(trial: &Trial, to: IpAddr, arguments: &str) -> Result<Iperf> {
+    let (Link { sender, receiver, .. }, seconds) = (trial.link, trial.seconds);
+    // Ending ssh does not end its command, so a server must end by itself.
+    let limit = (trial.time() + PATIENCE).as_secs();
+    let command = format!("timeout {limit} iperf3 --server --one-off --forceflush --bind {to}");
+    let mut server = receiver.host.spawn(&command)?;
+    server.line("Server listening")?;
+    let command = format!("iperf3 --client {to} --json --interval 0 --time {seconds} {arguments}");
+    Ok(Iperf { client: sender.host.spawn(&command)?, server, time: trial.time() })
+}
 
-    pub(super) fn start_tcp(&self, to: IpAddr, arguments: &str) -> Result<Iperf> {
-        match self.congestion {
-            Some(name) => self.start_iperf(to, &format!("{arguments} --congestion {name}")),
-            None => self.start_iperf(to, arguments),
-        }
+pub(super) fn start_tcp(trial: &Trial, to: IpAddr, arguments: &str) -> Result<Iperf> {
+    match trial.congestion {
+        Some(name) => start(trial, to, &format!("{arguments} --congestion {name}")),
+        None => start(trial, to, arguments),
     }
 }
 

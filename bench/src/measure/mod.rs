@@ -117,36 +117,42 @@ impl Test {
         seconds: Option<u32>,
         congestion: Option<&str>,
     ) -> Result<Samples> {
-        let trial = Trial { link, seconds: seconds.unwrap_or(self.default_seconds()), congestion };
+        let trial = &Trial { link, seconds: seconds.unwrap_or(self.default_seconds()), congestion };
         let rate = |name, bits: f64| vec![sample(name, "Gbit/s", bits / 1e9)];
         let thousands = |name, unit, count: f64| vec![sample(name, unit, count / 1e3)];
         let full_size = link.mtu - UDP_IPV4_HEADERS;
         Ok(match self {
-            Self::Intact => trial.intact()?,
-            Self::Tcp => trial.tcp_with_cpu()?,
-            Self::TcpBack => rate("tcp-back", trial.tcp("--reverse")?),
-            Self::Tcp8 => rate("tcp-8", trial.tcp("--parallel 8")?),
-            Self::TcpBoth => rate("tcp-both", trial.tcp("--bidir")?),
-            Self::TcpIpv6 => rate("tcp-ipv6", trial.tcp_ipv6()?),
-            Self::TcpBusy => rate("tcp-busy", trial.tcp_on_busy_host()?),
-            Self::Retransmits => trial.retransmits()?,
-            Self::Stages => trial.stages()?,
-            Self::Udp => rate("udp", trial.udp(full_size)?),
+            Self::Intact => streams::intact(trial)?,
+            Self::Tcp => streams::tcp_with_cpu(trial)?,
+            Self::TcpBack => rate("tcp-back", streams::tcp(trial, "--reverse")?),
+            Self::Tcp8 => rate("tcp-8", streams::tcp(trial, "--parallel 8")?),
+            Self::TcpBoth => rate("tcp-both", streams::tcp(trial, "--bidir")?),
+            Self::TcpIpv6 => rate("tcp-ipv6", streams::tcp_ipv6(trial)?),
+            Self::TcpBusy => rate("tcp-busy", streams::tcp_on_busy_host(trial)?),
+            Self::Retransmits => streams::retransmits(trial)?,
+            Self::Stages => streams::stages(trial)?,
+            Self::Udp => rate("udp", datagrams::udp(trial, full_size)?),
             Self::Udp64 => {
-                let packets = trial.udp(SMALL_PAYLOAD)? / (8 * SMALL_PAYLOAD) as f64;
+                let packets = datagrams::udp(trial, SMALL_PAYLOAD)? / (8 * SMALL_PAYLOAD) as f64;
                 thousands("udp-64", "kpacket/s", packets)
             }
-            Self::Multicast => rate("multicast", trial.multicast(full_size)?),
-            Self::Rtt => trial.round_trips(["rtt", "rtt-p99"], || Ok(None))?,
-            Self::RttLoaded => trial.round_trips(["rtt-loaded", "rtt-loaded-p99"], || {
-                trial.start_tcp(link.receiver.ipv4.into(), "").map(Some)
-            })?,
-            Self::RttFlooded => trial.round_trips_in_flood()?,
-            Self::Redis => trial.redis()?,
-            Self::Http => thousands("http", "krequest/s", trial.http()?),
-            Self::Exchange => thousands("exchange", "kexchange/s", trial.exchanges("64")?),
-            Self::Exchange1m => thousands("exchange-1m", "kexchange/s", trial.exchanges("1M")?),
-            Self::Idle => trial.idle()?,
+            Self::Multicast => rate("multicast", datagrams::multicast(trial, full_size)?),
+            Self::Rtt => round_trips::beside(trial, ["rtt", "rtt-p99"], || Ok(None))?,
+            Self::RttLoaded => {
+                round_trips::beside(trial, ["rtt-loaded", "rtt-loaded-p99"], || {
+                    iperf::start_tcp(trial, link.receiver.ipv4.into(), "").map(Some)
+                })?
+            }
+            Self::RttFlooded => round_trips::beside_flood(trial)?,
+            Self::Redis => requests::redis(trial)?,
+            Self::Http => thousands("http", "krequest/s", requests::http(trial)?),
+            Self::Exchange => {
+                thousands("exchange", "kexchange/s", requests::exchanges(trial, "64")?)
+            }
+            Self::Exchange1m => {
+                thousands("exchange-1m", "kexchange/s", requests::exchanges(trial, "1M")?)
+            }
+            Self::Idle => idle::cost(trial)?,
         })
     }
 }

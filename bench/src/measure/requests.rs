@@ -14,63 +14,61 @@ use crate::system::context_switches;
 const REDIS_WARM_UP_SECONDS: f64 = 0.1;
 const REDIS_FEWEST_REQUESTS: f64 = 1000.0;
 
-impl Trial<'_> {
-    /// Returns the server, which ends when it is dropped, and its address.
-    fn serve(&self, server: &str) -> Result<(Process, SocketAddr)> {
-        let receiver = &self.link.receiver;
-        let command = format!("serve {} {} {server}", receiver.ipv4, self.seconds);
-        let mut probe = receiver.host.spawn_probe(&command)?;
-        let address = probe.line("ready")?.parse()?;
-        Ok((probe, address))
-    }
+/// Returns the server, which ends when it is dropped, and its address.
+fn serve(trial: &Trial, server: &str) -> Result<(Process, SocketAddr)> {
+    let receiver = &trial.link.receiver;
+    let command = format!("serve {} {} {server}", receiver.ipv4, trial.seconds);
+    let mut probe = receiver.host.spawn_probe(&command)?;
+    let address = probe.line("ready")?.parse()?;
+    Ok((probe, address))
+}
 
-    fn client(&self, command: &str) -> Result<String> {
-        self.link.sender.host.spawn(command)?.output(self.time())
-    }
+fn client(trial: &Trial, command: &str) -> Result<String> {
+    trial.link.sender.host.spawn(command)?.output(trial.time())
+}
 
-    pub(super) fn redis(&self) -> Result<Samples> {
-        // On a real fabric, others can reach the server.
-        let password = format!("{:032x}", fastrand::u128(..));
-        let (_server, address) = self.serve(&format!("redis {password}"))?;
-        let (ip, port) = (address.ip(), address.port());
-        let command = format!("redis-benchmark -h {ip} -p {port} -a {password} -c 50 -t get --csv");
-        let run = |requests: f64| redis_rate(&self.client(&format!("{command} -n {requests}"))?);
+pub(super) fn redis(trial: &Trial) -> Result<Samples> {
+    // On a real fabric, others can reach the server.
+    let password = format!("{:032x}", fastrand::u128(..));
+    let (_server, address) = serve(trial, &format!("redis {password}"))?;
+    let (ip, port) = (address.ip(), address.port());
+    let command = format!("redis-benchmark -h {ip} -p {port} -a {password} -c 50 -t get --csv");
+    let run = |requests: f64| redis_rate(&client(trial, &format!("{command} -n {requests}"))?);
 
-        let (mut requests, mut rate) = (REDIS_FEWEST_REQUESTS, run(REDIS_FEWEST_REQUESTS)?);
-        while requests / rate < REDIS_WARM_UP_SECONDS {
-            requests *= 4.0;
-            rate = run(requests)?;
-        }
-        let requests = (rate * f64::from(self.seconds)).round().max(REDIS_FEWEST_REQUESTS);
-        let before = context_switches()?;
-        let rate = run(requests)?;
-        Ok(vec![
-            sample("redis", "krequest/s", rate / 1e3),
-            sample("redis-switches", "per request", (context_switches()? - before) / requests),
-        ])
+    let (mut requests, mut rate) = (REDIS_FEWEST_REQUESTS, run(REDIS_FEWEST_REQUESTS)?);
+    while requests / rate < REDIS_WARM_UP_SECONDS {
+        requests *= 4.0;
+        rate = run(requests)?;
     }
+    let requests = (rate * f64::from(trial.seconds)).round().max(REDIS_FEWEST_REQUESTS);
+    let before = context_switches()?;
+    let rate = run(requests)?;
+    Ok(vec![
+        sample("redis", "krequest/s", rate / 1e3),
+        sample("redis-switches", "per request", (context_switches()? - before) / requests),
+    ])
+}
 
-    /// Returns the requests in each second.
-    pub(super) fn http(&self) -> Result<f64> {
-        // Connections in TIME_WAIT would use up the client's ports within a few seconds.
-        self.link.sender.host.tune("net.ipv4.tcp_max_tw_buckets=4096")?;
-        let (_server, address) = self.serve("nginx")?;
-        let run = |seconds: u32| {
-            let mut command = words(&format!("wrk -c16 -d{seconds} http://{address}/ -H"));
-            command.push("Connection: close".into());
-            wrk_rate(&self.link.sender.host.spawn_words(&command)?.output(self.time())?)
-        };
-        run(1)?;
-        run(self.seconds)
-    }
+/// Returns the requests in each second.
+pub(super) fn http(trial: &Trial) -> Result<f64> {
+    // Connections in TIME_WAIT would use up the client's ports within a few seconds.
+    trial.link.sender.host.tune("net.ipv4.tcp_max_tw_buckets=4096")?;
+    let (_server, address) = serve(trial, "nginx")?;
+    let run = |seconds: u32| {
+        let mut command = words(&format!("wrk -c16 -d{seconds} http://{address}/ -H"));
+        command.push("Connection: close".into());
+        wrk_rate(&trial.link.sender.host.spawn_words(&command)?.output(trial.time())?)
+    };
+    run(1)?;
+    run(trial.seconds)
+}
 
-    /// Returns how often in each second a message of `size` goes there and back.
-    pub(super) fn exchanges(&self, size: &str) -> Result<f64> {
-        let (_server, address) = self.serve("qperf")?;
-        let (ip, port, seconds) = (address.ip(), address.port(), self.seconds);
-        let runs = format!("-t 1 tcp_lat -t {seconds} tcp_lat");
-        qperf_rate(&self.client(&format!("qperf {ip} -lp {port} -uu -m {size} {runs}"))?)
-    }
+/// Returns how often in each second a message of `size` goes there and back.
+pub(super) fn exchanges(trial: &Trial, size: &str) -> Result<f64> {
+    let (_server, address) = serve(trial, "qperf")?;
+    let (ip, port, seconds) = (address.ip(), address.port(), trial.seconds);
+    let runs = format!("-t 1 tcp_lat -t {seconds} tcp_lat");
+    qperf_rate(&client(trial, &format!("qperf {ip} -lp {port} -uu -m {size} {runs}"))?)
 }
 
 fn redis_rate(csv: &str) -> Result<f64> {

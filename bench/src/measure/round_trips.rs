@@ -3,41 +3,39 @@
 use anyhow::{Context, Result, ensure};
 
 use super::iperf::Iperf;
-use super::{Samples, Trial, results, sample};
+use super::{Samples, Trial, datagrams, results, sample};
 use crate::link::Link;
 use crate::report::quantile;
 
 const FLOOD_PAYLOAD: usize = 30_000;
 const PINGS_PER_SECOND: u32 = 50;
 
-impl Trial<'_> {
-    pub(super) fn round_trips(
-        &self,
-        names: [&'static str; 2],
-        start_load: impl FnOnce() -> Result<Option<Iperf>>,
-    ) -> Result<Samples> {
-        let Link { sender, receiver, .. } = self.link;
-        let mut echo = receiver.host.spawn_probe(&format!("echo {}", receiver.ipv4))?;
-        let command = format!("round-trips {} {}", echo.line("ready")?, self.seconds);
-        let load = start_load()?;
-        let [median, p99] = results(sender.host.spawn_probe(&command)?, self.time())?;
-        load.map(Iperf::finish).transpose()?;
-        Ok(vec![sample(names[0], "µs", median * 1e6), sample(names[1], "µs", p99 * 1e6)])
-    }
+pub(super) fn beside(
+    trial: &Trial,
+    names: [&'static str; 2],
+    start_load: impl FnOnce() -> Result<Option<Iperf>>,
+) -> Result<Samples> {
+    let Link { sender, receiver, .. } = trial.link;
+    let mut echo = receiver.host.spawn_probe(&format!("echo {}", receiver.ipv4))?;
+    let command = format!("round-trips {} {}", echo.line("ready")?, trial.seconds);
+    let load = start_load()?;
+    let [median, p99] = results(sender.host.spawn_probe(&command)?, trial.time())?;
+    load.map(Iperf::finish).transpose()?;
+    Ok(vec![sample(names[0], "µs", median * 1e6), sample(names[1], "µs", p99 * 1e6)])
+}
 
-    /// This uses ping, which keeps its pace when an answer is lost.
-    pub(super) fn round_trips_in_flood(&self) -> Result<Samples> {
-        let Link { sender, receiver, .. } = self.link;
-        let (count, pause) = (self.seconds * PINGS_PER_SECOND, 1.0 / f64::from(PINGS_PER_SECOND));
-        let command = format!("env LC_ALL=C ping -n -c {count} -i {pause} -W 1 {}", receiver.ipv4);
-        let flood = self.start_flood(FLOOD_PAYLOAD)?;
-        let pings = Pings::parse(&sender.host.spawn(&command)?.output(self.time())?)?;
-        Ok(vec![
-            sample("rtt-flooded", "µs", pings.median_milliseconds * 1e3),
-            sample("rtt-flooded-loss", "%", pings.lost_share * 1e2),
-            sample("udp-30k", "Gbit/s", flood.finish()? / 1e9),
-        ])
-    }
+/// This uses ping, which keeps its pace when an answer is lost.
+pub(super) fn beside_flood(trial: &Trial) -> Result<Samples> {
+    let Link { sender, receiver, .. } = trial.link;
+    let (count, pause) = (trial.seconds * PINGS_PER_SECOND, 1.0 / f64::from(PINGS_PER_SECOND));
+    let command = format!("env LC_ALL=C ping -n -c {count} -i {pause} -W 1 {}", receiver.ipv4);
+    let flood = datagrams::start_flood(trial, FLOOD_PAYLOAD)?;
+    let pings = Pings::parse(&sender.host.spawn(&command)?.output(trial.time())?)?;
+    Ok(vec![
+        sample("rtt-flooded", "µs", pings.median_milliseconds * 1e3),
+        sample("rtt-flooded-loss", "%", pings.lost_share * 1e2),
+        sample("udp-30k", "Gbit/s", flood.finish()? / 1e9),
+    ])
 }
 
 #[derive(Debug, PartialEq)]

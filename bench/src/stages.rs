@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use datapath::RING_SIZES;
 use etherparse::PacketBuilder;
+use fabric::raw::QpHints;
 use fabric::{Address, Fabric, Keys, QueueOptions, QueuePair, SendSpace};
 use fabric_soft::{Adapter, AdapterConfig, Subnet};
 use offload::{Coalescer, Segmenter, VnetHeader};
@@ -37,9 +38,8 @@ impl Stages {
         let adapters = [(); 2].map(|()| subnet.add_adapter(AdapterConfig::default()));
         let (mut sender, receiver) = (open(&adapters[0])?, open(&adapters[1])?);
         let vector = AddressVector { dlid: adapters[1].info().lid, ..AddressVector::default() };
-        let address = sender.create_address(&vector, receiver.qpn())?;
-        let ((_sender, mut senders), (_receiver, mut receivers)) =
-            (sender.split(), receiver.split());
+        let address = sender.control.create_address(&vector, receiver.control.qpn())?;
+        let (mut senders, mut receivers) = (sender.rings, receiver.rings);
 
         let segment_size = mtu - TCP_IPV4_HEADERS;
         let payload = vec![7; LARGEST_PAYLOAD / segment_size * segment_size];
@@ -101,11 +101,10 @@ impl Stages {
 }
 
 fn open(adapter: &Adapter) -> Result<QueuePair> {
-    let mut options = QueueOptions::new(RING_SIZES);
-    options.workers = WORKERS;
+    let options = QueueOptions { rings: RING_SIZES, workers: WORKERS, hints: QpHints::default() };
     let port = adapter.host().open(&adapter.name().device, 1)?;
-    let mut queue_pair = QueuePair::with_options(&*port, &options)?;
-    queue_pair.set_keys(Keys { pkey: PKey::DEFAULT, pkey_index: 0, qkey: QKey(1) })?;
+    let mut queue_pair = QueuePair::new(&*port, &options)?;
+    queue_pair.control.set_keys(Keys { pkey: PKey::DEFAULT, pkey_index: 0, qkey: QKey(1) })?;
     Ok(queue_pair)
 }
 
@@ -135,7 +134,7 @@ fn stage_segments(
         .map_while(|(index, out)| segments.write_header(index, &mut out[ipoib::HEADER_LEN..]))
         .collect();
     for (header, payload) in (len..).step_by(STRIDE).zip(payloads) {
-        space.send(to, [header..header + STRIDE, payload]);
+        space.send(to, [header..header + STRIDE, payload], false);
     }
     Ok(())
 }

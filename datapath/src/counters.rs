@@ -1,189 +1,162 @@
-//! What the packet thread counts. It never logs, and no packet disappears without a count.
+//! What the packet path counts. It never logs, and no packet disappears without a count.
+//!
+//! A row in the table below is all that a counter needs to appear in `ipoibd stats` and `/metrics`.
 
 use std::ops::{AddAssign, Index, IndexMut};
 
-macro_rules! named {
-    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal,)* }) => {
-        $(#[$meta])*
+macro_rules! counters {
+    ($($kind:ident { $($variant:ident = $name:literal, $help:literal;)* })*) => {
+        /// One of an interface's counters. As the error of a `Result`, it is the reason for a drop.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum $name { $($(#[$doc])* $variant,)* }
+        pub enum Counter { $($(#[doc = $help] $variant,)*)* }
 
-        impl $name {
-            const ALL: &[(Self, &str)] = &[$((Self::$variant, $text),)*];
-        }
+        /// The rows are in the order of [`Counter`]'s variants.
+        const TABLE: &[Row] = &[$($(Row { kind: Kind::$kind, name: $name, help: $help },)*)*];
     };
 }
 
-named! {
-    /// Work done.
-    Counter {
-        /// Datagrams handed to the adapter.
-        TxPackets = "tx_packets",
-        /// Their bytes, with the IPoIB header.
-        TxBytes = "tx_bytes",
-        /// Super-packets that were cut into datagrams.
+counters! {
+    Event {
+        TxPackets = "tx_packets", "Datagrams handed to the adapter, counted after segmentation.";
+        TxBytes = "tx_bytes", "The size of the datagrams sent, with their 4-byte IPoIB header.";
         TxSuperPackets = "tx_super_packets",
-        /// Times that the TAP had to wait for the send queue.
+            "Large TCP or UDP packets from the host that were cut into datagrams.";
         TxStalls = "tx_stalls",
-        /// Datagrams taken from the adapter.
-        RxPackets = "rx_packets",
-        /// Their bytes, with the IPoIB header.
-        RxBytes = "rx_bytes",
-        /// Super-packets that were made of datagrams.
+            "Times that the host's packets had to wait because the adapter's send queue was full.";
+        RxPackets = "rx_packets", "Datagrams taken from the adapter, counted before coalescing.";
+        RxBytes = "rx_bytes", "The size of the datagrams received, with their 4-byte IPoIB header.";
         RxSuperPackets = "rx_super_packets",
-        /// TCP acknowledgements left out, because the next in their batch said more.
+            "Large packets that were merged from several datagrams for the host.";
         RxAcksSuperseded = "rx_acks_superseded",
-        /// Frames delivered with a placeholder for their sender's MAC.
+            "TCP acknowledgements left out because the next one said more. This is no loss.";
         RxUnknownSender = "rx_unknown_sender",
-        /// Peers forgotten to make room.
+            "Frames given a placeholder source MAC, because their sender had not yet shown its \
+             address.";
         PeersEvicted = "peers_evicted",
-        /// Addresses announced by gratuitous ARP or unsolicited advertisement.
+            "Remote nodes that were forgotten because the table of them was full.";
         Announcements = "announcements",
-        /// Times that the QP was brought back from an error.
-        QpRepairs = "qp_repairs",
-    }
-}
-
-named! {
-    /// Why a packet went no further.
-    DropReason {
-        /// The link is down.
-        TxNoLink = "tx_no_link",
-        /// The frame is cut off or garbled.
-        TxMalformed = "tx_malformed",
-        /// IPoIB cannot carry it: a VLAN tag, STP, LLDP or another protocol.
-        TxUnsupported = "tx_unsupported",
-        /// It exceeds the link's MTU.
-        TxOverMtu = "tx_over_mtu",
-        /// A super-packet has more segments than the interface allows.
-        TxTooManySegments = "tx_too_many_segments",
-        /// Its destination MAC is no peer's, as when a bridge floods, or it is an ARP reply for
-        /// the address of another rail.
-        TxNotForFabric = "tx_not_for_fabric",
-        /// It came from the fabric, and a bridge sent it back.
-        TxReflected = "tx_reflected",
-        /// Its destination MAC is a forgotten peer's, who could not be found again.
-        TxUnknownPeer = "tx_unknown_peer",
-        /// The SA has no path to the peer, or did not answer in time.
-        TxNoPath = "tx_no_path",
-        /// The group could not be joined, or not in time.
-        TxNoGroup = "tx_no_group",
-        /// Too many packets, paths or groups are waiting for the SA.
-        TxBacklogFull = "tx_backlog_full",
-        /// The adapter refused an address handle.
-        TxNoAddressHandle = "tx_no_address_handle",
-        /// The adapter failed or flushed the send.
-        TxAdapterError = "tx_adapter_error",
-        /// The link is down.
-        RxNoLink = "rx_no_link",
-        /// The datagram is cut off or garbled.
-        RxMalformed = "rx_malformed",
-        /// It is not IPv4, IPv6 or ARP.
-        RxUnsupported = "rx_unsupported",
-        /// It exceeds the link's MTU.
-        RxOverMtu = "rx_over_mtu",
-        /// It is our own multicast, which adapters copy back. This is normal.
-        RxOwnMulticast = "rx_own_multicast",
-        /// It is multicast, and the interface is a spare of a bond that would take it twice.
-        RxStandby = "rx_standby",
-        /// Every MAC that its sender could have is another peer's.
-        RxMacCollision = "rx_mac_collision",
-        /// The TAP refused it, as it does while the interface is down.
-        RxTapRefused = "rx_tap_refused",
-        /// The adapter failed the receive.
-        RxAdapterError = "rx_adapter_error",
-    }
-}
-
-named! {
-    /// Events that are shown with the [`Counter`]s. That public type cannot gain a variant.
-    Incident {
-        /// Times that another port claimed an address that the host answers for.
+            "Gratuitous ARPs and unsolicited neighbour advertisements, which tell peers where an \
+             address is.";
+        QpRepairs = "qp_repairs", "Times that the queue pair was brought back from an error state.";
         AddressConflicts = "address_conflicts",
-        /// Times that the adapter may have had no buffer to receive into.
+            "Times that another port claimed one of our IP addresses. The log has its GUID.";
         RxRingEmpty = "rx_ring_empty",
-        /// Times that the QP was reset because its send queue had stalled.
+            "Times that the adapter may have had no buffer to receive into, and so lost packets. \
+             Raise rx_buffers.";
         TxQueueResets = "tx_queue_resets",
+            "Times that the queue pair was reset because no send had completed for 30 seconds.";
+    }
+    Drop {
+        TxNoLink = "tx_no_link", "The link is down.";
+        TxMalformed = "tx_malformed", "The frame is cut off or garbled.";
+        TxUnsupported = "tx_unsupported",
+            "IPoIB cannot carry the frame: it has a VLAN tag, or is STP, LLDP or another \
+             protocol.";
+        TxOverMtu = "tx_over_mtu", "The packet exceeds the link's MTU.";
+        TxTooManySegments = "tx_too_many_segments",
+            "A super-packet has more segments than the interface allows.";
+        TxNotForFabric = "tx_not_for_fabric",
+            "The destination MAC is no peer's, as when a bridge floods, or the frame is an ARP \
+             reply for the address of another rail.";
+        TxReflected = "tx_reflected", "The frame came from the fabric, and a bridge sent it back.";
+        TxUnknownPeer = "tx_unknown_peer",
+            "The destination MAC is that of a forgotten peer, which could not be found again.";
+        TxNoPath = "tx_no_path", "The SA has no path to the peer, or did not answer in time.";
+        TxNoGroup = "tx_no_group", "The group could not be joined, or not in time.";
+        TxBacklogFull = "tx_backlog_full",
+            "Too many packets, paths or groups are waiting for the SA.";
+        TxNoAddressHandle = "tx_no_address_handle", "The adapter refused an address handle.";
+        TxAdapterError = "tx_adapter_error", "The adapter failed or flushed the send.";
+        RxNoLink = "rx_no_link", "The link is down.";
+        RxMalformed = "rx_malformed", "The datagram is cut off or garbled.";
+        RxUnsupported = "rx_unsupported", "The packet is not IPv4, IPv6 or ARP.";
+        RxOverMtu = "rx_over_mtu", "The packet exceeds the link's MTU.";
+        RxOwnMulticast = "rx_own_multicast",
+            "The packet is our own multicast, which adapters loop back. This is normal.";
+        RxStandby = "rx_standby",
+            "The packet is multicast, and the interface is a standby port of a bond that would \
+             take it twice.";
+        RxMacCollision = "rx_mac_collision",
+            "Every MAC that the sender could have is another peer's.";
+        RxTapRefused = "rx_tap_refused",
+            "The TAP refused the frame, as it does while the interface is down.";
+        RxAdapterError = "rx_adapter_error", "The adapter failed the receive.";
+        TxGuestsOnly = "tx_guests_only",
+            "The host sent the frame, and the partition is for guests only.";
+        RxGuestsOnly = "rx_guests_only",
+            "The partition is for guests only, and no guest is known to have the destination \
+             address.";
     }
 }
 
-named! {
-    /// Drops that keep the host out of a partition that is for guests only.
-    Isolation {
-        /// The host sent the frame.
-        TxGuestsOnly = "tx_guests_only",
-        /// No guest is known to have the packet's destination.
-        RxGuestsOnly = "rx_guests_only",
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Event,
+    Drop,
+}
+
+struct Row {
+    kind: Kind,
+    name: &'static str,
+    help: &'static str,
+}
+
+impl Counter {
+    /// What the counter of this name counts.
+    pub fn help(name: &str) -> Option<&'static str> {
+        TABLE.iter().find(|row| row.name == name).map(|row| row.help)
     }
 }
 
 /// One interface's totals since it was started.
-#[derive(Clone, Debug, Default)]
-pub struct Counters {
-    work: [u64; Counter::ALL.len()],
-    drops: [u64; DropReason::ALL.len()],
-    incidents: [u64; Incident::ALL.len()],
-    isolation: [u64; Isolation::ALL.len()],
+#[derive(Clone, Debug)]
+pub struct Counters([u64; TABLE.len()]);
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self([0; TABLE.len()])
+    }
 }
 
 impl Counters {
-    /// The name and value of each [`Counter`], and of events that have no variant there.
-    pub fn work(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.named(Counter::ALL).chain(self.named(Incident::ALL))
+    /// The name and value of each counter that is not for drops.
+    pub fn events(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.of_kind(Kind::Event)
     }
 
-    /// The name and value of each [`DropReason`], and of drops that have no variant there.
+    /// The name and value of each reason for a drop.
     pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.named(DropReason::ALL).chain(self.named(Isolation::ALL))
+        self.of_kind(Kind::Drop)
     }
 
-    fn named<K: Copy>(
-        &self,
-        keys: &'static [(K, &'static str)],
-    ) -> impl Iterator<Item = (&'static str, u64)>
-    where
-        Self: Index<K, Output = u64>,
-    {
-        keys.iter().map(|&(key, name)| (name, self[key]))
+    fn of_kind(&self, kind: Kind) -> impl Iterator<Item = (&'static str, u64)> {
+        let rows = TABLE.iter().zip(self.0).filter(move |(row, _)| row.kind == kind);
+        rows.map(|(row, value)| (row.name, value))
     }
 
-    /// Counts the reason, if there is one.
+    /// Counts a drop if `outcome` is one, and otherwise gives its value.
     #[inline]
-    pub(crate) fn count<T>(&mut self, outcome: Result<T, DropReason>) -> Option<T> {
+    pub(crate) fn count<T>(&mut self, outcome: Result<T, Counter>) -> Option<T> {
         outcome.map_err(|reason| self[reason] += 1).ok()
     }
 }
 
 impl AddAssign<&Self> for Counters {
     fn add_assign(&mut self, other: &Self) {
-        let add = |totals: &mut [u64], parts: &[u64]| {
-            totals.iter_mut().zip(parts).for_each(|(total, part)| *total += part);
-        };
-        add(&mut self.work, &other.work);
-        add(&mut self.drops, &other.drops);
-        add(&mut self.incidents, &other.incidents);
-        add(&mut self.isolation, &other.isolation);
+        self.0.iter_mut().zip(&other.0).for_each(|(total, part)| *total += part);
     }
 }
 
-macro_rules! index_by {
-    ($key:ty, $field:ident) => {
-        impl Index<$key> for Counters {
-            type Output = u64;
+impl Index<Counter> for Counters {
+    type Output = u64;
 
-            fn index(&self, key: $key) -> &u64 {
-                &self.$field[key as usize]
-            }
-        }
-
-        impl IndexMut<$key> for Counters {
-            fn index_mut(&mut self, key: $key) -> &mut u64 {
-                &mut self.$field[key as usize]
-            }
-        }
-    };
+    fn index(&self, counter: Counter) -> &u64 {
+        &self.0[counter as usize]
+    }
 }
-index_by!(Counter, work);
-index_by!(DropReason, drops);
-index_by!(Incident, incidents);
-index_by!(Isolation, isolation);
+
+impl IndexMut<Counter> for Counters {
+    fn index_mut(&mut self, counter: Counter) -> &mut u64 {
+        &mut self.0[counter as usize]
+    }
+}

@@ -15,11 +15,11 @@ mod packets;
 mod tap;
 mod threads;
 
-pub use counters::{Counter, Counters, DropReason};
+pub use counters::{Counter, Counters};
 pub use limits::{MAX_SEGMENTS, RING_SIZES};
 pub use messages::{
-    Command, Datagram, Host, Link, Neighbour, NeighbourEntry, Notice, Observer, PathOutcome,
-    PathState, ProbeError, ProbeReply, Rails, Report, Request, Residents, Stats, Watcher,
+    Command, Datagram, Host, LinkConfig, LocalAddresses, Neighbour, NeighbourKind, Observer,
+    PathOutcome, PathState, ProbeError, ProbeReply, Rails, Report, Stats,
 };
 // For the benchmark alone.
 #[doc(hidden)]

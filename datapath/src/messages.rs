@@ -7,19 +7,22 @@ use std::time::Duration;
 use fabric::{Keys, QueuePair};
 use translate::dhcp::Identity;
 use wire::ipoib::Partition;
-use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, Mgid, Qpn};
+use wire::{AddressVector, Guid, Lid, LinkAddr, Mac, Mgid, Qpn};
 
 use crate::{Counters, limits};
 
-/// An order to the packet thread. Orders are carried out in turn.
+/// What the control plane asks of the packet path. Commands are carried out in order. A callback
+/// runs on a worker, so it must not wait.
 pub enum Command {
-    /// Gives it a queue pair made with [`crate::RING_SIZES`], or takes the present one away.
-    /// Either ends the link.
+    /// Installs a queue pair from [`crate::PacketOptions::create_queue_pair`], or takes the present
+    /// one away. Either ends the link.
     SetQueuePair(Option<Box<QueuePair>>),
     /// Starts, changes or ends the link. A start or change is answered by [`Report::LinkSet`].
-    SetLink(Option<Link>),
+    SetLink(Option<LinkConfig>),
     /// Describes the host behind the TAP.
     SetHost(Host),
+    /// Sets whether the host is kept out: nothing that it sends leaves, and no unicast reaches it.
+    SetGuestsOnly(bool),
     /// Attaches the QP to a group. Answered by [`Report::Attached`].
     Attach(Mgid, Lid),
     /// Detaches the QP from a group.
@@ -34,9 +37,9 @@ pub enum Command {
     RefreshPaths,
     /// Asks for these addresses, known from a bond's other port or an earlier run, and announces
     /// those that are answered for.
-    Expect(Residents),
-    /// Asks for what [`Command::Expect`] takes.
-    Residents(Box<dyn FnOnce(Residents) + Send>),
+    RestoreLocalAddresses(LocalAddresses),
+    /// Asks for what [`Command::RestoreLocalAddresses`] takes.
+    LocalAddresses(Box<dyn FnOnce(LocalAddresses) + Send>),
     /// The adapter has raised an error on the QP.
     CheckQueuePair,
     /// Shows every datagram to an observer, for as long as it returns true.
@@ -45,36 +48,20 @@ pub enum Command {
     Stats(Box<dyn FnOnce(Stats) + Send>),
     /// Asks for the peers and guests.
     Neighbours(Box<dyn FnOnce(Vec<Neighbour>) + Send>),
-}
-
-/// A further order, which is carried out in turn with the [`Command`]s. Its callback runs on the
-/// packet thread, so it must not wait.
-#[non_exhaustive]
-pub enum Request {
-    /// Sets whether the host is kept out: nothing that it sends leaves, and no unicast reaches it.
-    SetGuestsOnly(bool),
-    /// Names the one receiver of [`Notice`]s.
-    Watch(Watcher),
-    /// Asks for the peers and guests, with more detail than [`Command::Neighbours`] gives.
-    Neighbours(Box<dyn FnOnce(Vec<NeighbourEntry>) + Send>),
     /// Asks the fabric who has an address, three times in 1.2 s, by ARP or neighbour discovery.
     Probe(IpAddr, ProbeReply),
-    /// Answers [`Notice::PortClaimsWait`].
-    SettlePortClaims {
+    /// Answers [`Report::PortClaimsHeld`].
+    ResolvePortClaims {
         /// Whether the claims are sent. They are dropped if the addresses are the kernel's.
         is_ours: bool,
     },
 }
 
-/// Receives [`Notice`]s.
-pub type Watcher = Box<dyn FnMut(Notice) + Send>;
-
-/// Receives every interface that answered a [`Request::Probe`].
+/// Receives every interface that answered a [`Command::Probe`].
 pub type ProbeReply = Box<dyn FnOnce(Result<Vec<LinkAddr>, ProbeError>) + Send>;
 
-/// Why a [`Request::Probe`] was not sent.
+/// Why a [`Command::Probe`] was not sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum ProbeError {
     /// There is no link.
     #[error("the link is down")]
@@ -84,28 +71,9 @@ pub enum ProbeError {
     Busy,
 }
 
-/// News for the [`Watcher`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Notice {
-    /// Another port claims an address of the host's. This comes once a minute for an address.
-    AddressConflict {
-        /// The address.
-        ip: IpAddr,
-        /// The interface that claims it.
-        rival: LinkAddr,
-    },
-    /// Who is behind the TAP has changed. Give this to the next packet thread with
-    /// [`Command::Expect`].
-    Residents(Residents),
-    /// Claims to IPv6 addresses that are made from the port's GUID wait for
-    /// [`Request::SettlePortClaims`]. Without a watcher they leave at once.
-    PortClaimsWait,
-}
-
 /// The addresses behind the TAP that the kernel does not list on the interface.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Residents {
+pub struct LocalAddresses {
     /// Those that guests have claimed.
     pub guests: Vec<(IpAddr, Mac)>,
     /// Those that the host has claimed, for another of its devices or as a proxy.
@@ -122,7 +90,7 @@ pub type Observer = Box<dyn FnMut(Option<&Datagram<'_>>) -> bool + Send>;
 #[derive(Debug)]
 pub enum Report {
     /// Whether the QP took the link's keys. If not, there is no link.
-    LinkSet(Link, fabric::Result<()>),
+    LinkSet(LinkConfig, fabric::Result<()>),
     /// Whether the QP is attached to a group.
     Attached(Mgid, Lid, fabric::Result<()>),
     /// There is something to send to this peer.
@@ -143,11 +111,24 @@ pub enum Report {
     StaleMacs(Vec<Mac>),
     /// This queue pair is beyond repair. The thread has dropped it, and ended the link.
     QueuePairFailed(Qpn, fabric::Error),
+    /// Another port claims an address of the host's. This comes once a minute for an address.
+    AddressConflict {
+        /// The address.
+        ip: IpAddr,
+        /// The interface that claims it.
+        rival: LinkAddr,
+    },
+    /// The addresses behind the TAP have changed. The interface's next run should be given these
+    /// with [`Command::RestoreLocalAddresses`].
+    LocalAddresses(LocalAddresses),
+    /// Claims to IPv6 addresses that are made from the port's GUID are held until
+    /// [`Command::ResolvePortClaims`].
+    PortClaimsHeld,
 }
 
 /// What the port and the broadcast group make of the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Link {
+pub struct LinkConfig {
     /// Our own address.
     pub address: LinkAddr,
     /// Our LID. A new one is a reason to announce our addresses.
@@ -228,53 +209,46 @@ pub struct Stats {
     pub tables: Vec<(&'static str, u64)>,
 }
 
-/// Someone whose MAC the packet thread knows.
+/// A peer, or one address of a guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Neighbour {
-    /// An interface on the fabric.
-    Peer {
-        /// What the host knows it as.
-        mac: Mac,
-        /// Its queue pair.
-        qpn: Qpn,
-        /// Its port.
-        gid: Gid,
-        /// The LID of its path, or else the one that it was last heard from.
-        lid: Option<Lid>,
-        /// The address that it last claimed.
-        ip: Option<IpAddr>,
-        /// How far we are with a path to it.
-        path: PathState,
-    },
-    /// An address behind the TAP that is not the host's.
-    Guest {
-        /// Who has it.
-        mac: Mac,
-        /// The address.
-        ip: IpAddr,
-        /// Whether it has said that the address is its own, and not just sent from it.
-        is_claimed: bool,
-    },
-}
-
-/// A [`Neighbour`], and what else is known of it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NeighbourEntry {
-    /// Who it is.
-    pub neighbour: Neighbour,
+pub struct Neighbour {
+    /// The MAC that the host knows it by.
+    pub mac: Mac,
+    /// Which side of the TAP it is on, and what is known of it there.
+    pub kind: NeighbourKind,
     /// The time since it was last heard.
     pub silence: Duration,
     pub(crate) ips: [Option<IpAddr>; limits::PEER_ADDRESSES],
 }
 
-impl NeighbourEntry {
-    /// The last few addresses that a peer claimed and no other has claimed since, newest first.
+impl Neighbour {
+    /// A guest's address, or the last few addresses that a peer claimed and no other has claimed
+    /// since, newest first.
     pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
         self.ips.into_iter().flatten()
     }
 }
 
-/// How far we are with a path.
+/// Which side of the TAP a [`Neighbour`] is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NeighbourKind {
+    /// An interface on the fabric.
+    Peer {
+        /// Its port and queue pair.
+        address: LinkAddr,
+        /// The LID of its path, or else the one that it was last heard from.
+        lid: Option<Lid>,
+        /// The state of the path to it.
+        path: PathState,
+    },
+    /// A station behind the TAP that is not the host.
+    Guest {
+        /// Whether it has said that the address is its own, and not just sent from it.
+        is_claimed: bool,
+    },
+}
+
+/// The state of the path to a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PathState {
     /// Nothing has been sent, so none was asked for.

@@ -7,7 +7,7 @@ use translate::ethernet;
 use translate::ip::{Kind, Summary};
 use wire::{Gid, Grh, Lid, LinkAddr, Qpn, ipoib};
 
-use crate::DropReason::{
+use crate::Counter::{
     self, RxMalformed, RxOverMtu, RxUnsupported, TxMalformed, TxTooManySegments, TxUnsupported,
 };
 use crate::limits::{MAX_SEGMENTS, SEGMENT_HEADER_BYTES};
@@ -44,7 +44,7 @@ pub struct Outbound {
 impl Outbound {
     /// Reads a frame's headers, and completes a lone packet's checksum unless `adapter` can.
     #[inline]
-    pub fn parse(frame: &mut [u8], adapter: AdapterChecksums) -> Result<Self, DropReason> {
+    pub fn parse(frame: &mut [u8], adapter: AdapterChecksums) -> Result<Self, Counter> {
         let (raw_offloads, frame) = frame.split_first_chunk_mut().ok_or(TxMalformed)?;
         let mut offloads = VnetHeader::parse(raw_offloads);
         let header = ethernet::Header::parse(frame).map_err(|_| TxMalformed)?;
@@ -77,7 +77,7 @@ impl Outbound {
     }
 }
 
-fn largest_segment(offloads: &VnetHeader, packet: &[u8]) -> Result<usize, DropReason> {
+fn largest_segment(offloads: &VnetHeader, packet: &[u8]) -> Result<usize, Counter> {
     let segments = Segmenter::new(offloads, packet).map_err(|_| TxMalformed)?;
     let header_bytes = segments.count() * (ipoib::HEADER_LEN + segments.header_len());
     if segments.count() > MAX_SEGMENTS || header_bytes > SEGMENT_HEADER_BYTES {
@@ -129,7 +129,7 @@ pub struct Inbound<'a> {
 impl<'a> Inbound<'a> {
     /// Reads a datagram from its IPoIB header on.
     #[inline]
-    pub fn parse(datagram: &'a [u8], mtu: usize) -> Result<Self, DropReason> {
+    pub fn parse(datagram: &'a [u8], mtu: usize) -> Result<Self, Counter> {
         let (ether_type, packet) = ipoib::split_header(datagram).map_err(|_| RxMalformed)?;
         if packet.len() > mtu {
             return Err(RxOverMtu);

@@ -1,6 +1,6 @@
 //! What an InfiniBand port can do, and safe rings on top of it.
 //!
-//! A back end implements [`Fabric`], [`Port`], [`SaChannel`] and [`raw::RawQueuePair`].
+//! A back end implements [`Fabric`], [`Port`], [`SaChannel`] and the traits of [`raw`].
 //! Nothing blocks: each source of news has a descriptor that becomes readable.
 
 mod error;
@@ -15,5 +15,5 @@ pub use port::{
 };
 pub use queue::{
     Address, Keys, Losses, Polled, QpControl, QueueOptions, QueuePair, ReceiveRing, Received,
-    RingSizes, SendRing, SendSpace, WorkerSet,
+    RingSizes, Rings, SendRing, SendSpace, WorkerSet,
 };

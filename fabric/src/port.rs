@@ -37,41 +37,28 @@ pub trait Port: Send {
     fn open_sa(&self) -> Result<Box<dyn SaChannel>>;
 
     /// Makes one UD QP, in RESET, with one CQ for both of its queues, and registers `memory`.
-    fn create_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Result<Box<dyn RawQueuePair>>;
-
-    /// Like [`Port::create_qp`], and follows those hints that the adapter can.
-    fn create_qp_with(
+    fn create_qp(
         &self,
         memory: Arc<Region>,
         sizes: QueueSizes,
-        _hints: QpHints,
-    ) -> Result<Box<dyn RawQueuePair>> {
-        self.create_qp(memory, sizes)
-    }
+        hints: QpHints,
+    ) -> Result<RawQueuePair>;
 
     /// How many datagrams the port has dropped for want of a receive buffer, on any of its QPs.
     /// `None` if the adapter does not count them. It may sleep.
-    fn out_of_buffer(&self) -> Option<u64> {
-        None
-    }
+    fn out_of_buffer(&self) -> Option<u64>;
 
     /// The name that the device has now, if it can be renamed and is still there.
-    fn present_name(&self) -> Option<String> {
-        None
-    }
+    fn present_name(&self) -> Option<String>;
 
     /// One number for each interface of the kernel's IPoIB on the adapter, whatever its port and
     /// its namespace: how many objects its protection domain has. Each group and each path that
     /// it uses adds one. That goes within a second of its end, but may stay if the interface stops.
-    fn kernel_ipoib_objects(&mut self) -> Result<Vec<u64>> {
-        Ok(Vec::new())
-    }
+    fn kernel_ipoib_objects(&mut self) -> Result<Vec<u64>>;
 
     /// The queue pairs of those interfaces, and whether each is up. Enhanced IPoIB shows none.
     /// This takes the longer, the more queue pairs all programs have.
-    fn kernel_ipoib_queue_pairs(&mut self) -> Result<Vec<(wire::Qpn, bool)>> {
-        Ok(Vec::new())
-    }
+    fn kernel_ipoib_queue_pairs(&mut self) -> Result<Vec<(Qpn, bool)>>;
 }
 
 /// Carries requests to the SA and their replies back. It never retries.

@@ -1,5 +1,5 @@
-//! A UD queue pair as verbs shows it. Back ends implement this; programs use
-//! [`crate::QueuePair`], which keeps the rules that this interface leaves to its caller.
+//! A UD queue pair as verbs shows it. Back ends implement these traits. Programs use the parts of a
+//! [`crate::QueuePair`], which keep the rules that the traits leave to their caller.
 
 #![allow(unsafe_code)]
 
@@ -14,9 +14,19 @@ use crate::{Error, Result};
 
 /// One UD QP with its CQ, completion channel, registered memory and address handles.
 ///
-/// Dropping it detaches and destroys all of them, and ends the adapter's use of the memory.
-/// Posting and polling do not allocate.
-pub trait RawQueuePair: Send {
+/// Other threads can use the two work queues while a call on `control` sleeps. Dropping the last
+/// of the three parts detaches and destroys everything, and ends the adapter's use of the memory.
+pub struct RawQueuePair {
+    /// The calls that may sleep.
+    pub control: Box<dyn RawQpControl>,
+    /// The send queue.
+    pub sends: Box<dyn RawSendQueue>,
+    /// The receive queue and the CQ.
+    pub receives: Box<dyn RawReceiveQueue>,
+}
+
+/// A QP's state, address handles and attachments. Any of these calls may sleep.
+pub trait RawQpControl: Send {
     /// The QP's number, which no transition changes.
     fn qpn(&self) -> Qpn;
 
@@ -24,6 +34,8 @@ pub trait RawQueuePair: Send {
     fn state(&self) -> Result<QpState>;
 
     /// Changes the QP's state or keys. Attachments and address handles outlive every change.
+    ///
+    /// The caller must neither post nor poll during a [`Transition::Reset`].
     fn modify(&mut self, transition: Transition) -> Result<()>;
 
     /// Makes an address handle.
@@ -38,16 +50,26 @@ pub trait RawQueuePair: Send {
     /// Lets the QP receive a group. Not counted: one detach undoes any number of attaches.
     fn attach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()>;
 
-    /// Undoes [`RawQueuePair::attach`] with the same MGID and MLID.
+    /// Undoes [`RawQpControl::attach`] with the same MGID and MLID.
     fn detach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()>;
 
+    /// Another QP on the same port, in RESET, if the adapter claims to honour
+    /// [`SendRequest::needs_checksum`] and one can be made. The claim may be false.
+    fn create_checksum_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Option<RawQueuePair>;
+}
+
+/// A QP's send queue. Posting neither sleeps nor allocates.
+pub trait RawSendQueue: Send {
     /// Posts sends in order, as one chain.
     ///
     /// # Safety
     /// Nothing may write to a request's bytes until it or a later send has completed, or the
     /// QP has been reset or dropped.
     unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult;
+}
 
+/// A QP's receive queue, and the CQ of both queues. None of these calls sleeps or allocates.
+pub trait RawReceiveQueue: Send {
     /// Posts receive buffers in order, as one chain.
     ///
     /// # Safety
@@ -62,58 +84,10 @@ pub trait RawQueuePair: Send {
     /// Asks for one notification at the next completion. Those already in the CQ raise none.
     fn arm(&mut self) -> Result<()>;
 
-    /// Readable after a notification, until [`RawQueuePair::acknowledge`].
+    /// Readable after a notification, until [`RawReceiveQueue::acknowledge`].
     fn notification_fd(&self) -> BorrowedFd<'_>;
 
     /// Consumes one notification, if there is one. It does not block.
-    fn acknowledge(&mut self) -> Result<()>;
-
-    /// Ways to the work queues that other threads can use while a call on `self` sleeps. The QP
-    /// is destroyed with the last of the three. Without them, all calls take turns.
-    ///
-    /// The caller neither posts nor polls during a [`Transition::Reset`].
-    fn work_queues(&mut self) -> Option<WorkQueues> {
-        None
-    }
-
-    /// Another QP on the same port, in RESET, if the adapter claims to honour
-    /// [`SendRequest::needs_checksum`] and one can be made. The claim may be false.
-    fn spare_for_checksums(
-        &self,
-        _memory: Arc<Region>,
-        _sizes: QueueSizes,
-    ) -> Option<Box<dyn RawQueuePair>> {
-        None
-    }
-}
-
-/// The two halves of a QP that move packets. None of their calls sleeps.
-pub type WorkQueues = (Box<dyn RawSendQueue>, Box<dyn RawReceiveQueue>);
-
-/// A QP's send queue.
-pub trait RawSendQueue: Send {
-    /// See [`RawQueuePair::post_send`].
-    ///
-    /// # Safety
-    /// The same as there.
-    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult;
-}
-
-/// A QP's receive queue, and the CQ of both queues.
-pub trait RawReceiveQueue: Send {
-    /// See [`RawQueuePair::post_receive`].
-    ///
-    /// # Safety
-    /// The same as there.
-    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult;
-
-    /// See [`RawQueuePair::poll`].
-    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize>;
-
-    /// See [`RawQueuePair::arm`].
-    fn arm(&mut self) -> Result<()>;
-
-    /// See [`RawQueuePair::acknowledge`].
     fn acknowledge(&mut self) -> Result<()>;
 }
 
@@ -128,7 +102,6 @@ pub struct QueueSizes {
 
 /// Wishes for a new QP, which an adapter may ignore.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct QpHints {
     /// The processor of the thread that waits for completions. It chooses the CQ's interrupt.
     pub cpu: Option<usize>,

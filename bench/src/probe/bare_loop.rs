@@ -12,7 +12,7 @@ const FRAME_BYTES: usize = 65 * 1024;
 
 /// Joins `tap1` and `tap2`, with ipoibd's offloads, until it is killed.
 pub fn run() -> Result<()> {
-    let [one, other] = [Tap::open("tap1", true)?, Tap::open("tap2", true)?];
+    let [one, other] = [Tap::open("tap1", true, None)?, Tap::open("tap2", true, None)?];
     for tap in [&one, &other] {
         ioctl_fionbio(tap, false)?;
         tap.set_carrier(true)?;

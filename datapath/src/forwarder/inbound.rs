@@ -13,15 +13,14 @@ use super::names::NOBODY;
 use super::outbox::Outbox;
 use super::router::Router;
 use super::stations::Stations;
-use crate::DropReason::{self, RxMacCollision, RxMalformed, RxStandby};
-use crate::counters::Isolation;
+use crate::Counter::{self, RxMacCollision, RxMalformed, RxStandby};
 use crate::machines::prober::Prober;
 use crate::machines::waiting::Awaited;
 use crate::packets::{Envelope, Inbound};
-use crate::{Counter, Link, ProbeReply, macs};
+use crate::{LinkConfig, ProbeReply, macs};
 
 /// The header for a packet, or `None` if the packet goes no further.
-type Delivery = Result<Option<ethernet::Header>, DropReason>;
+type Delivery = Result<Option<ethernet::Header>, Counter>;
 
 /// The tables that a packet from the fabric may touch.
 pub struct Ingress<'a, A> {
@@ -74,7 +73,7 @@ impl<A> Ingress<'_, A> {
     fn keeps_out(&mut self, destination: Mac, packets: usize) -> bool {
         let keeps_out = self.stations.guests_only && destination == self.stations.host.mac;
         if keeps_out {
-            self.out.counters[Isolation::RxGuestsOnly] += packets as u64;
+            self.out.counters[Counter::RxGuestsOnly] += packets as u64;
         }
         let is_a_copy = self.stations.host.is_muted && self.envelope.group.is_some();
         if is_a_copy {
@@ -87,7 +86,7 @@ impl<A> Ingress<'_, A> {
     #[cold]
     pub fn translate(
         &mut self,
-        link: &Link,
+        link: &LinkConfig,
         inbound: &Inbound<'_>,
         translated: &mut Vec<u8>,
     ) -> Delivery {
@@ -100,7 +99,12 @@ impl<A> Ingress<'_, A> {
         }
     }
 
-    fn translate_arp(&mut self, link: &Link, packet: &[u8], translated: &mut Vec<u8>) -> Delivery {
+    fn translate_arp(
+        &mut self,
+        link: &LinkConfig,
+        packet: &[u8],
+        translated: &mut Vec<u8>,
+    ) -> Delivery {
         let arp = Arp::<FlaggedLinkAddr>::parse(packet).map_err(|_| RxMalformed)?;
         let Arp { operation, sender_ip, target_ip, .. } = arp;
         let named =
@@ -150,7 +154,7 @@ impl<A> Ingress<'_, A> {
 
     fn translate_ndp(
         &mut self,
-        link: &Link,
+        link: &LinkConfig,
         inbound: &Inbound<'_>,
         translated: &mut Vec<u8>,
     ) -> Delivery {
@@ -212,7 +216,7 @@ impl<A> Ingress<'_, A> {
         &mut self,
         named: FlaggedLinkAddr,
         claimed: Option<IpAddr>,
-    ) -> Result<Mac, DropReason> {
+    ) -> Result<Mac, Counter> {
         let (mac, address) = (self.learn_peer(named, claimed)?, named.address);
         // A proxy speaks for others, and its LID says nothing about them.
         if address.qpn == self.envelope.qpn
@@ -231,7 +235,7 @@ impl<A> Ingress<'_, A> {
         &mut self,
         named: FlaggedLinkAddr,
         claimed: Option<IpAddr>,
-    ) -> Result<Mac, DropReason> {
+    ) -> Result<Mac, Counter> {
         if !named.address.is_unicast() {
             return Err(RxMalformed);
         }

@@ -16,6 +16,7 @@ mod stations;
 #[cfg(test)]
 mod tests;
 
+use std::net::IpAddr;
 use std::time::Instant;
 
 use translate::ip::Kind;
@@ -30,8 +31,8 @@ use crate::machines::throttle::Throttle;
 use crate::machines::{STEPS_PER_TURN, earliest};
 use crate::packets::{Envelope, Inbound, Outbound};
 use crate::{
-    Counter, DropReason, Host, Link, NeighbourEntry, PathOutcome, ProbeError, ProbeReply, Report,
-    Request, Residents, Stats,
+    Counter, Host, LinkConfig, LocalAddresses, Neighbour, PathOutcome, ProbeError, ProbeReply,
+    Report, Stats,
 };
 use inbound::Ingress;
 use outbound::Egress;
@@ -44,16 +45,16 @@ use stations::Stations;
 
 /// `A` is an address handle, which the forwarder only keeps and lends.
 pub struct Forwarder<A> {
-    link: Option<Link>,
+    link: Option<LinkConfig>,
     /// The last link, which says what a new one has changed.
-    last_link: Option<Link>,
+    last_link: Option<LinkConfig>,
     router: Router<A>,
     stations: Stations,
     dhcp: dhcp::Translator,
     dad_probes: DadProbes,
     port_claims: PortClaims,
     prober: Prober<ProbeReply>,
-    port_leaves: Throttle<std::net::IpAddr>,
+    port_leaves: Throttle<IpAddr>,
     /// The packet that an outbound translation makes.
     translated: Vec<u8>,
     out: Outbox,
@@ -81,7 +82,7 @@ impl<A> Default for Forwarder<A> {
 /// Packets.
 impl<A> Forwarder<A> {
     #[inline]
-    pub fn link(&self) -> Option<Link> {
+    pub fn link(&self) -> Option<LinkConfig> {
         self.link
     }
 
@@ -134,7 +135,8 @@ impl<A> Forwarder<A> {
     /// The SA tells nobody when the kernel leaves a group on our port, but IGMP and MLD do.
     #[cold]
     fn overhear(&mut self, now: Instant, envelope: &Envelope, report: &[u8]) {
-        let is_own_port = |(gid, link): (wire::Gid, Link)| gid.guid() == link.address.gid.guid();
+        let is_own_port =
+            |(gid, link): (wire::Gid, LinkConfig)| gid.guid() == link.address.gid.guid();
         if envelope.sender.zip(self.link).is_some_and(is_own_port) {
             for (group, interest) in membership::parse(report).into_iter().flatten() {
                 if interest == Interest::MaybeLeft && self.port_leaves.admit(now, group) {
@@ -153,7 +155,7 @@ impl<A> Forwarder<A> {
         inbound: &Inbound<'_>,
         translated: &mut Vec<u8>,
     ) -> Option<ethernet::Header> {
-        let link = self.out.counters.count(self.link.ok_or(DropReason::RxNoLink))?;
+        let link = self.out.counters.count(self.link.ok_or(Counter::RxNoLink))?;
         translated.clear();
         let delivery = self.ingress(now, envelope).translate(&link, inbound, translated);
         self.out.counters.count(delivery)?
@@ -175,7 +177,7 @@ impl<A> Forwarder<A> {
 /// News from the control plane and the queue pair.
 impl<A> Forwarder<A> {
     /// Starts or changes the link, once the QP has its keys.
-    pub fn start_link(&mut self, now: Instant, link: Link) {
+    pub fn start_link(&mut self, now: Instant, link: LinkConfig) {
         let last = self.last_link.replace(link);
         if let Some(last) = last {
             if last.partition != link.partition {
@@ -220,12 +222,12 @@ impl<A> Forwarder<A> {
         self.stations.set_host(now, host);
     }
 
-    pub fn expect(&mut self, now: Instant, residents: Residents) {
-        self.stations.expect(now, residents);
+    pub fn expect(&mut self, now: Instant, local_addresses: LocalAddresses) {
+        self.stations.expect(now, local_addresses);
     }
 
-    pub fn residents(&self) -> Residents {
-        self.stations.residents()
+    pub fn local_addresses(&self) -> LocalAddresses {
+        self.stations.local_addresses()
     }
 
     pub fn handle_path(&mut self, now: Instant, peer: LinkAddr, outcome: PathOutcome) {
@@ -249,22 +251,21 @@ impl<A> Forwarder<A> {
         self.router.handle_address(now, request, handle);
     }
 
-    pub fn handle_request(&mut self, now: Instant, request: Request) {
-        match request {
-            Request::SetGuestsOnly(guests_only) => self.stations.guests_only = guests_only,
-            Request::SettlePortClaims { is_ours } => {
-                for frame in self.port_claims.settle(is_ours) {
-                    self.router.send(frame, &mut self.out);
-                }
-            }
-            Request::Watch(watcher) => self.out.watcher = Some(watcher),
-            Request::Neighbours(reply) => reply(self.neighbours(now).collect()),
-            Request::Probe(_, reply) if self.link.is_none() => reply(Err(ProbeError::LinkDown)),
-            Request::Probe(target, reply) => {
-                if let Err(reply) = self.prober.start(now, target, reply) {
-                    reply(Err(ProbeError::Busy));
-                }
-            }
+    pub fn set_guests_only(&mut self, guests_only: bool) {
+        self.stations.guests_only = guests_only;
+    }
+
+    pub fn resolve_port_claims(&mut self, is_ours: bool) {
+        for frame in self.port_claims.resolve(is_ours) {
+            self.router.send(frame, &mut self.out);
+        }
+    }
+
+    pub fn probe(&mut self, now: Instant, target: IpAddr, reply: ProbeReply) {
+        if self.link.is_none() {
+            reply(Err(ProbeError::LinkDown));
+        } else if let Err(reply) = self.prober.start(now, target, reply) {
+            reply(Err(ProbeError::Busy));
         }
     }
 }
@@ -277,7 +278,7 @@ impl<A> Forwarder<A> {
     }
 
     /// When [`Forwarder::handle_timeout`] is due. An idle interface has no timer, unless it has
-    /// [`Residents`].
+    /// [`LocalAddresses`].
     #[inline]
     pub fn next_deadline(&self) -> Option<Instant> {
         earliest([
@@ -308,7 +309,7 @@ impl<A> Forwarder<A> {
         }
     }
 
-    pub fn neighbours(&self, now: Instant) -> impl Iterator<Item = NeighbourEntry> {
+    pub fn neighbours(&self, now: Instant) -> impl Iterator<Item = Neighbour> {
         self.router.peers.list(now).chain(self.stations.list(now))
     }
 

@@ -15,8 +15,7 @@ use super::fragments;
 use super::outbox::{Destination, Outbox};
 use super::router::{Parcel, Router};
 use super::stations::{Claim, Stations};
-use crate::DropReason::{self, TxMalformed, TxNoLink, TxNotForFabric, TxOverMtu, TxReflected};
-use crate::counters::Isolation;
+use crate::Counter::{self, TxMalformed, TxNoLink, TxNotForFabric, TxOverMtu, TxReflected};
 use crate::limits::Priority;
 use crate::machines::dad::DadProbes;
 use crate::machines::groups::Room;
@@ -24,7 +23,7 @@ use crate::machines::port_claims::PortClaims;
 use crate::machines::samples::common_bits;
 use crate::machines::waiting::Frame;
 use crate::packets::{Outbound, PACKET_START};
-use crate::{Link, Notice, macs};
+use crate::{LinkConfig, Report, macs};
 
 /// Where a frame comes from.
 #[derive(Clone, Copy, Debug)]
@@ -53,12 +52,12 @@ struct Plan {
 }
 
 /// A plan, or `None` for a frame that needs nothing more.
-type Planned = Result<Option<Plan>, DropReason>;
+type Planned = Result<Option<Plan>, Counter>;
 
 /// The tables that a frame from the TAP may touch.
 pub struct Egress<'a, A> {
     pub now: Instant,
-    pub link: Option<&'a Link>,
+    pub link: Option<&'a LinkConfig>,
     pub router: &'a mut Router<A>,
     pub stations: &'a mut Stations,
     pub dhcp: &'a mut dhcp::Translator,
@@ -93,11 +92,11 @@ impl<'a, A> Egress<'a, A> {
     #[inline]
     fn parcel<'f>(
         &mut self,
-        link: &Link,
+        link: &LinkConfig,
         from: Provenance,
         frame: &Outbound,
         bytes: &'f [u8],
-    ) -> Result<Option<(Parcel<'f>, bool)>, DropReason> {
+    ) -> Result<Option<(Parcel<'f>, bool)>, Counter> {
         let priority = match frame.ip {
             Some(ip) if ip.kind == Kind::NeighbourDiscovery => Priority::Essential,
             Some(ip) if ip.destination.is_multicast() => Priority::Multicast,
@@ -144,7 +143,7 @@ impl<'a, A> Egress<'a, A> {
     }
 
     #[cold]
-    fn refuse(&mut self, link: &Link, frame: &Outbound, bytes: &[u8]) -> DropReason {
+    fn refuse(&mut self, link: &LinkConfig, frame: &Outbound, bytes: &[u8]) -> Counter {
         if let Some(reply) =
             self.out.service.too_big(frame.header, &bytes[PACKET_START..], link.mtu)
         {
@@ -154,13 +153,19 @@ impl<'a, A> Egress<'a, A> {
     }
 
     #[inline]
-    fn plan(&mut self, link: &Link, from: Provenance, frame: &Outbound, bytes: &[u8]) -> Planned {
+    fn plan(
+        &mut self,
+        link: &LinkConfig,
+        from: Provenance,
+        frame: &Outbound,
+        bytes: &[u8],
+    ) -> Planned {
         let (header, packet) = (frame.header, &bytes[PACKET_START..]);
         if self.came_from_fabric(header.source) {
             return Err(TxReflected);
         }
         if self.stations.guests_only && header.source == self.stations.host.mac {
-            self.out.counters[Isolation::TxGuestsOnly] += 1;
+            self.out.counters[Counter::TxGuestsOnly] += 1;
             return Ok(None);
         }
         let Some(ip) = frame.ip else { return self.plan_arp(link, from, header, packet) };
@@ -181,7 +186,7 @@ impl<'a, A> Egress<'a, A> {
     }
 
     #[cold]
-    fn snoop(&mut self, listener: Mac, packet: &[u8]) -> Result<(), DropReason> {
+    fn snoop(&mut self, listener: Mac, packet: &[u8]) -> Result<(), Counter> {
         for (group, interest) in membership::parse(packet).map_err(|_| TxMalformed)? {
             self.stations.handle_interest(self.now, listener, group, interest, self.out);
         }
@@ -191,7 +196,7 @@ impl<'a, A> Egress<'a, A> {
     #[cold]
     fn plan_arp(
         &mut self,
-        link: &Link,
+        link: &LinkConfig,
         from: Provenance,
         header: ethernet::Header,
         packet: &[u8],
@@ -235,7 +240,7 @@ impl<'a, A> Egress<'a, A> {
 
     /// The address in whose name the host's ARP leaves. One of another rail would draw that rail's
     /// traffic here, which only an announcement is meant to do.
-    fn hosts_name(&self, arp: &Arp<Mac>) -> Result<Ipv4Addr, DropReason> {
+    fn hosts_name(&self, arp: &Arp<Mac>) -> Result<Ipv4Addr, Counter> {
         if !self.stations.is_on_another_rail(arp.sender_ip.into()) || arp.is_gratuitous() {
             return Ok(arp.sender_ip);
         }
@@ -261,7 +266,7 @@ impl<'a, A> Egress<'a, A> {
     #[cold]
     fn plan_ndp(
         &mut self,
-        link: &Link,
+        link: &LinkConfig,
         from: Provenance,
         header: ethernet::Header,
         frame: &[u8],
@@ -283,11 +288,10 @@ impl<'a, A> Egress<'a, A> {
             (_, Some(target))
                 if claims_port_address(link, &message)
                     && frame.len() <= PACKET_START + link.mtu
-                    && self.out.watcher.is_some()
                     && !self.port_claims.take_pass(target) =>
             {
                 if self.port_claims.hold(target, frame)? {
-                    self.out.notify(Notice::PortClaimsWait);
+                    self.out.report(Report::PortClaimsHeld);
                 }
                 return Ok(None);
             }
@@ -330,7 +334,7 @@ impl<'a, A> Egress<'a, A> {
     /// What a MAC inside a packet stands for: a peer, or anyone behind our own QP.
     fn address_on_fabric(
         &self,
-        link: &Link,
+        link: &LinkConfig,
         header: ethernet::Header,
         mac: Mac,
     ) -> Option<FlaggedLinkAddr> {
@@ -350,7 +354,7 @@ impl<'a, A> Egress<'a, A> {
 }
 
 /// Whether a kernel interface on our port would hear `message` as a rival for its own address.
-fn claims_port_address(link: &Link, message: &ndp::Message<'_, Mac>) -> bool {
+fn claims_port_address(link: &LinkConfig, message: &ndp::Message<'_, Mac>) -> bool {
     let identifier = ipoib::interface_id(link.address.gid.guid()).to_be_bytes();
     (message.is_dad_probe() || message.kind == ndp::Kind::NeighbourAdvertisement)
         && message.destination.is_multicast()

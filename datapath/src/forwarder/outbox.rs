@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use wire::{AddressVector, Mac, Mgid, Qpn};
 
 use super::service::Service;
-use crate::{Counters, Notice, Report, Watcher};
+use crate::{Counters, Report};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
@@ -36,7 +36,6 @@ pub struct Outbox {
     pub outputs: VecDeque<Output>,
     pub counters: Counters,
     pub service: Service,
-    pub watcher: Option<Watcher>,
 }
 
 impl Outbox {
@@ -46,11 +45,5 @@ impl Outbox {
 
     pub fn write_to_host(&mut self, frame: Vec<u8>) {
         self.outputs.push_back(Output::ToHost(frame));
-    }
-
-    pub fn notify(&mut self, notice: Notice) {
-        if let Some(watcher) = &mut self.watcher {
-            watcher(notice);
-        }
     }
 }

@@ -14,7 +14,7 @@ use crate::machines::route::Route;
 use crate::machines::throttle::Throttle;
 use crate::machines::waiting::{Awaited, Waiting};
 use crate::machines::{STEPS_PER_TURN, earliest};
-use crate::{DropReason, PathOutcome, Report};
+use crate::{Counter, PathOutcome, Report};
 
 /// A burst of stale MACs shares one report.
 const REPORT_DELAY: Duration = Duration::from_millis(10);
@@ -55,7 +55,7 @@ impl<A> Router<A> {
         parcel: &Parcel<'_>,
         names: &Names,
         out: &mut Outbox,
-    ) -> Result<Option<(&A, LinkAddr)>, DropReason> {
+    ) -> Result<Option<(&A, LinkAddr)>, Counter> {
         let Parcel { destination, priority, queue, frame, .. } = *parcel;
         let (route, remote, awaited, miss) = match destination {
             Destination::Peer(mac) if self.peers.get(mac).is_none() => {
@@ -66,8 +66,8 @@ impl<A> Router<A> {
                     .map(|()| None);
             }
             Destination::Peer(mac) => {
-                let peer = self.peers.destination(now, mac).ok_or(DropReason::TxUnknownPeer)?;
-                let mut miss = DropReason::TxNoPath;
+                let peer = self.peers.destination(now, mac).ok_or(Counter::TxUnknownPeer)?;
+                let mut miss = Counter::TxNoPath;
                 if peer.path.needs_query(now) {
                     let shares = if priority == Priority::Essential { 2 } else { 1 };
                     if self.path_queries < shares * limits::PATH_QUERIES {
@@ -75,7 +75,7 @@ impl<A> Router<A> {
                         peer.path.start_query();
                         out.report(Report::NeedPath(peer.address));
                     } else {
-                        miss = DropReason::TxBacklogFull;
+                        miss = Counter::TxBacklogFull;
                     }
                 }
                 let miss = (!peer.path.is_querying()).then_some(miss);
@@ -85,16 +85,16 @@ impl<A> Router<A> {
                 if !self.groups.contains(mgid) {
                     self.admit(now, mgid, parcel.room, out)?;
                 }
-                let group = self.groups.destination(now, mgid).ok_or(DropReason::TxNoGroup)?;
+                let group = self.groups.destination(now, mgid).ok_or(Counter::TxNoGroup)?;
                 let remote = LinkAddr { qpn: Qpn::MULTICAST, gid: mgid.into() };
-                let miss = group.is_answered.then_some(DropReason::TxNoGroup);
+                let miss = group.is_answered.then_some(Counter::TxNoGroup);
                 (&mut group.route, remote, Awaited::Group(mgid), miss)
             }
         };
         request_handle(now, route, destination, remote.qpn, out);
         match (route.handle(), route.vector(), miss) {
             (Some(handle), ..) => Ok(Some((handle, remote))),
-            (None, Some(_), _) if !route.awaits_handle() => Err(DropReason::TxNoAddressHandle),
+            (None, Some(_), _) if !route.awaits_handle() => Err(Counter::TxNoAddressHandle),
             (None, None, Some(reason)) => Err(reason),
             _ => self.waiting.hold(now, awaited, queue, priority, frame).map(|()| None),
         }
@@ -107,8 +107,8 @@ impl<A> Router<A> {
         mgid: Mgid,
         room: Room,
         out: &mut Outbox,
-    ) -> Result<(), DropReason> {
-        let admitted = self.groups.admit(now, mgid, room).ok_or(DropReason::TxBacklogFull)?;
+    ) -> Result<(), Counter> {
+        let admitted = self.groups.admit(now, mgid, room).ok_or(Counter::TxBacklogFull)?;
         if let Some(evicted) = admitted.evicted {
             self.give_up(evicted, out);
         }

@@ -11,7 +11,6 @@ use super::listeners::Listeners;
 use super::names::{NOBODY, Names};
 use super::outbox::Outbox;
 use super::service::Service;
-use crate::counters::Incident;
 use crate::machines::announcer::{self, Announcer};
 use crate::machines::askers::Askers;
 use crate::machines::conflicts::{Conflict, Conflicts};
@@ -19,7 +18,7 @@ use crate::machines::guests::{self, Evidence, Guests};
 use crate::machines::pacer::Pacer;
 use crate::machines::throttle::Throttle;
 use crate::machines::{STEPS_PER_TURN, earliest};
-use crate::{Counter, Host, Neighbour, NeighbourEntry, Notice, Residents};
+use crate::{Counter, Host, LocalAddresses, Neighbour, NeighbourKind, Report};
 
 /// What ARP or neighbour discovery from behind the TAP says about an address.
 #[derive(Clone, Copy, Debug)]
@@ -124,7 +123,11 @@ impl Stations {
         }
     }
 
-    pub fn expect(&mut self, now: Instant, Residents { guests, aliases, peers }: Residents) {
+    pub fn expect(
+        &mut self,
+        now: Instant,
+        LocalAddresses { guests, aliases, peers }: LocalAddresses,
+    ) {
         peers.into_iter().for_each(|(ip, mac)| self.note_peer(now, ip.into(), mac));
         let guests = guests.into_iter().map(|(ip, mac)| (ip, Some(mac)));
         for (ip, mac) in guests.chain(aliases.into_iter().map(|ip| (ip, None))) {
@@ -138,11 +141,11 @@ impl Stations {
         }
     }
 
-    pub fn residents(&self) -> Residents {
+    pub fn local_addresses(&self) -> LocalAddresses {
         let guests: Vec<_> = self.guests.claimed().collect();
         let aliases: Vec<_> = self.aliases.claimed().map(|(ip, _)| ip).collect();
         let peers = self.names.peers.iter().filter(|_| self.asks_as_peers()).collect();
-        Residents { guests, aliases, peers }
+        LocalAddresses { guests, aliases, peers }
     }
 
     fn asks_as_peers(&self) -> bool {
@@ -348,15 +351,12 @@ impl Stations {
         }
     }
 
-    pub fn list(&self, now: Instant) -> impl Iterator<Item = NeighbourEntry> {
-        self.guests.iter().map(move |(ip, guest)| NeighbourEntry {
-            neighbour: Neighbour::Guest {
-                mac: guest.mac,
-                ip,
-                is_claimed: guest.claim != guests::Claim::None,
-            },
+    pub fn list(&self, now: Instant) -> impl Iterator<Item = Neighbour> {
+        self.guests.iter().map(move |(ip, guest)| Neighbour {
+            mac: guest.mac,
+            kind: NeighbourKind::Guest { is_claimed: guest.claim != guests::Claim::None },
             silence: now - guest.last_heard,
-            ips: Default::default(),
+            ips: std::array::from_fn(|index| (index == 0).then_some(ip)),
         })
     }
 
@@ -407,16 +407,17 @@ impl Stations {
         let expects_guests = self.host.is_bridged || self.guests.len() > 0;
         self.listeners.handle_timeout(now, self.has_link, expects_guests, out);
         if self.guest_list.next_deadline().is_some_and(|due| due <= now) {
-            let residents = self.residents();
-            self.guest_list.note_sent(now, residents.guests.len() + residents.aliases.len());
-            out.notify(Notice::Residents(residents));
+            let local_addresses = self.local_addresses();
+            self.guest_list
+                .note_sent(now, local_addresses.guests.len() + local_addresses.aliases.len());
+            out.report(Report::LocalAddresses(local_addresses));
         }
     }
 }
 
 fn report_conflict(ip: IpAddr, Conflict { rival, is_news }: Conflict, out: &mut Outbox) {
-    out.counters[Incident::AddressConflicts] += 1;
+    out.counters[Counter::AddressConflicts] += 1;
     if is_news {
-        out.notify(Notice::AddressConflict { ip, rival });
+        out.report(Report::AddressConflict { ip, rival });
     }
 }

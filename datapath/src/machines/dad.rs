@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use wire::{Lid, Mgid};
 
-use crate::{DropReason, limits};
+use crate::{Counter, limits};
 
 /// A switch learns of our join only after the SA has confirmed it.
 const SETTLING_TIME: Duration = Duration::from_millis(50);
@@ -29,14 +29,9 @@ pub struct DadProbes {
 
 impl DadProbes {
     /// Keeps `frame` until both groups are heard.
-    pub fn hold(
-        &mut self,
-        now: Instant,
-        groups: [Mgid; 2],
-        frame: &[u8],
-    ) -> Result<(), DropReason> {
+    pub fn hold(&mut self, now: Instant, groups: [Mgid; 2], frame: &[u8]) -> Result<(), Counter> {
         if self.probes.len() >= limits::WAITING_DAD_PROBES {
-            return Err(DropReason::TxBacklogFull);
+            return Err(Counter::TxBacklogFull);
         }
         self.probes.push(Probe { due: now + LONGEST_WAIT, groups, frame: frame.to_vec() });
         self.reschedule(now, groups[0]);

@@ -6,7 +6,7 @@
 
 use std::net::Ipv6Addr;
 
-use crate::{DropReason, limits};
+use crate::{Counter, limits};
 
 #[derive(Debug, Default)]
 pub struct PortClaims {
@@ -23,16 +23,16 @@ impl PortClaims {
     }
 
     /// Keeps `frame`. Returns whether the control plane has yet to be asked.
-    pub fn hold(&mut self, address: Ipv6Addr, frame: &[u8]) -> Result<bool, DropReason> {
+    pub fn hold(&mut self, address: Ipv6Addr, frame: &[u8]) -> Result<bool, Counter> {
         if self.held.len() >= limits::WAITING_PORT_CLAIMS {
-            return Err(DropReason::TxBacklogFull);
+            return Err(Counter::TxBacklogFull);
         }
         self.held.push((address, frame.to_vec()));
         Ok(self.held.len() == 1)
     }
 
     /// Gives the frames that are to be sent.
-    pub fn settle(&mut self, is_ours: bool) -> Vec<Vec<u8>> {
+    pub fn resolve(&mut self, is_ours: bool) -> Vec<Vec<u8>> {
         let (passes, frames) = self.held.drain(..).filter(|_| is_ours).unzip();
         self.passes = passes;
         frames

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use wire::{Mac, Mgid};
 
 use super::deadlines::Deadlines;
-use crate::DropReason;
+use crate::Counter;
 use crate::limits::{self, Priority};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
@@ -24,11 +24,11 @@ pub enum Awaited {
 }
 
 impl Awaited {
-    fn drop_reason(self) -> DropReason {
+    fn drop_reason(self) -> Counter {
         match self {
-            Self::Peer(_) => DropReason::TxUnknownPeer,
-            Self::Path(_) => DropReason::TxNoPath,
-            Self::Group(_) => DropReason::TxNoGroup,
+            Self::Peer(_) => Counter::TxUnknownPeer,
+            Self::Path(_) => Counter::TxNoPath,
+            Self::Group(_) => Counter::TxNoGroup,
         }
     }
 }
@@ -70,14 +70,14 @@ impl Waiting {
         queue: usize,
         priority: Priority,
         bytes: &[u8],
-    ) -> Result<(), DropReason> {
+    ) -> Result<(), Counter> {
         let most = match priority {
             Priority::Multicast => limits::WAITING_PER_GROUP,
             Priority::Ordinary => limits::WAITING_PER_DESTINATION,
             Priority::Essential => limits::WAITING_ESSENTIALS_PER_DESTINATION,
         };
         if self.held.get(&awaited).is_some_and(|frames| frames.len() >= most) {
-            return Err(DropReason::TxBacklogFull);
+            return Err(Counter::TxBacklogFull);
         }
         self.reserve(priority, bytes.len())?;
         let frames = self.held.entry(awaited).or_default();
@@ -89,19 +89,19 @@ impl Waiting {
     }
 
     /// Queues an ARP or neighbour discovery frame, to be sent ahead of what the TAP has.
-    pub fn send(&mut self, bytes: Vec<u8>) -> Result<(), DropReason> {
+    pub fn send(&mut self, bytes: Vec<u8>) -> Result<(), Counter> {
         self.follow(Frame { queue: 0, priority: Priority::Essential, bytes })
     }
 
     /// Puts a frame behind those that are ready, so that it does not overtake them.
-    pub fn follow(&mut self, frame: Frame) -> Result<(), DropReason> {
+    pub fn follow(&mut self, frame: Frame) -> Result<(), Counter> {
         self.reserve(frame.priority, frame.bytes.len())?;
         self.make_ready(frame);
         Ok(())
     }
 
     /// Puts a frame ahead of those that are ready, in the place of one that was made into it.
-    pub fn precede(&mut self, frame: Frame) -> Result<(), DropReason> {
+    pub fn precede(&mut self, frame: Frame) -> Result<(), Counter> {
         self.reserve(frame.priority, frame.bytes.len())?;
         self.line(frame.queue).push_front(frame);
         Ok(())
@@ -116,10 +116,10 @@ impl Waiting {
         &mut self.ready[queue]
     }
 
-    fn reserve(&mut self, priority: Priority, bytes: usize) -> Result<(), DropReason> {
+    fn reserve(&mut self, priority: Priority, bytes: usize) -> Result<(), Counter> {
         let usage = &mut self.usage[priority as usize];
         if usage.frames >= limits::WAITING_FRAMES || usage.bytes + bytes > limits::WAITING_BYTES {
-            return Err(DropReason::TxBacklogFull);
+            return Err(Counter::TxBacklogFull);
         }
         usage.frames += 1;
         usage.bytes += bytes;
@@ -164,7 +164,7 @@ impl Waiting {
     }
 
     /// Drops the frames of a destination that took too long, and says why and how many.
-    pub fn poll(&mut self, now: Instant) -> Option<(DropReason, u64)> {
+    pub fn poll(&mut self, now: Instant) -> Option<(Counter, u64)> {
         let awaited = self.expiries.pop_due(now)?;
         let frames = self.held.remove(&awaited)?;
         frames.iter().for_each(|frame| self.free(frame));
@@ -200,7 +200,7 @@ mod tests {
             64
         );
         let drops = clock::run(&mut waiting, 10_000, Waiting::next_deadline, Waiting::poll);
-        assert_eq!(drops, [(3000, (DropReason::TxNoPath, 1)); 64]);
+        assert_eq!(drops, [(3000, (Counter::TxNoPath, 1)); 64]);
         assert_eq!((waiting.len(), waiting.usage[Ordinary as usize].bytes), (0, 0));
     }
 

@@ -85,21 +85,13 @@ impl Tap {
         steering::program().map(drop)
     }
 
-    /// Creates an interface of one queue without carrier, or attaches to a persistent one.
-    pub fn open(name: &str, offload: bool) -> Result<Self, TapError> {
-        Self::with_queues(name, offload, None)
-    }
-
-    /// Like [`Tap::open`], with queues for each of several readers. A persistent interface that
-    /// was made with one queue keeps that one.
+    /// Creates an interface without carrier, or attaches to a persistent one. It has queues for
+    /// each of `readers`, or one queue for `None`. A persistent interface that was made with one
+    /// queue keeps that one.
     ///
     /// The kernel lets any number of programs attach to an interface of several queues, so the
     /// caller must know that nobody else has it open.
-    pub fn for_readers(name: &str, offload: bool, readers: usize) -> Result<Self, TapError> {
-        Self::with_queues(name, offload, Some(readers))
-    }
-
-    fn with_queues(name: &str, offload: bool, readers: Option<usize>) -> Result<Self, TapError> {
+    pub fn open(name: &str, offload: bool, readers: Option<usize>) -> Result<Self, TapError> {
         let vnet_header = if offload { libc::IFF_VNET_HDR } else { 0 };
         let open = |is_multi_queue| {
             let fd = match (is_multi_queue, offload) {

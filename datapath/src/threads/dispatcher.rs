@@ -3,15 +3,15 @@
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use super::mailbox::{Answer, Epoch, Job, Maintenance, Order};
+use super::mailbox::{Answer, Epoch, Job, Maintenance};
 use super::shared::{Shared, State};
-use crate::{Command, Counter, Link, Offloads, Report};
+use crate::{Command, Counter, LinkConfig, Offloads, Report};
 
 /// The most orders, and the most answers, between two batches of packets.
 const BATCH: usize = 32;
 
 pub struct Dispatcher {
-    orders: Receiver<Order>,
+    orders: Receiver<Command>,
     answers: Receiver<(Epoch, Answer)>,
     /// While the QP takes new keys, later orders wait: they are meant for the new link. They also
     /// wait for a repair, so that they never meet a QP that is half reset.
@@ -19,7 +19,7 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(orders: Receiver<Order>, answers: Receiver<(Epoch, Answer)>) -> Self {
+    pub fn new(orders: Receiver<Command>, answers: Receiver<(Epoch, Answer)>) -> Self {
         Self { orders, answers, awaits_keys: false }
     }
 
@@ -35,12 +35,9 @@ impl Dispatcher {
         while orders < BATCH
             && !self.awaits_keys
             && state.maintenance != Some(Maintenance::Repair)
-            && let Ok(order) = self.orders.try_recv()
+            && let Ok(command) = self.orders.try_recv()
         {
-            match order {
-                Order::Command(command) => self.obey(now, command, shared, state),
-                Order::Request(request) => state.forwarder.handle_request(now, request),
-            }
+            self.obey(now, command, shared, state);
             shared.drain_outputs(state);
             orders += 1;
         }
@@ -70,13 +67,16 @@ impl Dispatcher {
             Command::ForgetGroup(mgid) => forwarder.forget_group(mgid),
             Command::Path(peer, outcome) => forwarder.handle_path(now, peer, outcome),
             Command::RefreshPaths => forwarder.refresh_paths(),
-            Command::Expect(residents) => forwarder.expect(now, residents),
-            Command::Residents(reply) => reply(forwarder.residents()),
+            Command::RestoreLocalAddresses(local_addresses) => {
+                forwarder.expect(now, local_addresses)
+            }
+            Command::LocalAddresses(reply) => reply(forwarder.local_addresses()),
             Command::CheckQueuePair => state.start(Job::NoteError),
             Command::Observe(observer) => shared.observers.add(observer),
-            Command::Neighbours(reply) => {
-                reply(forwarder.neighbours(now).map(|entry| entry.neighbour).collect());
-            }
+            Command::SetGuestsOnly(guests_only) => forwarder.set_guests_only(guests_only),
+            Command::ResolvePortClaims { is_ours } => forwarder.resolve_port_claims(is_ours),
+            Command::Probe(target, reply) => forwarder.probe(now, target, reply),
+            Command::Neighbours(reply) => reply(forwarder.neighbours(now).collect()),
             Command::Stats(reply) => {
                 let mut stats = forwarder.stats();
                 stats.counters += &state.counters;
@@ -125,7 +125,7 @@ impl Dispatcher {
     fn start_link(
         &mut self,
         now: Instant,
-        link: Link,
+        link: LinkConfig,
         keys_set: fabric::Result<()>,
         shared: &Shared,
         state: &mut State,

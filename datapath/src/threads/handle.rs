@@ -5,16 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 
 use super::dispatcher::Dispatcher;
-use super::mailbox::Order;
+
 use super::options::PacketOptions;
 use super::qp_control::{Activity, ControlThread};
 use super::scheduling;
 use super::shared::{Reporter, Shared};
 use super::worker::Worker;
-use crate::{Command, Report, Request, Tap};
+use crate::{Command, Report, Tap};
 
 /// One interface's workers and QP control. Dropping it ends them and destroys the queue pair.
 pub struct PacketThread {
@@ -23,8 +22,10 @@ pub struct PacketThread {
     shared: Arc<Shared>,
     control: Joined,
     activity: Arc<Activity>,
-    orders: Sender<Order>,
-    pulse: AtomicU64,
+    commands: Sender<Command>,
+    /// QP control calls what is sent here as its last act.
+    on_end: Sender<Box<dyn FnOnce() + Send>>,
+    heartbeat: AtomicU64,
     nice: i32,
 }
 
@@ -58,8 +59,11 @@ impl PacketThread {
         workers: usize,
         report: Reporter,
     ) -> io::Result<(Self, Dispatcher)> {
-        let ((jobs, job_queue), (rings, old_rings)) = (mpsc::channel(), mpsc::channel());
-        let ((orders, order_queue), (answers, answer_queue)) = (mpsc::channel(), mpsc::channel());
+        let (jobs, job_queue) = mpsc::channel();
+        let (rings, old_rings) = mpsc::channel();
+        let (commands, command_queue) = mpsc::channel();
+        let (answers, answer_queue) = mpsc::channel();
+        let (on_end, end_callbacks) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
         let shared = Arc::new(Shared::new(tap, workers, (jobs, rings), report)?);
         let (activity, doorbell) = (Arc::default(), Arc::clone(&shared.seats[0].doorbell));
         let control = ControlThread::new(old_rings, Arc::clone(&activity), move |epoch, answer| {
@@ -67,10 +71,21 @@ impl PacketThread {
             let _ = answers.send((epoch, answer));
             doorbell.ring();
         });
-        let control = Joined::spawn("qp-control".into(), move || control.run(&job_queue))?;
-        let (workers, pulse, nice) = Default::default();
-        let handle = Self { workers, shared, control, activity, orders, pulse, nice };
-        Ok((handle, Dispatcher::new(order_queue, answer_queue)))
+        let control = Joined::spawn("qp-control".into(), move || {
+            control.run(&job_queue);
+            end_callbacks.try_iter().for_each(|on_end| on_end());
+        })?;
+        let handle = Self {
+            workers: Vec::new(),
+            shared,
+            control,
+            activity,
+            commands,
+            on_end,
+            heartbeat: AtomicU64::new(0),
+            nice: 0,
+        };
+        Ok((handle, Dispatcher::new(command_queue, answer_queue)))
     }
 
     fn start_worker(
@@ -94,26 +109,17 @@ impl PacketThread {
 
     /// Queues a command, and wakes the first worker.
     pub fn send(&self, command: Command) {
-        self.post(Order::Command(command));
-    }
-
-    /// Queues a request behind the commands that were sent, and wakes the first worker.
-    pub fn request(&self, request: Request) {
-        self.post(Order::Request(request));
-    }
-
-    fn post(&self, order: Order) {
-        // A worker that has ended shows in the pulse.
-        let _ = self.orders.send(order);
+        // A worker that has ended shows in the heartbeat.
+        let _ = self.commands.send(command);
         self.shared.seats[0].doorbell.ring();
     }
 
     /// A number that changes from one call to the next, unless a thread has work and has not moved
     /// meanwhile. An idle thread is not woken for it.
-    pub fn pulse(&self) -> u64 {
+    pub fn heartbeat(&self) -> u64 {
         let stuck = self.shared.seats.iter().filter(|seat| !seat.is_alive()).count();
         let step = u64::from(self.activity.is_alive() && stuck == 0);
-        self.pulse.fetch_add(step, Ordering::Relaxed) + step
+        self.heartbeat.fetch_add(step, Ordering::Relaxed) + step
     }
 
     /// The nice value that the workers have, which the system may not have let them choose.
@@ -126,10 +132,12 @@ impl PacketThread {
         self.shared.adapter_checksums().names()
     }
 
-    /// Ends the workers, which frees the TAP, but waits only so long for the queue pair to be
-    /// destroyed. Each of its groups is detached first, and that can take many seconds in all.
-    pub fn stop(mut self, patience: Duration) {
-        self.control.until = Instant::now().checked_add(patience);
+    /// Ends the workers, so that the TAP is free on return. It does not wait for QP control, which
+    /// may take many seconds to detach every group, and calls `on_end` once the QP is destroyed.
+    pub fn stop(mut self, on_end: impl FnOnce() + Send + 'static) {
+        // QP control cannot end before `self` is dropped, so it is sure to find the callback.
+        let _ = self.on_end.send(Box::new(on_end));
+        self.control.detach();
     }
 }
 
@@ -145,28 +153,24 @@ fn cannot_start(cause: io::Error) -> io::Error {
 }
 
 /// A thread that is waited for when this is dropped.
-struct Joined {
-    thread: Option<JoinHandle<()>>,
-    /// From then on it is left to end by itself.
-    until: Option<Instant>,
-}
+struct Joined(Option<JoinHandle<()>>);
 
 impl Joined {
     fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::Result<Self> {
-        Ok(Self { thread: Some(thread::Builder::new().name(name).spawn(body)?), until: None })
+        Ok(Self(Some(thread::Builder::new().name(name).spawn(body)?)))
+    }
+
+    /// Leaves the thread to end by itself.
+    fn detach(&mut self) {
+        self.0 = None;
     }
 }
 
 impl Drop for Joined {
     fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else { return };
-        while let Some(until) = self.until.filter(|_| !thread.is_finished()) {
-            if Instant::now() >= until {
-                return;
-            }
-            thread::sleep(Duration::from_millis(1));
+        if let Some(thread) = self.0.take() {
+            // A panic has been printed already.
+            let _ = thread.join();
         }
-        // A panic has been printed already.
-        let _ = thread.join();
     }
 }

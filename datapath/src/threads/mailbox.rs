@@ -1,23 +1,14 @@
 //! What the threads of an interface send each other.
 
-use fabric::{Address, QpControl, ReceiveRing, SendRing};
+use fabric::{Address, QpControl};
 use offload::AdapterChecksums;
 use wire::{Lid, Mgid};
 
 use crate::forwarder::AddressRequest;
-use crate::{Command, Link, Report, Request};
-
-/// One worker's share of a queue pair.
-pub type Rings = (SendRing, ReceiveRing);
+use crate::{LinkConfig, Report};
 
 /// Counts the queue pairs of an interface, so that nothing of one is used with the next.
 pub type Epoch = u64;
-
-/// From the control plane to the first worker.
-pub enum Order {
-    Command(Command),
-    Request(Request),
-}
 
 /// From a worker to QP control.
 pub enum Job {
@@ -29,8 +20,8 @@ pub enum Job {
         /// What to tell the control plane then.
         obituary: Option<Report>,
     },
-    ProveChecksums(Link),
-    SetKeys(Link),
+    ProveChecksums(LinkConfig),
+    SetKeys(LinkConfig),
     MakeAddress(AddressRequest),
     NoteError,
     Maintain(Maintenance),
@@ -49,7 +40,7 @@ pub enum Maintenance {
 pub enum Answer {
     Destroyed(Report),
     ChecksumsProven(AdapterChecksums),
-    KeysSet(Link, fabric::Result<()>),
+    KeysSet(LinkConfig, fabric::Result<()>),
     AddressMade(AddressRequest, Option<Address>),
     ErrorNoted,
     /// Whether the QP had to be repaired.

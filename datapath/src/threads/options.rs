@@ -3,14 +3,13 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use fabric::raw::QueueSizes;
+use fabric::raw::{QpHints, QueueSizes};
 use fabric::{Port, QueueOptions, QueuePair, RingSizes};
 
 use crate::limits::RING_SIZES;
 
 /// The threads that move an interface's packets, and the rings that they share.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct PacketOptions {
     /// How many threads move packets.
     pub workers: usize,
@@ -60,7 +59,7 @@ impl PacketOptions {
         let (mut halvings, mut longest) = (0, u32::MAX);
         loop {
             let options = self.queue_options(halvings, longest);
-            let error = match QueuePair::with_options(port, &options) {
+            let error = match QueuePair::new(port, &options) {
                 Ok(queue_pair) => return Ok(queue_pair),
                 Err(error) => error,
             };
@@ -89,12 +88,12 @@ impl PacketOptions {
         let receive = size(self.rx_buffers, usual.receive, longest, Self::RX_BUFFERS);
         let send_bytes = RING_SIZES.send_bytes / usual.send as usize * send as usize;
         let queues = QueueSizes { send, receive };
-        let mut options = QueueOptions::new(RingSizes { queues, send_bytes, ..RING_SIZES });
-        options.workers = self.workers;
-        // The first worker is the one that the CQ's interrupt wakes.
-        options.hints.cpu = self.cpu_of(0);
-        options.hints.block_own_multicast = true;
-        options
+        QueueOptions {
+            rings: RingSizes { queues, send_bytes, ..RING_SIZES },
+            workers: self.workers,
+            // The first worker is the one that the CQ's interrupt wakes.
+            hints: QpHints { cpu: self.cpu_of(0), block_own_multicast: true },
+        }
     }
 }
 

@@ -6,10 +6,10 @@ use offload::{AdapterChecksums, Probe};
 use translate::ethernet;
 use wire::ipoib;
 
-use crate::Link;
+use crate::LinkConfig;
 
 /// Sends probes to the link's own port, and sleeps until they are back. Any failure proves nothing.
-pub fn prove_checksums(qp: &QpControl, link: &Link) -> AdapterChecksums {
+pub fn prove_checksums(qp: &QpControl, link: &LinkConfig) -> AdapterChecksums {
     let probes = Probe::all();
     let heads: Vec<_> = probes.iter().map(|probe| datagram(probe.parts()[0])).collect();
     let sent: Vec<_> =

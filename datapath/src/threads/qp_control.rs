@@ -11,22 +11,22 @@ use std::sync::mpsc::Receiver;
 use std::sync::mpsc::TryRecvError::{Disconnected, Empty};
 
 use fabric::Error::DeviceGone;
-use fabric::QpControl;
+use fabric::{QpControl, Rings};
 
-use super::mailbox::{Answer, Epoch, Job, Maintenance, Rings};
+use super::heartbeat::Heartbeat;
+use super::mailbox::{Answer, Epoch, Job, Maintenance};
 use super::proof::prove_checksums;
-use super::pulse::Pulse;
 
 /// What the watchdog sees of the thread.
 #[derive(Default)]
 pub struct Activity {
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     is_busy: AtomicBool,
 }
 
 impl Activity {
     pub fn is_alive(&self) -> bool {
-        self.pulse.has_beaten() || !self.is_busy.load(Relaxed)
+        self.heartbeat.has_beaten() || !self.is_busy.load(Relaxed)
     }
 }
 
@@ -53,7 +53,7 @@ impl ControlThread {
     /// Runs until nobody can send it a job.
     pub fn run(mut self, jobs: &Receiver<Job>) {
         loop {
-            self.activity.pulse.beat();
+            self.activity.heartbeat.beat();
             match jobs.try_recv() {
                 Ok(job) => self.accept(job),
                 Err(Disconnected) => return,
@@ -128,10 +128,10 @@ impl ControlThread {
         }
         self.old_rings.iter().take(rings).for_each(drop);
         let Some(mut control) = control else { return };
-        // The QP would detach them itself as it is dropped, but with no pulse for all that time.
+        // The QP would detach them itself as it is dropped, but with no heartbeat for all that time.
         for (mgid, mlid) in control.attachments().collect::<Vec<_>>() {
             let _ = control.detach(mgid, mlid);
-            self.activity.pulse.beat();
+            self.activity.heartbeat.beat();
         }
     }
 }

@@ -13,10 +13,10 @@ use wire::{Grh, LinkAddr, Qpn, ipoib};
 
 use super::prefetch::{AHEAD, prefetch};
 use super::shared::Shared;
-use crate::DropReason::{self, RxMalformed, RxNoLink, RxOwnMulticast, RxTapRefused};
+use crate::Counter::{self, RxMalformed, RxNoLink, RxOwnMulticast, RxTapRefused};
 use crate::limits::RING_SIZES;
 use crate::packets::{Envelope, Inbound, frame_head};
-use crate::{Counter, Counters, Datagram, Link, Offloads, Tap};
+use crate::{Counters, Datagram, LinkConfig, Offloads, Tap};
 
 /// Where a receive buffer's ARP or IP packet starts.
 const PACKET_START: usize = Grh::LEN + ipoib::HEADER_LEN;
@@ -103,12 +103,12 @@ impl Receiver {
 /// Counts a datagram, shows it to the observers, and reads its headers.
 #[inline]
 fn admit<'a>(
-    link: &Link,
+    link: &LinkConfig,
     envelope: &Envelope,
     buffer: &'a [u8],
     shared: &Shared,
     counters: &mut Counters,
-) -> Result<Inbound<'a>, DropReason> {
+) -> Result<Inbound<'a>, Counter> {
     if envelope.is_from(link.address) {
         return Err(RxOwnMulticast);
     }
@@ -127,11 +127,7 @@ fn admit<'a>(
 
 /// There is no header for a packet that the forwarder has consumed, or has dropped and counted.
 #[inline]
-fn write_packet(
-    tap: &Tap,
-    header: Option<ethernet::Header>,
-    packet: &[u8],
-) -> Result<(), DropReason> {
+fn write_packet(tap: &Tap, header: Option<ethernet::Header>, packet: &[u8]) -> Result<(), Counter> {
     let Some(header) = header else { return Ok(()) };
     let head = frame_head(VnetHeader::default(), header);
     tap.write_parts(&mut [IoSlice::new(&head), IoSlice::new(packet)]).map_err(|_| RxTapRefused)
@@ -144,7 +140,7 @@ fn write_in_place(
     header: Option<ethernet::Header>,
     buffer: &mut [u8],
     packet_len: usize,
-) -> Result<(), DropReason> {
+) -> Result<(), Counter> {
     let Some(header) = header else { return Ok(()) };
     let head = frame_head(VnetHeader::default(), header);
     let frame = &mut buffer[PACKET_START - head.len()..PACKET_START + packet_len];
@@ -154,12 +150,12 @@ fn write_in_place(
 
 fn write_run(
     now: Instant,
-    link: &Link,
+    link: &LinkConfig,
     batch: &mut Received<'_>,
     run: &Run<'_>,
     shared: &Shared,
     counters: &mut Counters,
-) -> Result<(), DropReason> {
+) -> Result<(), Counter> {
     let tap = &*shared.tap;
     let first = batch.bytes(run.first());
     let envelope = Envelope::open(&batch.completions()[run.first()], first);

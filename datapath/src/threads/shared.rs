@@ -7,19 +7,19 @@ use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use fabric::{Address, QueuePair};
+use fabric::{Address, QueuePair, Rings};
 use offload::AdapterChecksums;
 use wire::Qpn;
 
 use super::doorbell::Doorbell;
 use super::duty_cycle::DutyCycle;
-use super::mailbox::{Epoch, Job, Maintenance, Rings};
+use super::heartbeat::Heartbeat;
+use super::mailbox::{Epoch, Job, Maintenance};
 use super::observers::Observers;
-use super::pulse::Pulse;
 use super::sleep::{Poller, Source, Timer};
 use crate::forwarder::{Forwarder, Output};
 use crate::machines::earliest;
-use crate::{Counters, DropReason, Report, Tap};
+use crate::{Counter, Counters, Report, Tap};
 
 pub type Reporter = Box<dyn Fn(Report) + Send>;
 
@@ -39,7 +39,7 @@ pub struct Shared {
 pub struct Seat {
     pub doorbell: Arc<Doorbell>,
     pub poller: Poller,
-    pub pulse: Pulse,
+    pub heartbeat: Heartbeat,
 }
 
 pub struct State {
@@ -115,7 +115,7 @@ impl Shared {
                 Output::MakeAddress(request) => state.start(Job::MakeAddress(request)),
                 Output::ToHost(frame) => {
                     let written = self.tap.write(&frame);
-                    state.counters.count(written.map_err(|_| DropReason::RxTapRefused));
+                    state.counters.count(written.map_err(|_| Counter::RxTapRefused));
                 }
             }
         }
@@ -162,7 +162,7 @@ impl Shared {
     ) {
         state.forwarder.lose_queue_pair();
         self.drain_outputs(state);
-        let (successor, rings) = successor.map(|queue_pair| queue_pair.split()).unzip();
+        let (successor, rings) = successor.map(|parts| (parts.control, parts.rings)).unzip();
         let rings: Vec<_> = rings.into_iter().flatten().map(Some).collect();
         let new = successor.as_ref().map(|control| (control.qpn(), rings.len()));
         let old = std::mem::replace(&mut state.queue_pair, new);
@@ -191,12 +191,12 @@ impl Seat {
     fn new() -> io::Result<Self> {
         let (doorbell, poller) = (Arc::new(Doorbell::new()?), Poller::new()?);
         poller.watch(Source::Doorbell, &doorbell)?;
-        Ok(Self { doorbell, poller, pulse: Pulse::default() })
+        Ok(Self { doorbell, poller, heartbeat: Heartbeat::default() })
     }
 
     /// Whether the worker has moved since the last call, or sleeps with nothing to wake for.
     pub fn is_alive(&self) -> bool {
-        self.pulse.has_beaten() || self.doorbell.is_asleep() && !self.poller.has_work()
+        self.heartbeat.has_beaten() || self.doorbell.is_asleep() && !self.poller.has_work()
     }
 }
 

@@ -13,11 +13,11 @@ use wire::ipoib;
 use super::mailbox::Epoch;
 use super::observers::Observers;
 use super::shared::Shared;
-use crate::DropReason::{self, TxMalformed};
+use crate::Counter::{self, TxMalformed};
 use crate::forwarder::{Provenance, Transmission};
 use crate::limits::{FRAME_BYTES, MAX_SEGMENTS};
 use crate::packets::{Outbound, PACKET_START};
-use crate::{Counter, Counters, Datagram};
+use crate::{Counters, Datagram};
 
 const DATAGRAM_START: usize = PACKET_START - ipoib::HEADER_LEN;
 
@@ -82,7 +82,7 @@ fn forward(
     let mut state = shared.lock();
     if state.epoch != epoch {
         // The forwarder's addresses belong to a queue pair that this worker has yet to take up.
-        counters[DropReason::TxNoLink] += 1;
+        counters[Counter::TxNoLink] += 1;
         return false;
     }
     let Some(to) = state.forwarder.route_frame(now, from, &frame, buffer) else {
@@ -123,7 +123,7 @@ impl Sender<'_, '_> {
         &mut self,
         offloads: &VnetHeader,
         adapter: AdapterChecksums,
-    ) -> Result<(), DropReason> {
+    ) -> Result<(), Counter> {
         let headers_start = PACKET_START + self.to.len;
         let (frame, headers) = self.space.bytes().split_at_mut(headers_start);
         let segments = Segmenter::new(offloads, &frame[PACKET_START..]).map_err(|_| TxMalformed)?;
@@ -155,6 +155,6 @@ impl Sender<'_, '_> {
             let (source, destination) = (self.to.source, self.to.remote);
             self.observers.show(&Datagram { outbound: true, source, destination, parts });
         }
-        self.space.send_with(self.to.address, parts, needs_checksum);
+        self.space.send(self.to.address, parts, needs_checksum);
     }
 }

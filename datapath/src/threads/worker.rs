@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use fabric::Rings;
 use rustix::io::Errno;
 
 use super::dispatcher::Dispatcher;
 use super::lanes::Lanes;
-use super::mailbox::{Epoch, Job, Maintenance, Rings};
+use super::mailbox::{Epoch, Job, Maintenance};
 use super::options::PacketOptions;
 use super::policy::{Policy, Turn, Wait};
 use super::receive::{Receiver, flow_of};
@@ -18,9 +19,8 @@ use super::scheduling::Priority;
 use super::shared::{Shared, State};
 use super::sleep::{Ready, Source};
 use super::transmit::Transmitter;
-use crate::counters::Incident;
 use crate::limits::FRAME_BYTES;
-use crate::{Counter, Counters, DropReason};
+use crate::{Counter, Counters};
 
 /// Datagrams are posted once so many are staged, or the lanes have had their shares. Long chains
 /// let the peer coalesce more and acknowledge less, and two of them fit in the send ring.
@@ -107,7 +107,7 @@ impl Worker {
         let shared = Arc::clone(&self.shared);
         let seat = &shared.seats[self.number];
         loop {
-            seat.pulse.beat();
+            seat.heartbeat.beat();
             let now = Instant::now();
             if seat.doorbell.answer() {
                 if shared.is_stopping.load(SeqCst) {
@@ -219,9 +219,9 @@ impl Worker {
         if has_worked && self.notification == Notification::Armed {
             self.notification = Notification::Fired;
         }
-        self.counters[DropReason::TxAdapterError] += polled.losses.sends;
-        self.counters[DropReason::RxAdapterError] += polled.losses.receives;
-        self.counters[Incident::RxRingEmpty] += polled.times_empty;
+        self.counters[Counter::TxAdapterError] += polled.losses.sends;
+        self.counters[Counter::RxAdapterError] += polled.losses.receives;
+        self.counters[Counter::RxRingEmpty] += polled.times_empty;
         if let Some(mut batch) = receives.received() {
             frames = self.receiver.deliver(now, &mut batch, &self.shared, &mut self.counters);
             datagrams = datagrams.max(batch.completions().len());
@@ -278,7 +278,7 @@ impl Worker {
         // A frame that is dropped, or has to wait, was work all the same.
         let datagrams = sends.staged().max(frames);
         sends.flush();
-        counters[DropReason::TxAdapterError] += sends.take_lost();
+        counters[Counter::TxAdapterError] += sends.take_lost();
         let has_counted = is_full && self.note_stall(now);
         let has_more = if is_full { has_counted } else { was_stalled || self.lanes.have_more() };
         Moved { datagrams, frames, has_worked: frames > 0 || has_counted, has_more }
@@ -294,7 +294,7 @@ impl Worker {
             }
             (Some(since), Some((sends, _))) if now - since >= LONGEST_STALL => {
                 sends.abandon_sends();
-                self.counters[Incident::TxQueueResets] += 1;
+                self.counters[Counter::TxQueueResets] += 1;
             }
             _ => return false,
         }

@@ -1,6 +1,6 @@
 //! The calls that sleep, the receive ring, and the watchdog.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use fabric_soft::Counter::RxNoBuffer;
@@ -9,7 +9,7 @@ use offload::VnetHeader;
 use translate::ethernet;
 use wire::{Lid, Mgid};
 
-use crate::rig::{HOST_IP, Rig, super_packet, udp_from_peer, udp_to_peer, wait_until};
+use crate::rig::{HOST_IP, PATIENCE, Rig, super_packet, udp_from_peer, udp_to_peer, wait_until};
 
 fn attach_groups(rig: &Rig, count: u8) -> Vec<Mgid> {
     let groups: Vec<_> =
@@ -56,7 +56,7 @@ fn a_backlog_of_orders_does_not_hold_up_a_frame() {
     let before = sent();
     rig.holding(|| {
         rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, b"urgent"));
-        (0..1000).for_each(|_| rig.thread.send(Command::Expect(Default::default())));
+        (0..1000).for_each(|_| rig.thread.send(Command::RestoreLocalAddresses(Default::default())));
         rig.thread.send(Command::Stats(Box::new(move |stats| drop(reply.send(stats)))));
     });
     assert_eq!(answer.recv().unwrap().counters[ipoib_datapath::Counter::TxPackets], before + 1);
@@ -65,7 +65,7 @@ fn a_backlog_of_orders_does_not_hold_up_a_frame() {
 #[test]
 fn an_overrun_receive_ring_is_counted_and_one_that_kept_up_is_not() {
     let rig = Rig::new();
-    let count = |name| rig.stats().counters.work().find(|(known, _)| *known == name).unwrap().1;
+    let count = |name| rig.stats().counters.events().find(|(known, _)| *known == name).unwrap().1;
     let (buffers, mut received) = (u64::from(RING_SIZES.queues.receive), 0);
     // The last batch may have come back too late, for all that the thread can tell.
     let fits = buffers - RING_SIZES.poll_batch as u64 - 1;
@@ -80,9 +80,9 @@ fn an_overrun_receive_ring_is_counted_and_one_that_kept_up_is_not() {
 }
 
 #[test]
-fn the_pulse_stops_only_while_a_thread_is_stuck() {
+fn the_heartbeat_stops_only_while_a_thread_is_stuck() {
     let rig = Rig::new();
-    let beats = || rig.thread.pulse() != rig.thread.pulse();
+    let beats = || rig.thread.heartbeat() != rig.thread.heartbeat();
     wait_until(|| (0..100).all(|_| beats()));
     rig.holding(|| assert!(!beats()));
     wait_until(beats);
@@ -113,18 +113,20 @@ fn a_send_queue_that_never_moves_is_reset_once_and_works_again() {
     rig.adapter.release_sends();
     rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, b"again"));
     while !rig.datagram_for_peer().ends_with(b"again") {}
-    let counted: Vec<_> = rig.stats().counters.work().collect();
+    let counted: Vec<_> = rig.stats().counters.events().collect();
     assert!(counted.contains(&("tx_queue_resets", 1)) && counted.contains(&("qp_repairs", 1)));
 }
 
 #[test]
-fn a_stop_need_not_wait_for_every_group_to_be_detached() {
+fn a_stop_frees_the_tap_at_once_and_reports_when_the_queue_pair_is_destroyed() {
     let rig = Rig::new();
     let groups = attach_groups(&rig, 250);
     wait_until(|| rig.adapter.attachments().len() == groups.len());
     rig.adapter.set_attach_delay(Duration::from_millis(200));
-    rig.thread.stop(Duration::from_millis(10));
-    assert_eq!(rig.adapter.live_qps(), 1);
+    let (report, ended) = mpsc::channel();
+    let adapter = rig.adapter.clone();
+    rig.thread.stop(move || report.send(adapter.live_qps()).unwrap());
+    assert_eq!((Arc::strong_count(&rig.tap), rig.adapter.live_qps()), (1, 1));
     rig.adapter.set_attach_delay(Duration::ZERO);
-    wait_until(|| rig.adapter.live_qps() == 0);
+    assert_eq!(ended.recv_timeout(PATIENCE), Ok(0));
 }

@@ -8,8 +8,8 @@ use etherparse::PacketBuilder;
 use fabric::{Fabric, Keys, QueuePair};
 use fabric_soft::{Adapter, AdapterConfig, Datagram, Subnet};
 use ipoib_datapath::{
-    Command, DropReason, Host, Link, Offloads, PacketOptions, PacketThread, PathOutcome,
-    RING_SIZES, Report, Stats, Tap,
+    Command, Counter, Host, LinkConfig, Offloads, PacketOptions, PacketThread, PathOutcome, Report,
+    Stats, Tap,
 };
 use offload::VnetHeader;
 use translate::arp::{Arp, Operation};
@@ -28,7 +28,7 @@ pub struct Rig {
     pub thread: PacketThread,
     pub tap: Arc<Tap>,
     pub adapter: Adapter,
-    pub link: Link,
+    pub link: LinkConfig,
     pub peer: LinkAddr,
     pub peer_lid: Lid,
     peer_queue: QueuePair,
@@ -45,7 +45,7 @@ impl Rig {
         let subnet = Subnet::default();
         let [adapter, peer] = [(); 2].map(|()| subnet.add_adapter(AdapterConfig::default()));
         let (queue_pair, mut peer_queue) = (open(&adapter), open(&peer));
-        peer_queue.set_keys(KEYS).unwrap();
+        peer_queue.control.set_keys(KEYS).unwrap();
         let (host, device) = UnixDatagram::pair().unwrap();
         host.set_read_timeout(Some(PATIENCE)).unwrap();
         device.set_nonblocking(true).unwrap();
@@ -56,8 +56,8 @@ impl Rig {
                 drop(report.send(news))
             })
             .unwrap();
-        let link = Link {
-            address: LinkAddr { qpn: queue_pair.qpn(), gid: adapter.info().gid },
+        let link = LinkConfig {
+            address: LinkAddr { qpn: queue_pair.control.qpn(), gid: adapter.info().gid },
             lid: adapter.info().lid,
             partition: Partition::new(KEYS.pkey),
             keys: KEYS,
@@ -74,7 +74,7 @@ impl Rig {
         thread.send(Command::SetQueuePair(Some(Box::new(queue_pair))));
         thread.send(Command::SetLink(Some(link)));
         let (peer_lid, peer) =
-            (peer.info().lid, LinkAddr { qpn: peer_queue.qpn(), gid: peer.info().gid });
+            (peer.info().lid, LinkAddr { qpn: peer_queue.control.qpn(), gid: peer.info().gid });
         let rig = Self {
             thread,
             tap,
@@ -108,7 +108,7 @@ impl Rig {
         answer.recv_timeout(PATIENCE).unwrap()
     }
 
-    pub fn await_drops(&self, reason: DropReason, count: u64) {
+    pub fn await_drops(&self, reason: Counter, count: u64) {
         wait_until(|| self.stats().counters[reason] >= count);
         assert_eq!(self.stats().counters[reason], count, "{reason:?}");
     }
@@ -156,15 +156,14 @@ impl Rig {
     /// The next datagram that reached the peer, from its IPoIB header on.
     pub fn datagram_for_peer(&mut self) -> Vec<u8> {
         wait_until(|| {
-            let unread = &mut self.unread;
-            let polled = self.peer_queue.poll(|batch| {
-                unread.extend(
-                    (0..batch.completions().len())
-                        .map(|index| batch.bytes(index)[Grh::LEN..].to_vec()),
-                );
-            });
-            polled.unwrap();
-            !unread.is_empty()
+            let (_, receives) = &mut self.peer_queue.rings[0];
+            receives.poll(|_| 0).unwrap();
+            if let Some(batch) = receives.received() {
+                let datagram = |index| batch.bytes(index)[Grh::LEN..].to_vec();
+                self.unread.extend((0..batch.completions().len()).map(datagram));
+            }
+            receives.release();
+            !self.unread.is_empty()
         });
         self.unread.remove(0)
     }
@@ -222,7 +221,7 @@ impl Rig {
 
 fn open(adapter: &Adapter) -> QueuePair {
     let port = adapter.host().open(&adapter.name().device, 1).unwrap();
-    QueuePair::new(&*port, RING_SIZES).unwrap()
+    PacketOptions::default().create_queue_pair(&*port).unwrap()
 }
 
 pub fn wait_until(mut condition: impl FnMut() -> bool) {

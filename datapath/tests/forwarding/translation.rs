@@ -1,7 +1,7 @@
 //! What crosses, in which form, and what is dropped.
 
 use etherparse::{Icmpv4Type, SlicedPacket, TransportSlice, icmpv4::DestUnreachableHeader};
-use ipoib_datapath::{Counter, DropReason, macs};
+use ipoib_datapath::{Counter, macs};
 use offload::VnetHeader;
 use translate::ethernet;
 use wire::Mac;
@@ -69,7 +69,7 @@ fn what_exceeds_the_mtu_is_answered_and_never_sent() {
             DestUnreachableHeader::FragmentationNeeded { next_hop_mtu: MTU.try_into().unwrap() };
         assert_eq!(icmp.icmp_type(), Icmpv4Type::DestinationUnreachable(too_big));
     }
-    rig.await_drops(DropReason::TxOverMtu, 2);
+    rig.await_drops(Counter::TxOverMtu, 2);
     assert_eq!(rig.stats().counters[Counter::TxPackets], 1);
 }
 
@@ -94,11 +94,11 @@ fn frames_that_cannot_cross_are_counted() {
     plain.iter().for_each(|frame| rig.host_sends(VnetHeader::default(), frame));
     let (offloads, frame) = super_packet(peer, 129, 100);
     rig.host_sends(offloads, &frame);
-    rig.await_drops(DropReason::TxUnsupported, 3);
-    rig.await_drops(DropReason::TxMalformed, 2);
-    rig.await_drops(DropReason::TxNotForFabric, 1);
-    rig.await_drops(DropReason::TxReflected, 1);
-    rig.await_drops(DropReason::TxTooManySegments, 1);
+    rig.await_drops(Counter::TxUnsupported, 3);
+    rig.await_drops(Counter::TxMalformed, 2);
+    rig.await_drops(Counter::TxNotForFabric, 1);
+    rig.await_drops(Counter::TxReflected, 1);
+    rig.await_drops(Counter::TxTooManySegments, 1);
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn damaged_input_from_either_side_stops_nothing() {
     for _ in 0..500 {
         rig.peer_sends(ethernet::ARP, &damage(&udp_from_peer(HOST_IP, &[0; 60])));
     }
-    rig.await_drops(DropReason::RxMalformed, 500);
+    rig.await_drops(Counter::RxMalformed, 500);
     rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, b"still here"));
     assert!(rig.datagram_for_peer().ends_with(b"still here"));
 }

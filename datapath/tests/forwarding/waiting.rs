@@ -1,6 +1,6 @@
 //! Frames wait for paths, for peers and for room in the send queue.
 
-use ipoib_datapath::{Command, Counter, DropReason, PathOutcome, Report, macs};
+use ipoib_datapath::{Command, Counter, PathOutcome, Report, macs};
 use offload::VnetHeader;
 use wire::Mac;
 
@@ -13,7 +13,7 @@ fn frames_wait_for_their_path_in_order_and_within_a_bound() {
     for number in 0..70 {
         rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, &[number]));
     }
-    rig.await_drops(DropReason::TxBacklogFull, 6);
+    rig.await_drops(Counter::TxBacklogFull, 6);
     rig.give_path();
     for number in 0..64 {
         assert_eq!(rig.datagram_for_peer().last(), Some(&number));
@@ -42,7 +42,7 @@ fn a_refused_path_drops_its_frames_and_makes_the_mac_stale() {
     rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, b"lost"));
     rig.await_path_query();
     rig.thread.send(Command::Path(rig.peer, PathOutcome::Refused));
-    rig.await_drops(DropReason::TxNoPath, 1);
+    rig.await_drops(Counter::TxNoPath, 1);
     rig.report(|report| matches!(report, Report::StaleMacs(macs) if macs == [peer]).then_some(()));
 }
 
@@ -71,7 +71,7 @@ fn the_mgid_comes_from_the_ip_address_and_not_from_the_mac() {
         rig.report(|report| if let Report::NeedGroup(mgid) = report { Some(mgid) } else { None });
     assert_eq!(mgid.to_string(), "ff12:401b:ffff::f81:203");
     rig.thread.send(Command::GroupRoute(mgid, None));
-    rig.await_drops(DropReason::TxNoGroup, 1);
+    rig.await_drops(Counter::TxNoGroup, 1);
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn the_queue_pair_comes_back_from_a_send_error_and_from_the_error_state() {
     let peer = rig.connect();
     rig.adapter.fail_sends(1);
     rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, b"failed"));
-    rig.await_drops(DropReason::TxAdapterError, 1);
+    rig.await_drops(Counter::TxAdapterError, 1);
     rig.adapter.fail_qps();
     wait_until(|| rig.stats().counters[Counter::QpRepairs] == 2);
     assert_eq!(rig.meet_peer(), peer);

@@ -7,8 +7,8 @@ use std::{ptr, slice};
 
 use fabric::memory::Region;
 use fabric::raw::{
-    Completion, CompletionStatus, PostResult, QueueSizes, RawQueuePair, ReceiveRequest,
-    SendRequest, Span, Transition,
+    Completion, CompletionStatus, PostResult, QpHints, QueueSizes, RawQpControl, RawReceiveQueue,
+    RawSendQueue, ReceiveRequest, SendRequest, Span, Transition,
 };
 use fabric::{Event, Port, PortInfo};
 use wire::{AddressVector, Grh, PKey, QKey, Qpn};
@@ -24,8 +24,10 @@ pub(crate) const OUTSIDE_MEMORY: Span = Span { offset: MEMORY - 10, len: 100 };
 pub struct Endpoint {
     /// The port that the QP was made from.
     pub port: Box<dyn Port>,
-    /// The QP.
-    pub qp: Box<dyn RawQueuePair>,
+    /// The QP's state, address handles and attachments.
+    pub qp: Box<dyn RawQpControl>,
+    sends: Box<dyn RawSendQueue>,
+    pub(crate) receives: Box<dyn RawReceiveQueue>,
     memory: Arc<Region>,
     used: u32,
 }
@@ -40,8 +42,8 @@ impl Endpoint {
     pub fn new(port: Box<dyn Port>) -> Self {
         let memory = Arc::new(Region::new(MEMORY as usize).expect("memory"));
         let sizes = QueueSizes { send: Self::DEPTH, receive: Self::DEPTH };
-        let qp = port.create_qp(memory.clone(), sizes).expect("a QP");
-        Self { port, qp, memory, used: 0 }
+        let raw = port.create_qp(memory.clone(), sizes, QpHints::default()).expect("a QP");
+        Self { port, qp: raw.control, sends: raw.sends, receives: raw.receives, memory, used: 0 }
     }
 
     /// A QP in RTS on the default partition, with no buffers posted.
@@ -103,14 +105,14 @@ impl Endpoint {
     /// Posts sends that [`Endpoint::request`] made.
     pub fn post(&mut self, requests: &[SendRequest]) -> PostResult {
         // SAFETY: staged bytes are never written again.
-        unsafe { self.qp.post_send(requests) }
+        unsafe { self.sends.post_send(requests) }
     }
 
     pub(crate) fn post_spans(&mut self, buffers: &[Span]) -> PostResult {
         let request = |&buffer: &Span| ReceiveRequest { id: buffer.offset.into(), buffer };
         let requests: Vec<_> = buffers.iter().map(request).collect();
         // SAFETY: each buffer is fresh or unusable, and is read only after its completion.
-        unsafe { self.qp.post_receive(&requests) }
+        unsafe { self.receives.post_receive(&requests) }
     }
 
     pub(crate) fn post_buffers(&mut self, count: u32, len: usize) -> PostResult {
@@ -148,7 +150,7 @@ impl Endpoint {
     /// The oldest completion, if there is one now.
     pub fn poll(&mut self) -> Option<Completion> {
         let mut completions = [Completion::default()];
-        (self.qp.poll(&mut completions).expect("a working CQ") == 1).then_some(completions[0])
+        (self.receives.poll(&mut completions).expect("a working CQ") == 1).then_some(completions[0])
     }
 
     #[track_caller]

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use fabric::memory::Region;
 use fabric::raw::{
-    AddressId, Completion, PostError, PostResult, QpState, QueueSizes, RawQueuePair,
-    RawReceiveQueue, RawSendQueue, ReceiveRequest, SendRequest, Transition, WorkQueues,
+    AddressId, Completion, PostError, PostResult, QpState, QueueSizes, RawQpControl, RawQueuePair,
+    RawReceiveQueue, RawSendQueue, ReceiveRequest, SendRequest, Transition,
 };
 use fabric::{Error, Event, Result};
 use wire::{AddressVector, Lid, Mgid, Qpn};
@@ -31,7 +31,7 @@ impl QpHandle {
         memory: Arc<Region>,
         sizes: QueueSizes,
         events: Arc<Mailbox<Event>>,
-    ) -> Result<Self> {
+    ) -> Result<RawQueuePair> {
         let qp = device.change(|hca| {
             if sizes.send.max(sizes.receive) > hca.config.longest_queue {
                 return Err(Error::QueueTooLong { most: hca.config.longest_queue });
@@ -42,7 +42,8 @@ impl QpHandle {
         })?;
         device.registers.live_qps.fetch_add(1, SeqCst);
         let _destructor = Arc::new(Destructor { device: device.clone(), qp: qp.clone() });
-        Ok(Self { device, qp, _destructor })
+        let handle = Box::new(Self { device, qp, _destructor });
+        Ok(RawQueuePair { sends: handle.clone(), receives: handle.clone(), control: handle })
     }
 
     fn enqueue_sends(&self, requests: &[SendRequest], wakeups: &mut Wakeups) -> PostResult {
@@ -74,9 +75,9 @@ fn refused(cause: Error) -> PostError {
     PostError { posted: 0, cause }
 }
 
-// The trait's unsafe methods need this. They hold no unsafe code: `dma` relies on their contracts.
+// The traits' unsafe methods need this. They hold no unsafe code: `dma` relies on their contracts.
 #[allow(unsafe_code)]
-impl RawQueuePair for QpHandle {
+impl RawQpControl for QpHandle {
     fn qpn(&self) -> Qpn {
         self.qp.qpn
     }
@@ -115,6 +116,14 @@ impl RawQueuePair for QpHandle {
         if detached { Ok(()) } else { Err(invalid("detach from a group")) }
     }
 
+    /// The simulated adapter does not claim checksum offload.
+    fn create_checksum_qp(&self, _: Arc<Region>, _: QueueSizes) -> Option<RawQueuePair> {
+        None
+    }
+}
+
+#[allow(unsafe_code)]
+impl RawSendQueue for QpHandle {
     unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult {
         let mut wakeups = Wakeups::default();
         let outcome = self.enqueue_sends(requests, &mut wakeups);
@@ -123,7 +132,10 @@ impl RawQueuePair for QpHandle {
         }
         outcome
     }
+}
 
+#[allow(unsafe_code)]
+impl RawReceiveQueue for QpHandle {
     unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
         self.device.presence.check().map_err(refused)?;
         let posted = self.qp.update(&mut Wakeups::default(), |queues| match queues.state {
@@ -152,38 +164,6 @@ impl RawQueuePair for QpHandle {
         self.device.presence.check()?;
         self.qp.notification.lower();
         Ok(())
-    }
-
-    fn work_queues(&mut self) -> Option<WorkQueues> {
-        Some((Box::new(self.clone()), Box::new(self.clone())))
-    }
-}
-
-#[allow(unsafe_code)]
-impl RawSendQueue for QpHandle {
-    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { RawQueuePair::post_send(self, requests) }
-    }
-}
-
-#[allow(unsafe_code)]
-impl RawReceiveQueue for QpHandle {
-    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { RawQueuePair::post_receive(self, requests) }
-    }
-
-    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize> {
-        RawQueuePair::poll(self, completions)
-    }
-
-    fn arm(&mut self) -> Result<()> {
-        RawQueuePair::arm(self)
-    }
-
-    fn acknowledge(&mut self) -> Result<()> {
-        RawQueuePair::acknowledge(self)
     }
 }
 

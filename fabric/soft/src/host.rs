@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric::memory::Region;
-use fabric::raw::{QueueSizes, RawQueuePair};
+use fabric::raw::{QpHints, QueueSizes, RawQueuePair};
 use fabric::{
     Error, Event, Fabric, LinkLayer, Port, PortInfo, PortName, Result, SaAddress, SaChannel,
     SaReceipt,
 };
-use wire::PKey;
 use wire::sa::Mad;
+use wire::{PKey, Qpn};
 
 use crate::device::Device;
 use crate::handle::QpHandle;
@@ -89,12 +89,31 @@ impl Port for OpenPort {
         Ok(Box::new(Channel { device: self.device.clone(), replies }))
     }
 
-    fn create_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Result<Box<dyn RawQueuePair>> {
-        Ok(Box::new(QpHandle::create(self.device.clone(), memory, sizes, self.events.clone())?))
+    fn create_qp(
+        &self,
+        memory: Arc<Region>,
+        sizes: QueueSizes,
+        _: QpHints,
+    ) -> Result<RawQueuePair> {
+        QpHandle::create(self.device.clone(), memory, sizes, self.events.clone())
     }
 
     fn out_of_buffer(&self) -> Option<u64> {
         Some(self.device.registers.counters.get(Counter::RxNoBuffer))
+    }
+
+    /// A simulated adapter is never renamed.
+    fn present_name(&self) -> Option<String> {
+        None
+    }
+
+    /// The kernel cannot see a simulated adapter, and so has no interface on it.
+    fn kernel_ipoib_objects(&mut self) -> Result<Vec<u64>> {
+        Ok(Vec::new())
+    }
+
+    fn kernel_ipoib_queue_pairs(&mut self) -> Result<Vec<(Qpn, bool)>> {
+        Ok(Vec::new())
     }
 }
 

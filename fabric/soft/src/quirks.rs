@@ -10,7 +10,6 @@ const OMNI_PATH_MTU: Mtu = Mtu(7);
 
 /// One way in which the SA looks different from one port. The lab has a switch for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
 pub enum SaQuirk {
     /// A GetTable of MCMemberRecord is never answered, as by NVIDIA's subnet manager with
     /// `sa_enhanced_trust_model`.

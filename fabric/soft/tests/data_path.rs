@@ -41,11 +41,11 @@ fn batch_costs_no_allocation_and_one_notification() {
     let batch = a.batch_to(b.address());
     let allocations = allocation_counter::measure(|| {
         for _ in 0..20 {
-            b.qp.arm().unwrap();
+            b.qp.receives.arm().unwrap();
             a.send(&batch);
-            assert!(is_ready(b.qp.notification_fd()));
-            b.qp.acknowledge().unwrap();
-            assert!(!is_ready(b.qp.notification_fd()));
+            assert!(is_ready(b.qp.receives.notification_fd()));
+            b.qp.receives.acknowledge().unwrap();
+            assert!(!is_ready(b.qp.receives.notification_fd()));
             assert_eq!((a.drain(), b.drain()), (0, BATCH));
         }
     });
@@ -99,7 +99,7 @@ fn nothing_is_written_after_a_reset_or_a_drop() {
                 thread::yield_now();
             }
             if round % 2 == 0 {
-                receiver.qp.modify(Transition::Reset).unwrap();
+                receiver.qp.control.modify(Transition::Reset).unwrap();
             } else {
                 drop(receiver);
             }

@@ -1,26 +1,19 @@
 //! The calls on a QP that may sleep: on many adapters each is a command to the firmware.
 
 use std::collections::BTreeSet;
-use std::io;
+
 use std::sync::Arc;
 
 use wire::{AddressVector, Gid, GlobalRoute, Lid, Mgid, PKey, QKey, Qpn};
 
 use super::address::{Address, UnusedAddresses};
-use super::options::{QueueOptions, slot_bytes};
-use super::receive_queue::{ReceiveQueue, Slots};
-use super::receive_ring::ReceiveRing;
+use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
-use super::send_ring::SendRing;
-use super::serialized::{Serialized, SharedQueuePair};
 use super::status::Status;
 use super::sync::{Mutex, lock};
 use super::trial::Trial;
-use crate::memory::Region;
-use crate::raw::{QpState, QueueSizes, Transition};
-use crate::{Error, Port, Result};
-
-const LARGEST_MTU: usize = 4096;
+use crate::Result;
+use crate::raw::{QpState, RawQpControl, Transition};
 
 /// What admits a packet to a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,8 +30,7 @@ pub struct Keys {
 ///
 /// The QP is destroyed, which may sleep too, with the last of this and its rings.
 pub struct QpControl {
-    raw: SharedQueuePair,
-    qpn: Qpn,
+    raw: Box<dyn RawQpControl>,
     sends: Arc<SendQueue>,
     receives: Arc<Mutex<ReceiveQueue>>,
     status: Arc<Status>,
@@ -49,67 +41,31 @@ pub struct QpControl {
 }
 
 impl QpControl {
-    /// Makes a QP that is ready to send and receive with default keys, and each worker's rings.
-    pub(super) fn new(
-        port: &dyn Port,
-        options: &QueueOptions,
-    ) -> Result<(Self, Vec<(SendRing, ReceiveRing)>)> {
-        let info = port.info()?;
-        // A datagram that outgrows its buffer stops the QP, so size for the port, not the link.
-        let mtu = info.max_mtu.bytes().unwrap_or(LARGEST_MTU);
-        let sizes = queue_sizes(options, mtu)
-            .ok_or_else(|| Error::system("make rings so large", io::ErrorKind::InvalidInput))?;
-        let memory = Arc::new(Region::new(options.registered_bytes(mtu))?);
-        let mut raw = port.create_qp_with(Arc::clone(&memory), sizes, options.hints)?;
-        let notification = raw.notification_fd().try_clone_to_owned();
-        let notification = Arc::new(
-            notification.map_err(|cause| Error::system("share the completion channel", cause))?,
-        );
-        let (qpn, queues) = (raw.qpn(), raw.work_queues());
-        let raw = Arc::new(Mutex::new(raw));
-        let serialized = || Box::new(Serialized(Arc::clone(&raw)));
-        let (raw_sends, raw_receives) = queues.unwrap_or_else(|| (serialized(), serialized()));
-
-        let status = Arc::new(Status::default());
-        let (start, slot_bytes) = (options.receive_start(), slot_bytes(mtu));
-        let slots = Slots { memory: Arc::clone(&memory), start, slot_bytes };
-        let sends = Arc::new(SendQueue::new(raw_sends));
-        let receives =
-            ReceiveQueue::new(raw_receives, sends.clone(), status.clone(), slots.clone(), options);
-        let receives = Arc::new(Mutex::new(receives));
-        let rings = (0..options.workers).map(|worker| {
-            let (sizes, queue, fd) = (options.rings, receives.clone(), notification.clone());
-            (
-                SendRing::new(sends.clone(), status.clone(), memory.clone(), sizes, worker),
-                ReceiveRing::new(
-                    queue,
-                    status.clone(),
-                    fd,
-                    slots.clone(),
-                    worker,
-                    sizes.poll_batch,
-                ),
-            )
-        });
-        let rings = rings.collect();
+    /// Takes a new QP from RESET to RTS, with default keys.
+    pub(super) fn start(
+        raw: Box<dyn RawQpControl>,
+        sends: Arc<SendQueue>,
+        receives: Arc<Mutex<ReceiveQueue>>,
+        status: Arc<Status>,
+        grh_required: bool,
+    ) -> Result<Self> {
         let mut control = Self {
             raw,
-            qpn,
             sends,
             receives,
             unused_addresses: Arc::new(UnusedAddresses::new(Arc::clone(&status))),
             status,
             attachments: BTreeSet::new(),
             keys: Keys::default(),
-            grh_required: info.grh_required,
+            grh_required,
         };
         control.restart(Keys::default())?;
-        Ok((control, rings))
+        Ok(control)
     }
 
     /// The QP's number, which never changes.
     pub fn qpn(&self) -> Qpn {
-        self.qpn
+        self.raw.qpn()
     }
 
     /// Changes the keys. A new partition discards all that is queued for the old one. Workers that
@@ -120,7 +76,7 @@ impl QpControl {
             return self.restart(keys);
         }
         if keys.qkey != self.keys.qkey {
-            self.modify(Transition::Resume { qkey: keys.qkey })?;
+            self.raw.modify(Transition::Resume { qkey: keys.qkey })?;
             self.keys = keys;
             self.sends.resume(keys.qkey);
         }
@@ -144,7 +100,7 @@ impl QpControl {
         }
         let global = self.grh_required.then(|| GlobalRoute { dgid: gid, ..GlobalRoute::default() });
         let own_port = AddressVector { dlid: lid, global, ..AddressVector::default() };
-        let create = |memory, sizes| lock(&self.raw).spare_for_checksums(memory, sizes);
+        let create = |memory, sizes| self.raw.create_checksum_qp(memory, sizes);
         Trial::new(datagrams.len(), create)
             .and_then(|trial| trial.run(&own_port, keys.pkey_index, datagrams).ok())
             .unwrap_or_default()
@@ -165,12 +121,12 @@ impl QpControl {
 
     fn repair_from(&mut self, damage: u8) -> Result<bool> {
         let needs_restart = damage & Status::NEEDS_RESTART != 0;
-        let state = if needs_restart { QpState::Error } else { lock(&self.raw).state()? };
+        let state = if needs_restart { QpState::Error } else { self.raw.state()? };
         match state {
             QpState::Rts => {}
             // The whole QP may have failed since the query, and then refuses this.
             QpState::SendError
-                if self.modify(Transition::Resume { qkey: self.keys.qkey }).is_ok() => {}
+                if self.raw.modify(Transition::Resume { qkey: self.keys.qkey }).is_ok() => {}
             _ => self.restart(self.keys)?,
         }
         Ok(state != QpState::Rts)
@@ -181,27 +137,18 @@ impl QpControl {
         self.status.raise(Status::NEEDS_RESTART);
         self.sends.suspend();
         lock(&self.receives).set_suspended(true);
-        self.modify(Transition::Reset)?;
+        self.raw.modify(Transition::Reset)?;
         self.sends.discard_all();
         lock(&self.receives).reclaim_posted();
-        self.modify(Transition::Init { pkey_index: keys.pkey_index, qkey: keys.qkey })?;
+        self.raw.modify(Transition::Init { pkey_index: keys.pkey_index, qkey: keys.qkey })?;
         self.keys = keys;
         lock(&self.receives).post_idle()?;
-        self.modify(Transition::Rtr)?;
-        self.modify(Transition::Rts)?;
+        self.raw.modify(Transition::Rtr)?;
+        self.raw.modify(Transition::Rts)?;
         self.status.take(Status::DAMAGE);
         lock(&self.receives).set_suspended(false);
         self.sends.resume(keys.qkey);
         Ok(())
-    }
-
-    fn modify(&self, transition: Transition) -> Result<()> {
-        lock(&self.raw).modify(transition)
-    }
-
-    /// Whether the QP receives a group.
-    pub fn is_attached(&self, mgid: Mgid, mlid: Lid) -> bool {
-        self.attachments.contains(&(mgid, mlid))
     }
 
     /// Every group that the QP receives.
@@ -211,8 +158,8 @@ impl QpControl {
 
     /// Lets the QP receive a group. Attachments are not counted, and a repeated one costs nothing.
     pub fn attach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()> {
-        if !self.is_attached(mgid, mlid) {
-            lock(&self.raw).attach(mgid, mlid)?;
+        if !self.attachments.contains(&(mgid, mlid)) {
+            self.raw.attach(mgid, mlid)?;
             self.attachments.insert((mgid, mlid));
         }
         Ok(())
@@ -220,7 +167,7 @@ impl QpControl {
 
     /// Undoes [`QpControl::attach`].
     pub fn detach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()> {
-        lock(&self.raw).detach(mgid, mlid)?;
+        self.raw.detach(mgid, mlid)?;
         self.attachments.remove(&(mgid, mlid));
         Ok(())
     }
@@ -228,7 +175,7 @@ impl QpControl {
     /// Makes an address handle for the queue pair `qpn` behind `vector`.
     pub fn create_address(&mut self, vector: &AddressVector, qpn: Qpn) -> Result<Address> {
         self.destroy_unused_addresses();
-        let id = lock(&self.raw).create_address(vector)?;
+        let id = self.raw.create_address(vector)?;
         Ok(Address::new(id, qpn, &self.unused_addresses))
     }
 
@@ -236,15 +183,7 @@ impl QpControl {
     pub fn destroy_unused_addresses(&mut self) {
         for id in self.unused_addresses.take() {
             // SAFETY: a send ring keeps an address until its sends are over, and none has this one.
-            unsafe { lock(&self.raw).destroy_address(id) }
+            unsafe { self.raw.destroy_address(id) }
         }
     }
-}
-
-/// The sizes of the work queues, unless they or the memory are beyond what verbs can express.
-fn queue_sizes(options: &QueueOptions, mtu: usize) -> Option<QueueSizes> {
-    let QueueSizes { send, receive } = options.rings.queues;
-    (1..=QueueOptions::MAX_WORKERS).contains(&options.workers).then_some(())?;
-    u32::try_from(options.registered_bytes(mtu)).ok()?;
-    Some(QueueSizes { send: send.checked_mul(options.workers.try_into().ok()?)?, receive })
 }

@@ -7,7 +7,7 @@
 //! | [`ReceiveRing`] | Each worker has one | Polls the CQ, and lends the datagrams of its flows |
 //!
 //! The rings meet in one send queue and one receive queue, each behind a lock that is held only
-//! to post or to poll. [`QueuePair`] holds all the parts, for a program with one thread.
+//! to post or to poll. [`QueuePair::new`] makes all the parts.
 //!
 //! The program sees a buffer only while the adapter cannot, and an address handle is destroyed
 //! only after the sends that use it. The rings do not allocate.
@@ -22,7 +22,7 @@ mod receive_queue;
 mod receive_ring;
 mod send_queue;
 mod send_ring;
-mod serialized;
+
 mod status;
 mod sync;
 #[cfg(test)]
@@ -32,7 +32,7 @@ mod trial;
 pub use address::Address;
 pub use control::{Keys, QpControl};
 pub use options::{QueueOptions, RingSizes};
-pub use pair::QueuePair;
+pub use pair::{QueuePair, Rings};
 pub use receive_queue::Polled;
 pub use receive_ring::{ReceiveRing, Received};
 pub use send_ring::{SendRing, SendSpace};

@@ -23,7 +23,6 @@ pub struct RingSizes {
 
 /// All that can be chosen about a queue pair.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct QueueOptions {
     /// The sizes of its rings.
     pub rings: RingSizes,
@@ -37,13 +36,8 @@ impl QueueOptions {
     /// The most threads that can share a queue pair.
     pub const MAX_WORKERS: usize = 64;
 
-    /// For one worker, with no hints.
-    pub fn new(rings: RingSizes) -> Self {
-        Self { rings, workers: 1, hints: QpHints::default() }
-    }
-
     /// The bytes to be registered, and so locked, on a port whose largest packet is `mtu`.
-    pub fn registered_bytes(&self, mtu: usize) -> usize {
+    pub(super) fn registered_bytes(&self, mtu: usize) -> usize {
         self.receive_start() + slot_bytes(mtu) * self.rings.queues.receive as usize
     }
 

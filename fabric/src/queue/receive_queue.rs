@@ -17,7 +17,6 @@ use crate::raw::{Completion, CompletionStatus, RawReceiveQueue, ReceiveRequest, 
 
 /// What one poll found.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct Polled {
     /// How many completions it took from the CQ, for all workers and both directions.
     pub completions: usize,
@@ -29,14 +28,6 @@ pub struct Polled {
     pub losses: Losses,
     /// How often the adapter may have had no buffer to receive into.
     pub times_empty: u64,
-}
-
-/// How much of the CQ a poll takes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Depth {
-    OneBatch,
-    /// Only an empty CQ shows how many buffers the adapter still has.
-    All,
 }
 
 /// Where the receive buffers lie. They are equal, and a buffer's number is its request's `id`.
@@ -112,29 +103,23 @@ impl ReceiveQueue {
         }
     }
 
-    /// Polls, and moves the oldest datagrams of `worker`'s inbox to `batch`.
+    /// Empties the CQ, and moves the oldest datagrams of `worker`'s inbox to `batch`.
     pub fn poll(
         &mut self,
         worker: usize,
-        depth: Depth,
+
         flow_hash: impl Fn(&[u8]) -> usize,
         batch: &mut Vec<Completion>,
     ) -> Result<Polled> {
         let (mut polled, limit) = (Polled::default(), self.completions.len());
-        // No buffer is posted meanwhile, and only one send in many makes a completion.
-        let is_empty = loop {
-            let is_empty = self.is_suspended || self.poll_once(&flow_hash, &mut polled)? < limit;
-            if is_empty || depth == Depth::OneBatch {
-                break is_empty;
-            }
-        };
-        if is_empty {
-            self.reserve = self.posted;
-        }
+        // Only an empty CQ shows how many buffers the adapter still has. The loop ends, because no
+        // buffer is posted meanwhile, and only one send in many makes a completion.
+        while !self.is_suspended && self.poll_once(&flow_hash, &mut polled)? >= limit {}
+        self.reserve = self.posted;
         polled.wake.0 &= !(1 << worker);
         let inbox = &mut self.inboxes[worker];
         batch.extend(inbox.drain(..inbox.len().min(limit)));
-        polled.is_drained = is_empty && inbox.is_empty();
+        polled.is_drained = inbox.is_empty();
         Ok(polled)
     }
 

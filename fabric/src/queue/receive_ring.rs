@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::receive_queue::{Depth, Polled, ReceiveQueue, Slots};
+use super::receive_queue::{Polled, ReceiveQueue, Slots};
 use super::status::Status;
 use super::sync::{Mutex, lock};
 use crate::Result;
@@ -36,19 +36,11 @@ impl ReceiveRing {
     ///
     /// With several workers, `flow_hash` is given each new datagram, and its result modulo their
     /// number chooses one. Every worker must pass the same function.
-    pub fn poll(&mut self, flow_hash: impl Fn(&[u8]) -> usize) -> Result<Polled> {
-        self.poll_to(Depth::All, flow_hash)
-    }
-
     #[inline]
-    pub(super) fn poll_to(
-        &mut self,
-        depth: Depth,
-        flow_hash: impl Fn(&[u8]) -> usize,
-    ) -> Result<Polled> {
+    pub fn poll(&mut self, flow_hash: impl Fn(&[u8]) -> usize) -> Result<Polled> {
         let mut queue = lock(&self.queue);
         queue.release(&mut self.batch);
-        queue.poll(self.worker, depth, flow_hash, &mut self.batch)
+        queue.poll(self.worker, flow_hash, &mut self.batch)
     }
 
     /// The batch that the last poll took, unless it is empty or has been released.

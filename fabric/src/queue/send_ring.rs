@@ -142,20 +142,9 @@ impl SendRing {
         mem::take(&mut self.lost)
     }
 
-    pub(super) fn sizes(&self) -> RingSizes {
-        self.sizes
-    }
-
-    /// Counts as lost what was staged before a reset, so that no later send shares its fate.
-    pub(super) fn discard_outdated(&mut self) {
-        if self.generation != self.queue.generation() {
-            self.flush();
-        }
-    }
-
     /// Takes back the bytes and addresses of the chains that are over.
     #[inline]
-    pub(super) fn reclaim(&mut self) {
+    fn reclaim(&mut self) {
         let completed = self.queue.completed();
         while let Some(&chain) = self.in_flight.front().filter(|chain| chain.end <= completed) {
             self.in_flight.pop_front();
@@ -219,18 +208,14 @@ impl SendSpace<'_> {
 
     /// Stages one datagram made of two ranges of the space, of which one may be empty.
     ///
+    /// `needs_checksum` asks the adapter to fill in the checksums. Ask only for what
+    /// [`crate::QpControl::try_checksums`] has shown to work.
+    ///
     /// # Panics
     /// If a range is outside the space, the space has sent all the datagrams that it may, or
     /// the address belongs to another queue pair.
     #[inline]
-    pub fn send(&mut self, to: &Address, parts: [Range<usize>; 2]) {
-        self.send_with(to, parts, false);
-    }
-
-    /// Like [`SendSpace::send`], and may ask the adapter to fill in the checksums. Ask only for
-    /// what [`crate::QpControl::try_checksums`] has shown to work.
-    #[inline]
-    pub fn send_with(&mut self, to: &Address, parts: [Range<usize>; 2], needs_checksum: bool) {
+    pub fn send(&mut self, to: &Address, parts: [Range<usize>; 2], needs_checksum: bool) {
         let ring = &mut *self.ring;
         let end = parts[0].end.max(parts[1].end);
         assert!(end <= ring.sizes.space_bytes && self.datagrams_left > 0);

@@ -27,7 +27,7 @@ const PAUSE: Duration = Duration::from_micros(200);
 
 /// A QP that is used once. Its memory holds the receive buffers, and then the sends.
 pub(super) struct Trial {
-    raw: Box<dyn RawQueuePair>,
+    raw: RawQueuePair,
     memory: Arc<Region>,
     count: usize,
 }
@@ -36,7 +36,7 @@ impl Trial {
     /// Makes room for `count` datagrams, unless `create` gives no QP.
     pub fn new(
         count: usize,
-        create: impl FnOnce(Arc<Region>, QueueSizes) -> Option<Box<dyn RawQueuePair>>,
+        create: impl FnOnce(Arc<Region>, QueueSizes) -> Option<RawQueuePair>,
     ) -> Option<Self> {
         let memory = Arc::new(Region::new(2 * count * SLOT).ok()?);
         let sizes = QueueSizes { send: narrow(count), receive: narrow(count) };
@@ -50,7 +50,7 @@ impl Trial {
         pkey_index: u16,
         datagrams: &[[&[u8]; 2]],
     ) -> Result<Vec<Vec<u8>>> {
-        let (address, qpn) = (self.raw.create_address(own_port)?, self.raw.qpn());
+        let (address, qpn) = (self.raw.control.create_address(own_port)?, self.raw.control.qpn());
         let (mut buffers, mut sends) = (Vec::new(), Vec::new());
         for (id, &parts) in (0..).zip(datagrams) {
             let buffer = Span { offset: narrow(buffers.len() * SLOT), len: narrow(SLOT) };
@@ -59,13 +59,13 @@ impl Trial {
             let (id, qkey, signalled, needs_checksum) = (u64::MAX, QKEY, false, true);
             sends.push(SendRequest { id, parts, address, qpn, qkey, signalled, needs_checksum });
         }
-        self.raw.modify(Transition::Init { pkey_index, qkey: QKEY })?;
+        self.raw.control.modify(Transition::Init { pkey_index, qkey: QKEY })?;
         // SAFETY: a buffer is read only after its completion, and is not posted again.
-        unsafe { self.raw.post_receive(&buffers) }.map_err(|error| error.cause)?;
-        self.raw.modify(Transition::Rtr)?;
-        self.raw.modify(Transition::Rts)?;
+        unsafe { self.raw.receives.post_receive(&buffers) }.map_err(|error| error.cause)?;
+        self.raw.control.modify(Transition::Rtr)?;
+        self.raw.control.modify(Transition::Rts)?;
         // SAFETY: nothing writes to the memory from here on, but the adapter to the buffers.
-        unsafe { self.raw.post_send(&sends) }.map_err(|error| error.cause)?;
+        unsafe { self.raw.sends.post_send(&sends) }.map_err(|error| error.cause)?;
         self.collect(own_port, &buffers)
     }
 
@@ -91,7 +91,7 @@ impl Trial {
         while arrived.len() < buffers.len() {
             // The clock is read first, so that a thread that was held up still looks once more.
             let is_late = Instant::now() >= deadline;
-            match self.raw.poll(&mut completion)? {
+            match self.raw.receives.poll(&mut completion)? {
                 0 if is_late => break,
                 0 => thread::sleep(PAUSE),
                 _ => match self.read(own_port, buffers, &completion[0]) {
@@ -111,7 +111,8 @@ impl Trial {
         completion: &Completion,
     ) -> Option<Vec<u8>> {
         let is_ours = completion.status == CompletionStatus::Success
-            && (completion.source_lid, completion.source_qpn) == (own_port.dlid, self.raw.qpn());
+            && (completion.source_lid, completion.source_qpn)
+                == (own_port.dlid, self.raw.control.qpn());
         let buffer = buffers.iter().find(|request| is_ours && request.id == completion.id)?.buffer;
         let used = Span { len: completion.len.min(buffer.len), ..buffer }.range();
         let start = self.memory.pointer(used.clone())?;

@@ -65,7 +65,7 @@ impl Chains {
     }
 
     /// # Safety
-    /// As for [`fabric::raw::RawQueuePair::post_send`]. `qp` and the handles must be alive.
+    /// As for [`fabric::raw::RawSendQueue::post_send`]. `qp` and the handles must be alive.
     pub unsafe fn post_send(
         &mut self,
         qp: *mut sys::ibv_qp,
@@ -91,7 +91,7 @@ impl Chains {
     }
 
     /// # Safety
-    /// As for [`fabric::raw::RawQueuePair::post_receive`]. `qp` must be alive.
+    /// As for [`fabric::raw::RawReceiveQueue::post_receive`]. `qp` must be alive.
     pub unsafe fn post_receive(
         &mut self,
         qp: *mut sys::ibv_qp,

@@ -9,7 +9,7 @@ mod context;
 mod errors;
 mod objects;
 mod port;
-mod queue_pair;
+mod qp_control;
 mod sa;
 mod sysfs;
 mod umad;

@@ -17,7 +17,7 @@ use crate::attributes;
 use crate::context::Context;
 use crate::errors::{check, failed};
 use crate::objects::Objects;
-use crate::queue_pair::QueuePair;
+use crate::qp_control;
 use crate::sa::Channel;
 use crate::sysfs::Sysfs;
 
@@ -109,18 +109,14 @@ impl Port for VerbsPort {
         Ok(Box::new(Channel::open(self.sysfs.clone(), self.uverbs.clone(), self.number)?))
     }
 
-    fn create_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Result<Box<dyn RawQueuePair>> {
-        self.create_qp_with(memory, sizes, QpHints::default())
-    }
-
-    fn create_qp_with(
+    fn create_qp(
         &self,
         memory: Arc<Region>,
         sizes: QueueSizes,
         hints: QpHints,
-    ) -> Result<Box<dyn RawQueuePair>> {
+    ) -> Result<RawQueuePair> {
         let objects = Objects::new(&self.context, memory, sizes, hints)?;
-        Ok(Box::new(QueuePair::new(objects, self.number, Arc::clone(&self.mbps))))
+        Ok(qp_control::into_parts(objects, self.number, Arc::clone(&self.mbps)))
     }
 
     fn out_of_buffer(&self) -> Option<u64> {

@@ -4,6 +4,7 @@
 
 use std::ffi::c_int;
 use std::io::ErrorKind;
+use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
 
@@ -103,6 +104,10 @@ impl RawReceiveQueue for ReceiveQueue {
     fn arm(&mut self) -> Result<()> {
         // SAFETY: the CQ is alive.
         check(unsafe { sys::ibv_req_notify_cq(self.objects.cq(), 0) }).map_err(failed("arm the CQ"))
+    }
+
+    fn notification_fd(&self) -> BorrowedFd<'_> {
+        self.objects.notification_fd()
     }
 
     fn acknowledge(&mut self) -> Result<()> {

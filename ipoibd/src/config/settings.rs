@@ -128,12 +128,16 @@ impl InterfaceConfig {
 
     /// The keys that shape its threads and rings.
     pub fn packet_options(&self) -> PacketOptions {
-        let mut options = PacketOptions::default();
-        (options.workers, options.cpus) = (self.workers, self.cpu.clone());
-        (options.nice, options.busy_poll) = (Some(self.nice), self.busy_poll);
-        (options.rx_buffers, options.tx_buffers) = (self.rx_buffers, self.tx_buffers);
-        (options.naps, options.drops_superseded_acks) = (self.nap, self.drop_superseded_acks);
-        options
+        PacketOptions {
+            workers: self.workers,
+            cpus: self.cpu.clone(),
+            nice: Some(self.nice),
+            busy_poll: self.busy_poll,
+            naps: self.nap,
+            drops_superseded_acks: self.drop_superseded_acks,
+            rx_buffers: self.rx_buffers,
+            tx_buffers: self.tx_buffers,
+        }
     }
 
     /// Stores the entries of `addresses`, in their order.

@@ -50,7 +50,7 @@ impl Daemon {
     pub(super) fn inherit_guests(&self, heir: InterfaceId) {
         for sibling in self.interfaces.get(&heir).into_iter().flat_map(|heir| self.siblings(heir)) {
             let inbox = self.environment.inbox.clone();
-            sibling.send(Command::Residents(Box::new(move |residents| {
+            sibling.send(Command::LocalAddresses(Box::new(move |residents| {
                 inbox.send(Input::Inherited(heir, residents));
             })));
         }

@@ -108,11 +108,17 @@ impl Daemon {
             Input::PortReadable(guid) => self.read_port(now, guid),
             Input::HostChanged => self.read_host_events(now),
             Input::Packets(_, Report::HostGroupsChanged) => self.group_poll.handle_report(),
+            Input::Packets(
+                id,
+                report @ (Report::AddressConflict { .. }
+                | Report::LocalAddresses(_)
+                | Report::PortClaimsHeld),
+            ) => self.handle_stations(now, id, report),
             Input::Packets(id, report) => self.handle_report(now, id, report),
-            Input::Stations(id, notice) => self.handle_stations(now, id, notice),
+
             Input::Inherited(id, residents) => {
                 if let Some(interface) = self.interfaces.get(&id) {
-                    interface.send(Command::Expect(residents));
+                    interface.send(Command::RestoreLocalAddresses(residents));
                 }
             }
             Input::Reload(config, reply) => {
@@ -124,9 +130,9 @@ impl Daemon {
                     port.query(now, query, reply);
                 }
             }
-            Input::Request(id, request) => {
+            Input::Command(id, command) => {
                 if let Some(interface) = self.interfaces.get(&id) {
-                    interface.request(request);
+                    interface.send(command);
                 }
             }
             Input::Stop => self.begin_stop(now),

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use datapath::Residents;
+use datapath::LocalAddresses;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use wire::Mac;
@@ -51,9 +51,9 @@ impl GuestRecords<'_> {
         with_suffix(self.socket, ".neighbours")
     }
 
-    pub fn load(&self, interface: &str) -> io::Result<Residents> {
+    pub fn load(&self, interface: &str) -> io::Result<LocalAddresses> {
         match read::<Record>(&self.path(interface))? {
-            Some(Record { version: VERSION, guests, aliases, peers }) => Ok(Residents {
+            Some(Record { version: VERSION, guests, aliases, peers }) => Ok(LocalAddresses {
                 guests: guests.into_iter().map(|Station { ip, mac }| (ip, mac)).collect(),
                 aliases,
                 peers: peers.into_iter().map(|Station { ip, mac }| (ip, mac)).collect(),
@@ -67,14 +67,14 @@ impl GuestRecords<'_> {
                     .iter()
                     .filter(|row| row.kind == NeighbourKind::Guest && row.interface == interface);
                 let guests = rows.flat_map(|row| row.ips.iter().map(|&ip| (ip, row.mac))).collect();
-                Ok(Residents { guests, ..Residents::default() })
+                Ok(LocalAddresses { guests, ..LocalAddresses::default() })
             }
         }
     }
 
-    pub fn store(&self, interface: &str, residents: &Residents) -> io::Result<()> {
+    pub fn store(&self, interface: &str, residents: &LocalAddresses) -> io::Result<()> {
         let path = self.path(interface);
-        if *residents == Residents::default() {
+        if *residents == LocalAddresses::default() {
             return remove_if_present(&path);
         }
         let record = Record {
@@ -120,13 +120,14 @@ mod tests {
     fn each_interface_has_a_record_that_goes_with_its_last_guest() {
         with_records(|records, folder| {
             let peers = vec![([10, 0, 0, 1].into(), Mac([0xb6; 6]))];
-            let all = Residents { guests: vec![GUEST], aliases: vec![[10, 0, 0, 9].into()], peers };
+            let all =
+                LocalAddresses { guests: vec![GUEST], aliases: vec![[10, 0, 0, 9].into()], peers };
             records.store("ipoib0", &all).unwrap();
             assert_eq!(
                 ["ipoib0", "ipoib1"].map(|name| records.load(name).unwrap()),
-                [all, Residents::default()]
+                [all, LocalAddresses::default()]
             );
-            records.store("ipoib0", &Residents::default()).unwrap();
+            records.store("ipoib0", &LocalAddresses::default()).unwrap();
             assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
         });
     }

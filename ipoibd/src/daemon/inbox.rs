@@ -22,17 +22,17 @@ pub enum Input {
     /// The kernel has news of links, addresses or groups.
     HostChanged,
     Packets(InterfaceId, datapath::Report),
-    Stations(InterfaceId, datapath::Notice),
+
     /// Those whom another port of the interface's bond has seen.
-    Inherited(InterfaceId, datapath::Residents),
+    Inherited(InterfaceId, datapath::LocalAddresses),
     /// New settings for a daemon that has no files.
     Reload(Box<Config>, Reply<Reloaded>),
     /// A thread has finished reading the files, or looking up a name.
     Wake,
     /// A task has a query for a port's SA.
     Query(Guid, Query, QueryReply),
-    /// A task has a request for an interface's packet thread.
-    Request(InterfaceId, datapath::Request),
+    /// A task has a command for an interface's packet thread.
+    Command(InterfaceId, datapath::Command),
     Stop,
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::UNIX_EPOCH;
 
-use datapath::{Command, NeighbourEntry, PathState, Request};
+use datapath::{Command, PathState};
 use mcast_core::{AttachState, GroupInfo};
 use tokio::sync::oneshot;
 use wire::Mac;
@@ -55,7 +55,7 @@ impl Daemon {
                 ips.entry(known.mac).or_default().insert(known.ip);
             }
             let (reply, answer) = oneshot::channel();
-            interface.request(Request::Neighbours(Box::new(|known| drop(reply.send(known)))));
+            interface.send(Command::Neighbours(Box::new(|known| drop(reply.send(known)))));
             (interface.name().to_owned(), ips, answer)
         };
         let asked: Vec<_> = self.interfaces.values().map(ask).collect();
@@ -91,7 +91,7 @@ impl Daemon {
                 let own = [("carrier_changes", carrier_changes)];
                 interfaces.extend(answer.await.map(|stats| InterfaceStats {
                     name,
-                    counters: counts(stats.counters.work().chain(own)),
+                    counters: counts(stats.counters.events().chain(own)),
                     drops: counts(stats.counters.drops()),
                     gauges: counts(stats.tables),
                 }));
@@ -131,17 +131,21 @@ fn group(port: &Port, info: &GroupInfo, holders: Vec<Holder>) -> Group {
 fn merge_neighbours(
     interface: &str,
     mut ips: HashMap<Mac, BTreeSet<IpAddr>>,
-    mut known: Vec<NeighbourEntry>,
+    mut known: Vec<datapath::Neighbour>,
 ) -> Vec<Neighbour> {
     let mut rows = BTreeMap::new();
     // A guest has an entry for each address. The one that was heard last makes its row.
     known.sort_by_key(|entry| std::cmp::Reverse(entry.silence));
     for entry in known {
         let last_heard_seconds = Some(entry.silence.as_secs());
-        let row =
-            Neighbour { interface: interface.into(), last_heard_seconds, ..Neighbour::default() };
-        let (row, ip) = match entry.neighbour {
-            datapath::Neighbour::Peer { mac, qpn, gid, lid, ip, path } => {
+        let row = Neighbour {
+            interface: interface.into(),
+            mac: entry.mac,
+            last_heard_seconds,
+            ..Neighbour::default()
+        };
+        let row = match entry.kind {
+            datapath::NeighbourKind::Peer { address, lid, path } => {
                 let state = match path {
                     PathState::Unused => NeighbourState::Known,
                     PathState::Resolving => NeighbourState::Resolving,
@@ -149,14 +153,13 @@ fn merge_neighbours(
                     PathState::Refreshing => NeighbourState::Stale,
                     PathState::Failed => NeighbourState::Failed,
                 };
-                (Neighbour { mac, qpn: Some(qpn), gid: Some(gid), lid, state, ..row }, ip)
+                Neighbour { qpn: Some(address.qpn), gid: Some(address.gid), lid, state, ..row }
             }
-            datapath::Neighbour::Guest { mac, ip, .. } => (
-                Neighbour { kind: NeighbourKind::Guest, mac, state: NeighbourState::Local, ..row },
-                Some(ip),
-            ),
+            datapath::NeighbourKind::Guest { .. } => {
+                Neighbour { kind: NeighbourKind::Guest, state: NeighbourState::Local, ..row }
+            }
         };
-        ips.entry(row.mac).or_default().extend(entry.ips().chain(ip));
+        ips.entry(row.mac).or_default().extend(entry.ips());
         rows.insert(row.mac, row);
     }
     let with_ips = |row: Neighbour| Neighbour {

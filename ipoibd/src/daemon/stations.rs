@@ -4,12 +4,12 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use datapath::{Command, Notice, Request, Residents};
+use datapath::{Command, LocalAddresses, Report};
 use tracing::warn;
 
 use super::guest_records::GuestRecords;
 use super::ids::InterfaceId;
-use super::inbox::Input;
+
 use super::interface::Interface;
 use super::port::KernelUse;
 use super::state::Daemon;
@@ -21,15 +21,11 @@ impl Daemon {
         GuestRecords { socket: &self.config.socket }
     }
 
-    /// Subscribes to a new interface's notices, and tells it of its predecessor's guests.
+    /// Tells a new interface of its predecessor's guests.
     pub(super) fn watch_stations(&self, interface: &Interface) {
-        let (id, inbox) = (interface.id, self.environment.inbox.clone());
-        interface.request(Request::Watch(Box::new(move |notice| {
-            inbox.send(Input::Stations(id, notice))
-        })));
         let name = &interface.config.name;
         match self.guest_records().load(name) {
-            Ok(residents) => interface.send(Command::Expect(residents)),
+            Ok(residents) => interface.send(Command::RestoreLocalAddresses(residents)),
             Err(why) => warn!(
                 "{name}: cannot read the guests of the last run from {}: {why}; peers may need a \
                  minute to find them",
@@ -38,11 +34,11 @@ impl Daemon {
         }
     }
 
-    pub(super) fn handle_stations(&mut self, now: Instant, id: InterfaceId, notice: Notice) {
+    pub(super) fn handle_stations(&mut self, now: Instant, id: InterfaceId, report: Report) {
         let Some(interface) = self.interfaces.get(&id) else { return };
         let name = interface.name();
-        match notice {
-            Notice::AddressConflict { ip, rival } => {
+        match report {
+            Report::AddressConflict { ip, rival } => {
                 let (guid, qpn) = (rival.gid.guid(), rival.qpn);
                 let cure = if self.ports.contains_key(&guid) {
                     "that port is in this host, so give the address to one interface only"
@@ -51,11 +47,11 @@ impl Daemon {
                 };
                 warn!("{name}: our address {ip} is also claimed by port {guid} (QP {qpn}); {cure}");
             }
-            Notice::Residents(residents) => {
+            Report::LocalAddresses(residents) => {
                 let name = interface.config.name.clone();
                 self.record_guests(now, &name, &residents);
             }
-            Notice::PortClaimsWait => self.settle_port_claims(now, id),
+            Report::PortClaimsHeld => self.settle_port_claims(now, id),
             _ => {}
         }
     }
@@ -67,21 +63,21 @@ impl Daemon {
             let link = self.port_of(interface).zip(interface.partition());
             let kernel = link.map(|(port, partition)| port.kernel_use(partition.pkey()));
             let is_ours = !matches!(kernel, Some(KernelUse::Beside(_)));
-            interface.request(Request::SettlePortClaims { is_ours });
+            interface.send(Command::ResolvePortClaims { is_ours });
         }
     }
 
     /// Writes a stopping interface's last record, since its latest notice may not be out yet.
     pub(super) fn record_last_guests(&mut self, now: Instant, interface: &Interface) {
         let (reply, answer) = mpsc::channel();
-        interface.send(Command::Residents(Box::new(move |known| drop(reply.send(known)))));
+        interface.send(Command::LocalAddresses(Box::new(move |known| drop(reply.send(known)))));
         // The stop waits for the packet thread in any case.
         if let Ok(residents) = answer.recv_timeout(LAST_ANSWER_TIME) {
             self.record_guests(now, &interface.config.name, &residents);
         }
     }
 
-    pub(super) fn record_guests(&mut self, now: Instant, name: &str, residents: &Residents) {
+    pub(super) fn record_guests(&mut self, now: Instant, name: &str, residents: &LocalAddresses) {
         if let Err(why) = self.guest_records().store(name, residents)
             && self.log_limit.admits(now, name)
         {

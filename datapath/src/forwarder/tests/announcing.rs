@@ -8,7 +8,7 @@ use wire::{LinkAddr, Mac};
 
 use super::rig::*;
 use crate::machines::clock::at;
-use crate::{Notice, ProbeError, Request};
+use crate::{ProbeError, Report};
 
 const SHARED: [u8; 4] = [10, 0, 0, 50];
 const V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 50);
@@ -63,6 +63,14 @@ fn an_idle_interface_has_no_timer() {
     assert_eq!((rig.to_fabric.len(), rig.forwarder.next_deadline()), (1, None));
 }
 
+fn conflicts(rig: &Rig) -> Vec<(IpAddr, LinkAddr)> {
+    let conflict = |report: &Report| match *report {
+        Report::AddressConflict { ip, rival } => Some((ip, rival)),
+        _ => None,
+    };
+    rig.reports.iter().filter_map(conflict).collect()
+}
+
 #[test]
 fn a_rival_for_an_answered_address_is_a_conflict_and_one_for_a_hidden_address_is_not() {
     let mut rig = Rig::new();
@@ -72,8 +80,7 @@ fn a_rival_for_an_answered_address_is_a_conflict_and_one_for_a_hidden_address_is
         rig.advance(2000);
     }
     assert_eq!(rig.count("address_conflicts"), 2);
-    let conflict = Notice::AddressConflict { ip: HOST_IP.into(), rival: PEER };
-    assert_eq!(rig.notices.try_iter().collect::<Vec<_>>(), [conflict]);
+    assert_eq!(conflicts(&rig), [(HOST_IP.into(), PEER)]);
 }
 
 #[test]
@@ -88,12 +95,12 @@ fn a_peer_that_fails_the_hosts_duplicate_address_detection_is_named() {
         &mut defence,
     );
     assert!(rig.peer_sends(PEER, true, ethernet::IPV6, &defence).is_some());
-    assert_eq!(rig.notices.try_recv(), Ok(Notice::AddressConflict { ip: V6.into(), rival: PEER }));
+    assert_eq!(conflicts(&rig), [(V6.into(), PEER)]);
 }
 
 fn probe(rig: &mut Rig) -> mpsc::Receiver<Result<Vec<LinkAddr>, ProbeError>> {
     let (reply, outcome) = mpsc::channel();
-    rig.request(Request::Probe(PEER_IP.into(), Box::new(move |answers| drop(reply.send(answers)))));
+    rig.probe(PEER_IP, Box::new(move |answers| drop(reply.send(answers))));
     outcome
 }
 

@@ -7,10 +7,18 @@ use wire::Mac;
 
 use super::rig::*;
 use crate::machines::clock::at;
-use crate::{Notice, Request, Residents};
+use crate::{LocalAddresses, Report};
 
-fn notice(guests: Vec<(IpAddr, Mac)>) -> Notice {
-    Notice::Residents(Residents { guests, ..Residents::default() })
+fn only(guests: Vec<(IpAddr, Mac)>) -> LocalAddresses {
+    LocalAddresses { guests, ..LocalAddresses::default() }
+}
+
+fn reported(rig: Rig) -> Vec<LocalAddresses> {
+    let list = |report| match report {
+        Report::LocalAddresses(list) => Some(list),
+        _ => None,
+    };
+    rig.reports.into_iter().filter_map(list).collect()
 }
 
 fn destination_of(rig: &mut Rig, ip: [u8; 4]) -> Option<Mac> {
@@ -35,7 +43,7 @@ fn the_guests_of_an_earlier_run_are_announced_if_they_answer_and_else_forgotten(
     assert!(rig.to_host.iter().any(|(header, _)| header.destination == Mac([1, 0, 0x5e, 0, 0, 1])));
     rig.advance(400_000);
     assert!(!rig.take_announced().contains(&gone.0));
-    assert_eq!(rig.notices.try_iter().last(), Some(notice(vec![alive])));
+    assert_eq!(reported(rig).pop(), Some(only(vec![alive])));
 }
 
 #[test]
@@ -49,15 +57,15 @@ fn a_guest_that_moves_to_a_peer_leaves_the_list() {
     rig.advance(100);
     rig.meet(PEER, GUEST_IP);
     rig.advance(100);
-    let lists = [vec![(GUEST_IP.into(), GUEST_MAC)], vec![]].map(notice);
-    assert_eq!(rig.notices.try_iter().collect::<Vec<_>>(), lists);
+    let lists = [vec![(GUEST_IP.into(), GUEST_MAC)], vec![]].map(only);
+    assert_eq!(reported(rig), lists);
 }
 
 #[test]
 fn with_guests_only_nothing_leaves_the_host_and_no_unicast_reaches_it() {
     let mut rig = Rig::new();
     rig.answering.push((GUEST_IP.into(), GUEST_MAC));
-    rig.request(Request::SetGuestsOnly(true));
+    rig.forwarder.set_guests_only(true);
     let destinations =
         [HOST_IP, [192, 0, 2, 1], GUEST_IP, GUEST_IP].map(|ip| destination_of(&mut rig, ip));
     assert_eq!(destinations, [None, None, None, Some(GUEST_MAC)]);

@@ -9,7 +9,7 @@ use wire::Mac;
 
 use super::rig::*;
 use crate::machines::clock::at;
-use crate::{Host, Request, Residents};
+use crate::{Host, LocalAddresses};
 
 const ALIAS: [u8; 4] = [10, 0, 0, 99];
 
@@ -37,7 +37,7 @@ fn an_ipvlan_of_the_hosts_is_not_asked_to_answer_its_own_mac() {
     rig.set_host(Host { addresses, ipvlan_addresses: [ALIAS.into()].into(), ..Host::default() });
     rig.advance(0);
     assert_eq!(take_questions(&mut rig), [(peer, PEER_IP.into())]);
-    assert_eq!(rig.forwarder.residents().peers, [(PEER_IP.into(), peer)]);
+    assert_eq!(rig.forwarder.local_addresses().peers, [(PEER_IP.into(), peer)]);
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn the_fabric_is_asked_in_the_name_of_an_answered_address_or_else_of_nobody() {
     for (addresses, name) in [(&[HOST_IP.into()][..], HOST_IP), (&[], [192, 0, 0, 8])] {
         let mut rig = Rig::new();
         rig.set_addresses(addresses);
-        rig.request(Request::Probe(PEER_IP.into(), Box::new(drop)));
+        rig.probe(PEER_IP, Box::new(drop));
         let forgotten = Mac([0xb6, 1, 2, 3, 4, 5]);
         rig.host_sends(
             [HOST_MAC, forgotten],
@@ -91,16 +91,16 @@ fn an_address_that_is_not_on_the_interface_is_announced_by_the_next_run_if_it_is
     let mut rig = Rig::new();
     let peer = rig.meet(PEER, PEER_IP);
     rig.host_sends([HOST_MAC, peer], ethernet::ARP, &arp_reply(HOST_MAC, ALIAS, peer, PEER_IP));
-    let residents = rig.forwarder.residents();
-    assert_eq!(residents.aliases, [IpAddr::from(ALIAS)]);
+    let local_addresses = rig.forwarder.local_addresses();
+    assert_eq!(local_addresses.aliases, [IpAddr::from(ALIAS)]);
     for (is_answered, announcements) in [(true, 3), (false, 0)] {
         let mut next = Rig::new();
         next.answering.extend(is_answered.then_some((ALIAS.into(), HOST_MAC)));
-        next.forwarder.expect(at(next.time), residents.clone());
+        next.forwarder.expect(at(next.time), local_addresses.clone());
         next.advance(400_000);
         assert_eq!(next.take_announced(), vec![IpAddr::from(ALIAS); announcements]);
-        assert_eq!(next.forwarder.residents().aliases.len(), usize::from(is_answered));
+        assert_eq!(next.forwarder.local_addresses().aliases.len(), usize::from(is_answered));
     }
     rig.meet(PEER, ALIAS);
-    assert_eq!(rig.forwarder.residents(), Residents::default());
+    assert_eq!(rig.forwarder.local_addresses(), LocalAddresses::default());
 }

@@ -6,7 +6,7 @@ use translate::{ethernet, ndp};
 use wire::Mac;
 
 use super::rig::*;
-use crate::{Notice, Request};
+use crate::Report;
 
 /// RFC 4391, 8, for the GUID 1.
 const OF_THE_PORT: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0x200, 0, 0, 1);
@@ -29,9 +29,10 @@ fn probe(rig: &mut Rig, address: Ipv6Addr) {
 /// Answers as the control plane does, and returns how often it was asked.
 fn answer(rig: &mut Rig, is_ours: bool) -> usize {
     let mut questions = 0;
-    while rig.notices.try_iter().any(|notice| notice == Notice::PortClaimsWait) {
+    while rig.reports.drain(..).any(|report| matches!(report, Report::PortClaimsHeld)) {
         questions += 1;
-        rig.request(Request::SettlePortClaims { is_ours });
+        rig.forwarder.resolve_port_claims(is_ours);
+        rig.settle();
     }
     questions
 }

@@ -8,7 +8,7 @@ use wire::{AddressVector, Mac, Mgid};
 
 use super::rig::*;
 use crate::machines::clock::at;
-use crate::{Host, PathOutcome, Report, Request};
+use crate::{Host, PathOutcome, Report};
 
 fn step(rig: &mut Rig, random: &mut fastrand::Rng, peer_macs: &mut Vec<Mac>) {
     let (now, ip, other) = (at(rig.time), [10, 0, 0, random.u8(..8)], [10, 0, 0, random.u8(..8)]);
@@ -45,7 +45,7 @@ fn step(rig: &mut Rig, random: &mut fastrand::Rng, peer_macs: &mut Vec<Mac>) {
             rig.forwarder.handle_path(now, peer, outcome.unwrap());
         }
         9 => rig.expect_guests(vec![(ip.into(), GUEST_MAC)]),
-        10 => rig.request(Request::Probe(ip.into(), Box::new(drop))),
+        10 => rig.probe(ip, Box::new(drop)),
         _ => rig.forwarder.refresh_paths(),
     }
 }

@@ -1,5 +1,4 @@
 use std::net::IpAddr;
-use std::sync::mpsc;
 
 use etherparse::PacketBuilder;
 use offload::{AdapterChecksums, VnetHeader};
@@ -11,7 +10,7 @@ use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, PKey, Qpn};
 use crate::forwarder::{Forwarder, Output, Provenance};
 use crate::machines::clock::at;
 use crate::packets::{Envelope, Inbound, Outbound, PACKET_START, frame_head};
-use crate::{Host, Link, Notice, PathOutcome, Report, Request, Residents};
+use crate::{Host, LinkConfig, LocalAddresses, PathOutcome, ProbeReply, Report};
 
 pub const HOST_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 pub const GUEST_MAC: Mac = Mac([2, 0, 0, 0, 0, 7]);
@@ -25,9 +24,9 @@ pub const fn address(port: u64, qpn: u32) -> LinkAddr {
     LinkAddr { qpn: Qpn(qpn), gid: Gid::new(Gid::DEFAULT_PREFIX, Guid(port)) }
 }
 
-pub fn link() -> Link {
+pub fn link() -> LinkConfig {
     let partition = Partition::new(PKey::DEFAULT);
-    Link { address: OWN, lid: Lid(1), partition, keys: Default::default(), mtu: 2044 }
+    LinkConfig { address: OWN, lid: Lid(1), partition, keys: Default::default(), mtu: 2044 }
 }
 
 pub struct Rig {
@@ -41,36 +40,32 @@ pub struct Rig {
     pub to_host: Vec<(ethernet::Header, Vec<u8>)>,
     pub to_fabric: Vec<(LinkAddr, Vec<u8>)>,
     pub reports: Vec<Report>,
-    pub notices: mpsc::Receiver<Notice>,
 }
 
 impl Rig {
     /// A forwarder whose link has been up for a while, and whose host has [`HOST_IP`].
     pub fn new() -> Self {
-        let (watcher, notices) = mpsc::channel();
-        let (forwarder, to_host, to_fabric, reports) = Default::default();
-        let answering = vec![(HOST_IP.into(), HOST_MAC)];
         let mut rig = Self {
-            forwarder,
+            forwarder: Forwarder::default(),
             time: 0,
             sa_answers: true,
             adapter: AdapterChecksums::default(),
-            answering,
-            to_host,
-            to_fabric,
-            reports,
-            notices,
+            answering: vec![(HOST_IP.into(), HOST_MAC)],
+            to_host: Vec::new(),
+            to_fabric: Vec::new(),
+            reports: Vec::new(),
         };
-        rig.request(Request::Watch(Box::new(move |notice| drop(watcher.send(notice)))));
         rig.set_addresses(&[HOST_IP.into()]);
         rig.forwarder.start_link(at(0), link());
         rig.advance(120_000);
-        (rig.to_host, rig.to_fabric, rig.reports) = Default::default();
+        rig.to_host.clear();
+        rig.to_fabric.clear();
+        rig.reports.clear();
         rig
     }
 
-    pub fn request(&mut self, request: Request) {
-        self.forwarder.handle_request(at(self.time), request);
+    pub fn probe(&mut self, target: [u8; 4], reply: ProbeReply) {
+        self.forwarder.probe(at(self.time), target.into(), reply);
         self.settle();
     }
 
@@ -83,7 +78,8 @@ impl Rig {
     }
 
     pub fn expect_guests(&mut self, guests: Vec<(IpAddr, Mac)>) {
-        self.forwarder.expect(at(self.time), Residents { guests, ..Residents::default() });
+        self.forwarder
+            .expect(at(self.time), LocalAddresses { guests, ..LocalAddresses::default() });
     }
 
     /// Takes the ARP packets that have been sent to the fabric.
@@ -207,7 +203,7 @@ impl Rig {
 
     pub fn count(&self, name: &str) -> u64 {
         let counters = self.forwarder.stats().counters;
-        counters.work().chain(counters.drops()).find(|&(known, _)| known == name).unwrap().1
+        counters.events().chain(counters.drops()).find(|&(known, _)| known == name).unwrap().1
     }
 }
 

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, Qpn};
 
 use crate::machines::deadlines::Deadlines;
-use crate::{Neighbour, NeighbourEntry, limits, macs};
+use crate::{Neighbour, NeighbourKind, limits, macs};
 pub use path::Path;
 
 /// A superseded QP's address handle is freed once nothing was sent to it for this long.
@@ -56,12 +56,10 @@ impl<A> Peer<A> {
         }
     }
 
-    fn entry(&self, now: Instant) -> NeighbourEntry {
-        let LinkAddr { qpn, gid } = self.address;
-        let (lid, ip) = (self.path.dlid().or(self.heard_from), self.ips.iter().find_map(|&ip| ip));
-        let neighbour =
-            Neighbour::Peer { mac: self.mac, qpn, gid, lid, ip, path: self.path.state() };
-        NeighbourEntry { neighbour, silence: now - self.last_heard, ips: self.ips }
+    fn entry(&self, now: Instant) -> Neighbour {
+        let lid = self.path.dlid().or(self.heard_from);
+        let kind = NeighbourKind::Peer { address: self.address, lid, path: self.path.state() };
+        Neighbour { mac: self.mac, kind, silence: now - self.last_heard, ips: self.ips }
     }
 }
 
@@ -279,7 +277,7 @@ impl<A> Peers<A> {
     }
 
     /// Leaves out the QPs that their ports have replaced.
-    pub fn list(&self, now: Instant) -> impl Iterator<Item = NeighbourEntry> {
+    pub fn list(&self, now: Instant) -> impl Iterator<Item = Neighbour> {
         let is_listed = move |peer: &&Peer<A>| peer.superseded.is_none_or(|until| now < until);
         self.slots.iter().filter(is_listed).map(move |peer| peer.entry(now))
     }

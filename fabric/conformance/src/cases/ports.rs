@@ -103,7 +103,7 @@ pub fn removal_ends_all_that_is_open(rig: &dyn Rig) {
     assert!(is_ready(sa.channel.fd()));
     assert!(matches!(sa.channel.receive(), Err(Error::DeviceGone)));
     assert!(matches!(b.qp.modify(Transition::Error), Err(Error::DeviceGone)));
-    match b.qp.poll(&mut [Completion::default()]) {
+    match b.receives.poll(&mut [Completion::default()]) {
         Ok(0) if rig.maps_queues() => {}
         outcome => assert!(matches!(outcome, Err(Error::DeviceGone)), "{outcome:?}"),
     }

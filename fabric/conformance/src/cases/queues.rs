@@ -62,23 +62,23 @@ pub fn arming_is_for_one_later_completion(rig: &dyn Rig) {
     let to = b.address();
     let mut arrive = || counted(rig, B, "rx_packets", || a.send(to, b"news"));
     b.listen(4);
-    b.qp.acknowledge().expect("there need be nothing to acknowledge");
+    b.receives.acknowledge().expect("there need be nothing to acknowledge");
     arrive();
-    b.qp.arm().unwrap();
-    assert!(!is_ready(b.qp.notification_fd()), "for a completion that was there already");
+    b.receives.arm().unwrap();
+    assert!(!is_ready(b.receives.notification_fd()), "for a completion that was there already");
 
     arrive();
-    wait_for("a notification", || is_ready(b.qp.notification_fd()).then_some(()));
+    wait_for("a notification", || is_ready(b.receives.notification_fd()).then_some(()));
     assert_eq!(b.statuses(), [Success; 2]);
-    assert!(is_ready(b.qp.notification_fd()), "polling does not acknowledge");
-    b.qp.acknowledge().unwrap();
+    assert!(is_ready(b.receives.notification_fd()), "polling does not acknowledge");
+    b.receives.acknowledge().unwrap();
     arrive();
     assert_eq!(b.statuses(), [Success]);
-    assert!(!is_ready(b.qp.notification_fd()), "without arming again");
+    assert!(!is_ready(b.receives.notification_fd()), "without arming again");
 
-    b.qp.arm().unwrap();
+    b.receives.arm().unwrap();
     b.send(a.address(), b"a send notifies too");
-    wait_for("a notification", || is_ready(b.qp.notification_fd()).then_some(()));
+    wait_for("a notification", || is_ready(b.receives.notification_fd()).then_some(()));
 }
 
 pub fn held_sends_wait_and_keep_their_order(rig: &dyn Rig) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fabric::Fabric;
 use fabric::memory::Region;
 use fabric::raw::{
-    Completion, QueueSizes, RawQueuePair, ReceiveRequest, SendRequest, Span, Transition,
+    Completion, QpHints, QueueSizes, RawQueuePair, ReceiveRequest, SendRequest, Span, Transition,
 };
 use ib_fabric_soft::Adapter;
 use wire::{AddressVector, Lid, QKey, Qpn};
@@ -21,7 +21,7 @@ const QKEY: QKey = QKey(1);
 
 /// Receives into the first `DEPTH` slots, and sends from those after them, which nothing writes.
 pub struct Node {
-    pub qp: Box<dyn RawQueuePair>,
+    pub qp: RawQueuePair,
     #[allow(dead_code, reason = "benchmarks do not look at the bytes")]
     pub memory: Arc<Region>,
     lid: Lid,
@@ -37,7 +37,7 @@ impl Node {
         unsafe { whole.write_bytes(0x5a, memory.size()) };
         let sizes =
             QueueSizes { send: BATCH.try_into().unwrap(), receive: DEPTH.try_into().unwrap() };
-        let qp = port.create_qp(memory.clone(), sizes).unwrap();
+        let qp = port.create_qp(memory.clone(), sizes, QpHints::default()).unwrap();
         let mut node = Self { qp, memory, lid: adapter.info().lid, next_slot: 0 };
         node.restart();
         node
@@ -46,20 +46,20 @@ impl Node {
     pub fn restart(&mut self) {
         let init = Transition::Init { pkey_index: 0, qkey: QKEY };
         for transition in [Transition::Reset, init, Transition::Rtr, Transition::Rts] {
-            self.qp.modify(transition).unwrap();
+            self.qp.control.modify(transition).unwrap();
         }
         self.next_slot = 0;
         (0..DEPTH as u64).for_each(|slot| self.repost(&[buffer(slot)]));
     }
 
     pub fn address(&self) -> (Lid, Qpn) {
-        (self.lid, self.qp.qpn())
+        (self.lid, self.qp.control.qpn())
     }
 
     /// Two-part sends, of which the last is signalled.
     pub fn batch_to(&mut self, (dlid, qpn): (Lid, Qpn)) -> [SendRequest; BATCH] {
         let address =
-            self.qp.create_address(&AddressVector { dlid, ..Default::default() }).unwrap();
+            self.qp.control.create_address(&AddressVector { dlid, ..Default::default() }).unwrap();
         std::array::from_fn(|index| {
             let offset = u32::try_from(DEPTH + index).unwrap() * SLOT;
             let parts = [Span { offset, len: 56 }, Span { offset: offset + 64, len: PAYLOAD - 56 }];
@@ -77,7 +77,7 @@ impl Node {
 
     pub fn send(&mut self, batch: &[SendRequest]) {
         // SAFETY: the send slots are never written after `new`.
-        unsafe { self.qp.post_send(batch) }.unwrap();
+        unsafe { self.qp.sends.post_send(batch) }.unwrap();
     }
 
     /// Empties the CQ, reposts its buffers, and returns how many datagrams had arrived.
@@ -86,7 +86,7 @@ impl Node {
         let mut buffers = [buffer(0); 2 * BATCH];
         let mut total = 0;
         loop {
-            let polled = self.qp.poll(&mut completions).unwrap();
+            let polled = self.qp.receives.poll(&mut completions).unwrap();
             let mut arrived = 0;
             for completion in completions[..polled].iter().filter(|done| done.id != SEND_ID) {
                 assert_eq!((completion.id, completion.len), (self.next_slot, 40 + PAYLOAD));
@@ -104,7 +104,7 @@ impl Node {
 
     fn repost(&mut self, buffers: &[ReceiveRequest]) {
         // SAFETY: these slots have completed or been reset, and are touched only after a reset.
-        unsafe { self.qp.post_receive(buffers) }.unwrap();
+        unsafe { self.qp.receives.post_receive(buffers) }.unwrap();
     }
 }
 

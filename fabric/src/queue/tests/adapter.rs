@@ -1,6 +1,4 @@
 //! An adapter that reads a send only when told to, and panics when a rule of verbs is broken.
-//!
-//! It implements only what a back end must, so it also shows that those few methods suffice.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,8 +10,8 @@ use wire::{AddressVector, Gid, Lid, Mgid, Mtu, Qpn};
 use crate::memory::Region;
 use crate::raw::CompletionStatus::{self, Flushed, Success};
 use crate::raw::{
-    AddressId, Completion, PostError, PostResult, QpState, QueueSizes, RawQueuePair,
-    ReceiveRequest, SendRequest, Transition,
+    AddressId, Completion, PostError, PostResult, QpHints, QpState, QueueSizes, RawQpControl,
+    RawQueuePair, RawReceiveQueue, RawSendQueue, ReceiveRequest, SendRequest, Transition,
 };
 use crate::{Error, Event, Port, PortInfo, PortState, Result, SaChannel};
 
@@ -120,14 +118,37 @@ impl Port for Adapter {
         Err(Error::DeviceGone)
     }
 
-    fn create_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Result<Box<dyn RawQueuePair>> {
+    fn create_qp(
+        &self,
+        memory: Arc<Region>,
+        sizes: QueueSizes,
+        _: QpHints,
+    ) -> Result<RawQueuePair> {
         let mut state = self.view();
-        (state.memory, state.capacity) = (Some(memory), sizes.send as usize);
-        Ok(Box::new(self.clone()))
+        state.memory = Some(memory);
+        state.capacity = sizes.send as usize;
+        let part = || Box::new(self.clone());
+        Ok(RawQueuePair { control: part(), sends: part(), receives: part() })
+    }
+
+    fn out_of_buffer(&self) -> Option<u64> {
+        None
+    }
+
+    fn present_name(&self) -> Option<String> {
+        None
+    }
+
+    fn kernel_ipoib_objects(&mut self) -> Result<Vec<u64>> {
+        Ok(Vec::new())
+    }
+
+    fn kernel_ipoib_queue_pairs(&mut self) -> Result<Vec<(Qpn, bool)>> {
+        Ok(Vec::new())
     }
 }
 
-impl RawQueuePair for Adapter {
+impl RawQpControl for Adapter {
     fn qpn(&self) -> Qpn {
         Qpn(5)
     }
@@ -140,7 +161,9 @@ impl RawQueuePair for Adapter {
         let mut state = self.view();
         state.state = Some(match transition {
             Transition::Reset => {
-                (state.sends, state.buffers, state.cq) = Default::default();
+                state.sends.clear();
+                state.buffers.clear();
+                state.cq.clear();
                 QpState::Reset
             }
             Transition::Init { pkey_index, .. } => {
@@ -174,6 +197,12 @@ impl RawQueuePair for Adapter {
         Ok(())
     }
 
+    fn create_checksum_qp(&self, _: Arc<Region>, _: QueueSizes) -> Option<RawQueuePair> {
+        None
+    }
+}
+
+impl RawSendQueue for Adapter {
     unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult {
         let mut state = self.view();
         assert_eq!(state.state, Some(QpState::Rts), "a send was posted during a restart");
@@ -184,7 +213,9 @@ impl RawQueuePair for Adapter {
         assert!(state.sends.len() <= state.capacity, "the send queue overflowed");
         Ok(())
     }
+}
 
+impl RawReceiveQueue for Adapter {
     unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
         let mut state = self.view();
         assert_ne!(state.state, Some(QpState::Reset), "a buffer was posted during a reset");

@@ -8,7 +8,7 @@ mod workers;
 use wire::{AddressVector, PKey, QKey, Qpn};
 
 use self::adapter::Adapter;
-use crate::raw::QueueSizes;
+use crate::raw::{QpHints, QueueSizes};
 use crate::{Address, Keys, QpControl, QueueOptions, QueuePair, RingSizes, SendRing};
 
 const SIZES: RingSizes = RingSizes {
@@ -28,7 +28,8 @@ fn model(test: impl Fn() + Send + Sync + 'static) {
 }
 
 fn open(adapter: &Adapter, workers: usize) -> QueuePair {
-    QueuePair::with_options(adapter, &QueueOptions { workers, ..QueueOptions::new(SIZES) }).unwrap()
+    QueuePair::new(adapter, &QueueOptions { rings: SIZES, workers, hints: QpHints::default() })
+        .unwrap()
 }
 
 fn address(control: &mut QpControl) -> Address {
@@ -39,6 +40,6 @@ fn address(control: &mut QpControl) -> Address {
 fn stage(ring: &mut SendRing, to: &Address, fill: u8, len: usize) -> bool {
     let Some(mut space) = ring.space() else { return false };
     space.bytes().fill(fill);
-    space.send(to, [0..len, 0..0]);
+    space.send(to, [0..len, 0..0], false);
     true
 }

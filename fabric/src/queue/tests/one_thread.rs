@@ -6,12 +6,12 @@ use wire::{Lid, Mgid};
 
 use super::{Adapter, OTHER_PARTITION, address, model, open, stage};
 use crate::raw::QpState;
-use crate::{QpControl, ReceiveRing, SendRing};
+use crate::{QpControl, QueuePair, ReceiveRing, SendRing};
 
 fn with_parts(test: fn(&Adapter, &mut QpControl, &mut SendRing, &mut ReceiveRing)) {
     model(move || {
         let adapter = Adapter::new();
-        let (mut control, mut rings) = open(&adapter, 1).split();
+        let QueuePair { mut control, mut rings, .. } = open(&adapter, 1);
         let (sends, receives) = &mut rings[0];
         test(&adapter, &mut control, sends, receives);
     });
@@ -77,7 +77,7 @@ fn a_dropped_address_outlives_its_sends_and_no_more() {
 fn the_addresses_of_a_dropped_ring_outlive_its_sends() {
     model(|| {
         let adapter = Adapter::new();
-        let (mut control, mut rings) = open(&adapter, 1).split();
+        let QueuePair { mut control, mut rings, .. } = open(&adapter, 1);
         stage(&mut rings[0].0, &address(&mut control), 0, 60);
         rings[0].0.flush();
         drop(rings);
@@ -145,15 +145,14 @@ fn an_emptied_receive_queue_is_counted_and_a_busy_one_is_not() {
 
 #[test]
 fn a_new_partition_discards_only_what_was_staged_for_the_old_one() {
-    model(|| {
-        let adapter = Adapter::new();
-        let mut pair = open(&adapter, 1);
-        let to = pair.create_address(&Default::default(), wire::Qpn(9)).unwrap();
-        pair.send_space().unwrap().send(&to, [0..1, 0..0]);
-        pair.set_keys(OTHER_PARTITION).unwrap();
-        pair.send_space().unwrap().send(&to, [0..2, 0..0]);
-        pair.flush();
-        assert_eq!(pair.take_losses().sends, 1);
+    with_parts(|adapter, control, sends, _| {
+        let to = address(control);
+        stage(sends, &to, 0, 1);
+        control.set_keys(OTHER_PARTITION).unwrap();
+        sends.flush();
+        stage(sends, &to, 0, 2);
+        sends.flush();
+        assert_eq!(sends.take_lost(), 1);
         let sent: Vec<_> = adapter.view().sends.iter().map(|s| (s.parts[0].len, s.qkey)).collect();
         assert_eq!(sent, [(2, OTHER_PARTITION.qkey)]);
     });
@@ -164,8 +163,8 @@ fn a_repeated_attachment_does_not_reach_the_adapter() {
     with_parts(|adapter, control, _, _| {
         let (mgid, mlid) = (Mgid([0xff; 16]), Lid(0xc000));
         (0..2).for_each(|_| control.attach(mgid, mlid).unwrap());
-        assert!(control.is_attached(mgid, mlid) && adapter.view().attach_calls == 1);
+        assert!(control.attachments().eq([(mgid, mlid)]) && adapter.view().attach_calls == 1);
         control.detach(mgid, mlid).unwrap();
-        assert!(!control.is_attached(mgid, mlid));
+        assert_eq!(control.attachments().count(), 0);
     });
 }

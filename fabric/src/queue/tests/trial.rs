@@ -4,10 +4,13 @@ use wire::AddressVector;
 
 use super::adapter::Adapter;
 use crate::queue::trial::Trial;
+use crate::raw::QpHints;
 use crate::{Error, Port, Result};
 
 fn run(adapter: &Adapter, datagram: [&[u8]; 2]) -> Result<Vec<Vec<u8>>> {
-    let trial = Trial::new(1, |memory, sizes| adapter.create_qp(memory, sizes).ok()).unwrap();
+    let trial =
+        Trial::new(1, |memory, sizes| adapter.create_qp(memory, sizes, QpHints::default()).ok())
+            .unwrap();
     trial.run(&AddressVector::default(), 3, &[datagram])
 }
 

@@ -3,8 +3,8 @@
 use loom::thread;
 
 use super::{Adapter, OTHER_PARTITION, address, model, open, stage};
-use crate::ReceiveRing;
 use crate::raw::QpState;
+use crate::{QueuePair, ReceiveRing};
 
 /// Polls once, and returns the datagrams that it got and the workers to wake.
 fn poll(ring: &mut ReceiveRing) -> (Vec<u8>, Vec<usize>) {
@@ -19,7 +19,7 @@ fn poll(ring: &mut ReceiveRing) -> (Vec<u8>, Vec<usize>) {
 fn each_flow_reaches_one_worker_in_order_whoever_polls() {
     model(|| {
         let adapter = Adapter::new();
-        let (_control, rings) = open(&adapter, 2).split();
+        let QueuePair { rings, .. } = open(&adapter, 2);
         let threads = [[0, 1], [3, 2]].into_iter().zip(rings).map(|(arrivals, (_, mut ring))| {
             let adapter = adapter.clone();
             thread::spawn(move || {
@@ -48,7 +48,7 @@ fn each_flow_reaches_one_worker_in_order_whoever_polls() {
 fn chains_are_numbered_in_the_order_that_the_adapter_has_them() {
     model(|| {
         let adapter = Adapter::new();
-        let (mut control, rings) = open(&adapter, 2).split();
+        let QueuePair { mut control, rings, .. } = open(&adapter, 2);
         let to = address(&mut control);
         let threads = (1..).zip(rings).map(|(fill, (mut ring, _))| {
             let to = to.clone();
@@ -68,7 +68,7 @@ fn chains_are_numbered_in_the_order_that_the_adapter_has_them() {
 fn a_worker_that_finds_no_room_is_woken_when_there_is_some() {
     model(|| {
         let adapter = Adapter::new();
-        let (mut control, mut rings) = open(&adapter, 2).split();
+        let QueuePair { mut control, mut rings, .. } = open(&adapter, 2);
         let (to, (mut sends, _)) = (address(&mut control), rings.remove(1));
         (0..7).for_each(|_| assert!(stage(&mut sends, &to, 0, 4096)));
         sends.flush();
@@ -83,7 +83,7 @@ fn a_worker_that_finds_no_room_is_woken_when_there_is_some() {
 fn nothing_staged_for_one_partition_is_sent_in_another() {
     model(|| {
         let adapter = Adapter::new();
-        let (mut control, mut rings) = open(&adapter, 1).split();
+        let QueuePair { mut control, mut rings, .. } = open(&adapter, 1);
         let (to, (mut sends, _)) = (address(&mut control), rings.remove(0));
         stage(&mut sends, &to, 0, 60);
         let sender = thread::spawn(move || sends.flush());
@@ -97,7 +97,7 @@ fn nothing_staged_for_one_partition_is_sent_in_another() {
 fn a_restart_beside_a_polling_worker_loses_no_buffer_and_posts_none_twice() {
     model(|| {
         let adapter = Adapter::new();
-        let (mut control, mut rings) = open(&adapter, 1).split();
+        let QueuePair { mut control, mut rings, .. } = open(&adapter, 1);
         let (_, mut ring) = rings.remove(0);
         adapter.receive(0);
         adapter.fail(QpState::Error);
@@ -117,7 +117,7 @@ fn a_restart_beside_a_polling_worker_loses_no_buffer_and_posts_none_twice() {
 fn an_address_dropped_during_a_sweep_is_destroyed_by_it_or_announced() {
     model(|| {
         let adapter = Adapter::new();
-        let (mut control, rings) = open(&adapter, 1).split();
+        let QueuePair { mut control, rings, .. } = open(&adapter, 1);
         let to = address(&mut control);
         let worker = thread::spawn(move || drop(to));
         control.destroy_unused_addresses();

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use datapath::{Neighbour, NeighbourEntry, ProbeError, Request};
+use datapath::{Command, Neighbour, NeighbourKind, ProbeError};
 use mcast_core::{Query, QueryError};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -34,14 +34,14 @@ pub struct Inquiry {
 impl Inquiry {
     pub async fn run(self, target: Target, mut steps: Steps) -> Result<Reachability, Refusal> {
         // Before the probe, whose answers would replace what was known.
-        let neighbours = self.ask_packet_thread(Request::Neighbours).await?;
+        let neighbours = self.ask_packet_thread(Command::Neighbours).await?;
         let earlier = last_heard(&neighbours, target);
         let addresses = match target {
             Target::Address(ip) => vec![ip],
             Target::Port(guid) => addresses_of(guid, earlier),
         };
         for &ip in &addresses {
-            let mut answers = match self.ask_packet_thread(|done| Request::Probe(ip, done)).await? {
+            let mut answers = match self.ask_packet_thread(|done| Command::Probe(ip, done)).await? {
                 Ok(answers) => answers,
                 Err(ProbeError::LinkDown) => {
                     let fault = Diagnosis::new("it has just gone down", "see `ipoibd status`");
@@ -75,7 +75,7 @@ impl Inquiry {
         &self,
         ip: IpAddr,
         answer: LinkAddr,
-        earlier: Option<&NeighbourEntry>,
+        earlier: Option<&Neighbour>,
         mut steps: Steps,
     ) -> Reachability {
         let path = timeout(DETAIL_PATIENCE, self.path(answer.gid));
@@ -101,7 +101,7 @@ impl Inquiry {
     async fn explain_silence(
         &self,
         target: Target,
-        earlier: Option<&NeighbourEntry>,
+        earlier: Option<&Neighbour>,
         mut steps: Steps,
     ) -> Reachability {
         let port = match (target, earlier) {
@@ -167,17 +167,17 @@ impl Inquiry {
 
     async fn ask_packet_thread<T: Send + 'static>(
         &self,
-        request: impl FnOnce(Box<dyn FnOnce(T) + Send>) -> Request,
+        request: impl FnOnce(Box<dyn FnOnce(T) + Send>) -> Command,
     ) -> Result<T, Refusal> {
         let (reply, answer) = oneshot::channel();
         let request = request(Box::new(|value| drop(reply.send(value))));
-        self.inbox.send(Input::Request(self.interface, request));
+        self.inbox.send(Input::Command(self.interface, request));
         answer.await.map_err(|_| Refusal::new(Code::Unavailable, "the interface has been removed"))
     }
 }
 
 /// The peer that last had this address, or that was last heard from this port.
-fn last_heard(neighbours: &[NeighbourEntry], target: Target) -> Option<&NeighbourEntry> {
+fn last_heard(neighbours: &[Neighbour], target: Target) -> Option<&Neighbour> {
     let fitting = neighbours.iter().filter(|entry| match target {
         Target::Address(ip) => port_of(entry).is_some() && entry.ips().any(|own| own == ip),
         Target::Port(guid) => port_of(entry) == Some(guid),
@@ -185,21 +185,21 @@ fn last_heard(neighbours: &[NeighbourEntry], target: Target) -> Option<&Neighbou
     fitting.min_by_key(|entry| entry.silence)
 }
 
-fn port_of(entry: &NeighbourEntry) -> Option<Guid> {
-    match entry.neighbour {
-        Neighbour::Peer { gid, .. } => Some(gid.guid()),
-        Neighbour::Guest { .. } => None,
+fn port_of(entry: &Neighbour) -> Option<Guid> {
+    match entry.kind {
+        NeighbourKind::Peer { address, .. } => Some(address.gid.guid()),
+        NeighbourKind::Guest { .. } => None,
     }
 }
 
-fn is_guest(neighbours: &[NeighbourEntry], address: IpAddr) -> bool {
+fn is_guest(neighbours: &[Neighbour], address: IpAddr) -> bool {
     neighbours.iter().any(|entry| {
-        matches!(entry.neighbour, Neighbour::Guest { ip, is_claimed: true, .. } if ip == address)
+        entry.kind == NeighbourKind::Guest { is_claimed: true } && entry.ips().eq([address])
     })
 }
 
 /// The last address that a port claimed, and the one that its GUID gives it (RFC 4391, 8).
-fn addresses_of(guid: Guid, earlier: Option<&NeighbourEntry>) -> Vec<IpAddr> {
+fn addresses_of(guid: Guid, earlier: Option<&Neighbour>) -> Vec<IpAddr> {
     let link_local = Identity::Port(guid).link_local();
     let claimed = earlier.and_then(|entry| entry.ips().find(|ip| *ip != link_local));
     claimed.into_iter().chain([link_local.into()]).collect()

@@ -81,9 +81,9 @@ fn attach(name: &str, config: &InterfaceConfig, netlink: &Netlink) -> anyhow::Re
             "{name}: NetworkManager's profile is for a TAP of one queue, where one sender can delay \
              the others; set tun.multi-queue to yes in it, and reboot"
         );
-        Tap::open(name, config.offload)?
+        Tap::open(name, config.offload, None)?
     } else {
-        Tap::for_readers(name, config.offload, config.workers)?
+        Tap::open(name, config.offload, Some(config.workers))?
     };
     let open = netlink.link_by_name(name)?.map(|link| netlink.open_tap_queues(link.index));
     if open.transpose()?.is_some_and(|open| open as usize > tap.queues()) {

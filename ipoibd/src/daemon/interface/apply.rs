@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use std::time::Instant;
 
 use anyhow::Context;
-use datapath::{Command, Link, Request};
+use datapath::{Command, LinkConfig};
 use fabric::QueuePair;
 use netlink::{AddrGenMode, Cidr, Netlink};
 use tracing::debug;
@@ -71,7 +71,7 @@ impl Interface {
             }
             Step::SetMulticastRouter(port) => netlink.set_multicast_router(*port)?,
             Step::SetGuestsOnly(on) => {
-                self.request(Request::SetGuestsOnly(*on));
+                self.send(Command::SetGuestsOnly(*on));
                 self.observed.thread.is_guests_only = *on;
             }
             Step::SetHost(host) => {
@@ -179,8 +179,8 @@ impl Interface {
 
     pub(super) fn install(&mut self, queue_pair: QueuePair, port: &mut Port) {
         self.observed.thread.forget_queue_pair();
-        self.observed.thread.qpn = Some(queue_pair.qpn());
-        self.observed.thread.rings = Some(queue_pair.ring_sizes().queues);
+        self.observed.thread.qpn = Some(queue_pair.control.qpn());
+        self.observed.thread.rings = Some(queue_pair.sizes);
         self.send(Command::SetQueuePair(Some(Box::new(queue_pair))));
         self.attaches.void = self.attaches.pending;
         port.reset_attachments(self.id);
@@ -246,7 +246,7 @@ impl Interface {
         Ok(())
     }
 
-    fn set_link(&mut self, link: Option<Link>) {
+    fn set_link(&mut self, link: Option<LinkConfig>) {
         self.send(Command::SetLink(link));
         let thread = &mut self.observed.thread;
         thread.link = link;

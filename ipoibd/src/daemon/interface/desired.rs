@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use datapath::{Link, macs};
+use datapath::{LinkConfig, macs};
 use fabric::{Keys, PortInfo, PortName, PortState};
 use netlink::{Cidr, Route};
 use wire::ipoib::{self, Partition};
@@ -57,7 +57,7 @@ pub struct Desired {
     /// Whether the addresses and routes are for a partition that guests keep the interface from.
     pub postpones_addresses: bool,
     pub host: Option<datapath::Host>,
-    pub link: Option<Link>,
+    pub link: Option<LinkConfig>,
     pub mtu: Option<u32>,
     pub link_mtu: Option<u32>,
     pub mbps: Option<u32>,
@@ -168,10 +168,10 @@ pub fn partition(
 }
 
 /// The broadcast group gives the link its Q_Key and MTU (RFC 4391, 5 and 7).
-fn link(info: &PortInfo, observed: &Observed) -> Option<Link> {
+fn link(info: &PortInfo, observed: &Observed) -> Option<LinkConfig> {
     let (partition, group) = (observed.partition()?, observed.broadcast()?);
     let (pkey_index, pkey) = diagnosis::usable_pkey(info, Some(partition.pkey())).ok()?;
-    Some(Link {
+    Some(LinkConfig {
         address: LinkAddr { qpn: observed.thread.qpn?, gid: info.gid },
         lid: info.lid,
         partition,

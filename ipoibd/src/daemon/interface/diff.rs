@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
-use datapath::Link;
+use datapath::LinkConfig;
 use netlink::{Cidr, Route};
 use wire::Mac;
 use wire::ipoib::Partition;
@@ -44,7 +44,7 @@ pub enum Step {
     SetMulticastRouter(u32),
     SetGuestsOnly(bool),
     SetHost(datapath::Host),
-    SetLink(Option<Link>),
+    SetLink(Option<LinkConfig>),
     SetSpeed(u32),
     SetMuted(bool),
     SetCarrier(bool),

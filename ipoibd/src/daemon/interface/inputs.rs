@@ -283,7 +283,7 @@ impl Interface {
         if self.observed.tenancy.held().is_some() {
             self.schedule(now);
         }
-        self.watchdog.tick(interval, self.thread.pulse());
+        self.watchdog.tick(interval, self.thread.heartbeat());
         self.log_lasting_reason(now, port.as_deref());
     }
 }

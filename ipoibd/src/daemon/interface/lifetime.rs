@@ -1,6 +1,6 @@
 //! An interface starts, is given a port or new settings, and stops.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -191,7 +191,9 @@ impl Interface {
         let _ = self.device.tap.set_persistent(keep_tap);
         let fate = if keep_tap { "stopped; the interface stays" } else { "removed" };
         info!("{}: {fate}", self.name());
-        self.thread.stop(QP_PATIENCE);
+        let (report, ended) = mpsc::channel();
+        self.thread.stop(move || _ = report.send(()));
+        let _ = ended.recv_timeout(QP_PATIENCE);
     }
 }
 

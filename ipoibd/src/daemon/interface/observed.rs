@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use datapath::{Link, Rails};
+use datapath::{LinkConfig, Rails};
 use netlink::{Cidr, Route};
 use wire::ipoib::Partition;
 use wire::sa::McMemberRecord;
@@ -106,7 +106,7 @@ pub struct ThreadState {
     pub qpn: Option<Qpn>,
     /// The sizes of the last queue pair.
     pub rings: Option<fabric::raw::QueueSizes>,
-    pub link: Option<Link>,
+    pub link: Option<LinkConfig>,
     /// Whether the QP has taken the keys of this link, or of one that led to it with no break.
     pub is_link_confirmed: bool,
     /// The MTU of the last link, which holds while there is none.

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::net::IpAddr;
 use std::time::Instant;
 
-use datapath::{Command, PacketThread, Request};
+use datapath::{Command, PacketThread};
 use mcast_core::JoinError;
 use tracing::warn;
 use wire::Guid;
@@ -159,10 +159,6 @@ impl Interface {
 
     pub fn send(&self, command: Command) {
         self.thread.send(command);
-    }
-
-    pub fn request(&self, request: Request) {
-        self.thread.request(request);
     }
 
     pub(super) fn warn(&mut self, now: Instant, message: impl Display) {

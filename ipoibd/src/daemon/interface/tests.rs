@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use datapath::{ClientId, Link, macs};
+use datapath::{ClientId, LinkConfig, macs};
 use fabric::{Keys, LinkLayer, PortInfo, PortName, PortState};
 use netlink::{Cidr, Ipv6Settings, Prefix, Route};
 use wire::ipoib::Partition;
@@ -51,8 +51,8 @@ fn mac() -> Mac {
     macs::own(GUID, None)
 }
 
-fn link() -> Link {
-    Link {
+fn link() -> LinkConfig {
+    LinkConfig {
         address: LinkAddr { qpn: Qpn(0x48), gid: Gid::default() },
         lid: Lid(7),
         partition: DEFAULT,
@@ -212,7 +212,7 @@ fn the_link() {
                 w.observed.tap.mac = w.desired().mac;
                 w.port().pkeys.reverse();
             },
-            vec![SetLink(Some(Link { keys: moved_key, ..link() }))],
+            vec![SetLink(Some(LinkConfig { keys: moved_key, ..link() }))],
         ),
         (
             "the adapter is gone",
@@ -255,7 +255,7 @@ fn guests_keep_the_interface_in_their_partition_with_the_addresses_that_it_had_t
         (
             "another key comes first",
             |w| with_guest(w).port().pkeys.reverse(),
-            vec![SetLink(Some(Link { keys: moved_key, ..link() }))],
+            vec![SetLink(Some(LinkConfig { keys: moved_key, ..link() }))],
         ),
         (
             "theirs is gone",
@@ -320,7 +320,7 @@ fn bonds() {
 
 #[test]
 fn the_mtu() {
-    let with_mtu = |mtu| SetLink(Some(Link { mtu, ..link() }));
+    let with_mtu = |mtu| SetLink(Some(LinkConfig { mtu, ..link() }));
     check([
         ("the group's rises", |w| w.group_mtu(Mtu::B4096), vec![SetMtu(4092), with_mtu(4092)]),
         ("it falls", |w| w.group_mtu(Mtu(3)), vec![SetMtu(1020), with_mtu(1020)]),

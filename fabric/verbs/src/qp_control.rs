@@ -4,14 +4,13 @@
 
 use std::io::ErrorKind;
 use std::mem;
-use std::os::fd::BorrowedFd;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use fabric::memory::Region;
 use fabric::raw::{
-    AddressId, Completion, PostResult, QpHints, QpState, QueueSizes, RawQueuePair, RawReceiveQueue,
-    RawSendQueue, ReceiveRequest, SendRequest, Transition, WorkQueues,
+    AddressId, QpHints, QpState, QueueSizes, RawQpControl, RawQueuePair, Transition,
 };
 use fabric::{Error, Result};
 use rdma_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state};
@@ -22,9 +21,9 @@ use crate::errors::{check, failed};
 use crate::objects::Objects;
 use crate::work_queues::{ReceiveQueue, SendQueue};
 
-pub struct QueuePair {
+struct QpControl {
     objects: Arc<Objects>,
-    sends: SendQueue,
+    /// This serves only to empty the CQ after a reset.
     receives: ReceiveQueue,
     port: u8,
     /// The link's speed when the port was last queried. A query is a command to the firmware,
@@ -32,13 +31,22 @@ pub struct QueuePair {
     port_mbps: Arc<AtomicU32>,
 }
 
-impl QueuePair {
-    pub fn new(objects: Objects, port: u8, port_mbps: Arc<AtomicU32>) -> Self {
-        let objects = Arc::new(objects);
-        let (sends, receives) = (SendQueue::new(&objects), ReceiveQueue::new(&objects));
-        Self { objects, sends, receives, port, port_mbps }
+/// Shares a new QP's objects among its three parts.
+pub fn into_parts(objects: Objects, port: u8, port_mbps: Arc<AtomicU32>) -> RawQueuePair {
+    let objects = Arc::new(objects);
+    RawQueuePair {
+        sends: Box::new(SendQueue::new(&objects)),
+        receives: Box::new(ReceiveQueue::new(&objects)),
+        control: Box::new(QpControl {
+            receives: ReceiveQueue::new(&objects),
+            objects,
+            port,
+            port_mbps,
+        }),
     }
+}
 
+impl QpControl {
     /// The arguments of `ibv_modify_qp`.
     fn describe(&self, transition: Transition) -> (sys::ibv_qp_attr, Mask) {
         // SAFETY: the structure holds only integers.
@@ -65,7 +73,7 @@ impl QueuePair {
     }
 }
 
-impl RawQueuePair for QueuePair {
+impl RawQpControl for QpControl {
     fn qpn(&self) -> Qpn {
         self.objects.qpn()
     }
@@ -131,44 +139,10 @@ impl RawQueuePair for QueuePair {
         self.objects.detach(mgid, mlid).map_err(failed("detach the QP from a group"))
     }
 
-    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.sends.post_send(requests) }
-    }
-
-    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.receives.post_receive(requests) }
-    }
-
-    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize> {
-        self.receives.poll(completions)
-    }
-
-    fn arm(&mut self) -> Result<()> {
-        self.receives.arm()
-    }
-
-    fn notification_fd(&self) -> BorrowedFd<'_> {
-        self.objects.notification_fd()
-    }
-
-    fn acknowledge(&mut self) -> Result<()> {
-        self.receives.acknowledge()
-    }
-
-    fn work_queues(&mut self) -> Option<WorkQueues> {
-        Some((Box::new(SendQueue::new(&self.objects)), Box::new(ReceiveQueue::new(&self.objects))))
-    }
-
-    fn spare_for_checksums(
-        &self,
-        memory: Arc<Region>,
-        sizes: QueueSizes,
-    ) -> Option<Box<dyn RawQueuePair>> {
+    fn create_checksum_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Option<RawQueuePair> {
         let context = Some(self.objects.context()).filter(|context| context.claims_checksums())?;
         let objects = Objects::new(context, memory, sizes, QpHints::default()).ok()?;
-        Some(Box::new(Self::new(objects, self.port, Arc::clone(&self.port_mbps))))
+        Some(into_parts(objects, self.port, Arc::clone(&self.port_mbps)))
     }
 }
 

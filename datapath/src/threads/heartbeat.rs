@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 /// It has cache lines of its own, because a worker writes it in every turn.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Pulse(AtomicBool);
+pub struct Heartbeat(AtomicBool);
 
-impl Pulse {
+impl Heartbeat {
     #[inline]
     pub fn beat(&self) {
         self.0.store(true, Relaxed);

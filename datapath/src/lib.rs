@@ -25,5 +25,5 @@ pub use messages::{
 #[doc(hidden)]
 pub use machines::peers::Peers;
 pub use tap::{Offloads, Tap, TapError};
-pub use threads::{PacketOptions, PacketThread};
+pub use threads::{PacketOptions, PacketThread, SpawnError};
 pub use translate::dhcp::{ClientId, Identity};

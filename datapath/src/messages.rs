@@ -67,8 +67,15 @@ pub enum ProbeError {
     #[error("the link is down")]
     LinkDown,
     /// Too many probes are running.
-    #[error("{} probes are running already; try again in a moment", limits::PROBES)]
+    #[error("{} probes are running already", limits::PROBES)]
     Busy,
+}
+
+impl ProbeError {
+    /// What the operator can do about it.
+    pub fn cure(&self) -> Option<&'static str> {
+        (*self == Self::Busy).then_some("try again in a moment")
+    }
 }
 
 /// The addresses behind the TAP that the kernel does not list on the interface.

@@ -15,7 +15,7 @@ use crate::commands::{
 };
 use crate::config::{Source, value};
 use crate::demo::DemoArgs;
-use crate::doctor::{self, DoctorArgs};
+use crate::diagnosis::doctor::{self, DoctorArgs};
 use crate::service::privileges::become_wanted_user;
 use crate::{logging, output};
 

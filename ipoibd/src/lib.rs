@@ -18,9 +18,7 @@ pub mod daemon;
 mod demo;
 #[doc(hidden)]
 pub mod diagnosis;
-mod doctor;
 mod files;
-mod findings;
 mod logging;
 #[doc(hidden)]
 pub mod metrics;
@@ -28,7 +26,6 @@ mod output;
 mod plan;
 #[doc(hidden)]
 pub mod report;
-mod resources;
 mod service;
 
 pub use cli::main;

@@ -4,9 +4,7 @@ use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use crate::config::PickError;
 use crate::diagnosis::Diagnosis;
-use crate::resources;
 
 /// Unlike `print!`, returns the error of a closed pipe.
 pub fn print(text: impl Display) -> io::Result<()> {
@@ -50,8 +48,8 @@ pub fn with_causes(summary: impl Display, causes: Vec<String>) -> anyhow::Error 
     let rest = (left_out > 0).then(|| format!("and {left_out} more"));
     let lines: Vec<_> = causes.into_iter().take(MOST_CAUSES).chain(rest).collect();
     let mut lines = lines.into_iter().rev().chain([summary.to_string()]);
-    let root = Diagnosis::new(lines.next().unwrap_or_default(), "");
-    lines.fold(root.into(), anyhow::Error::context)
+    let root = anyhow::Error::msg(lines.next().unwrap_or_default());
+    lines.fold(root, anyhow::Error::context)
 }
 
 pub fn warn(text: &str) {
@@ -60,16 +58,10 @@ pub fn warn(text: &str) {
 
 /// What failed, each cause below it, and the cure.
 pub fn describe(error: &anyhow::Error) -> String {
-    let root = error.root_cause();
-    let diagnosis = root.downcast_ref::<Diagnosis>().cloned();
-    let Diagnosis { cause, cure } = diagnosis
-        .or_else(|| root.downcast_ref::<PickError>().cloned().map(Diagnosis::from))
-        .unwrap_or_else(|| Diagnosis::from_message(root));
-    let cure = resources::cure(&format!("{error:#}")).unwrap_or(cure);
-    let outer = error.chain().take(error.chain().len() - 1).map(ToString::to_string);
+    let (causes, cure) = Diagnosis::causes_and_cure(error.as_ref());
     let labels = ["error"].into_iter().chain(std::iter::repeat("cause"));
     let hint = (!cure.is_empty()).then_some((" hint", cure));
-    let lines = labels.zip(outer.chain([cause])).chain(hint);
+    let lines = labels.zip(causes).chain(hint);
     let lines: Vec<_> =
         lines.map(|(label, text)| format!("{label}: {}", printable(&text))).collect();
     lines.join("\n")

@@ -62,7 +62,7 @@ impl Channel {
                 return Ok(replies.items);
             }
         }
-        Err(io::Error::new(io::ErrorKind::Interrupted, "the list keeps changing; try again").into())
+        Err(io::Error::new(io::ErrorKind::Interrupted, "the list keeps changing").into())
     }
 
     /// Never waits: sending produces the first reply, and reading each one produces the next.

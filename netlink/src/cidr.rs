@@ -29,28 +29,41 @@ impl Cidr {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CidrError {
     /// The part before the slash is not an IP address.
-    #[error("{0:?} is not an IP address; write one like 10.0.0.1/24 or fd00::1/64")]
+    #[error("{0:?} is not an IP address")]
     Address(String),
     /// The address is a group, the broadcast address or all zeros.
-    #[error("{0} cannot be an interface's address; use a unicast address")]
+    #[error("{0} cannot be an interface's address")]
     NotUnicast(IpAddr),
     /// There is no slash. Assuming a full-length prefix would leave every peer unreachable.
-    #[error("{} has no prefix length; write it like {example}", example.address)]
+    #[error("{} has no prefix length", example.address)]
     NoPrefix {
         /// The address with its family's usual prefix length.
         example: Cidr,
     },
     /// A dotted netmask stands in place of the length.
-    #[error("the prefix is a length, not a netmask; write {0}")]
+    #[error("the prefix is a length, not a netmask")]
     Netmask(Cidr),
     /// The part after the slash is not a length that the family allows.
-    #[error("{text:?} is not a prefix length; use a number from 0 to {max}")]
+    #[error("{text:?} is not a prefix length")]
     Prefix {
         /// What was written.
         text: String,
         /// The number of bits in the address.
         max: u8,
     },
+}
+
+impl CidrError {
+    /// What to write instead.
+    pub fn cure(&self) -> String {
+        match self {
+            Self::Address(_) => "write one like 10.0.0.1/24 or fd00::1/64".into(),
+            Self::NotUnicast(_) => "use a unicast address".into(),
+            Self::NoPrefix { example } => format!("write it like {example}"),
+            Self::Netmask(cidr) => format!("write {cidr}"),
+            Self::Prefix { max, .. } => format!("use a number from 0 to {max}"),
+        }
+    }
 }
 
 impl FromStr for Cidr {
@@ -112,7 +125,7 @@ mod tests {
     fn errors_give_the_cure() {
         for (typed, cure) in [
             ("", "like 10.0.0.1/24"),
-            ("10.0.0/24", "\"10.0.0\" is not an IP address"),
+            ("10.0.0/24", "like 10.0.0.1/24"),
             ("10.1.1.1", "like 10.1.1.1/24"),
             ("fd00::7/", "like fd00::7/64"),
             ("10.0.0.1/255.255.240.0", "write 10.0.0.1/20"),
@@ -123,7 +136,7 @@ mod tests {
             ("255.255.255.255/32", "unicast"),
             ("::/64", "unicast"),
         ] {
-            let message = typed.parse::<Cidr>().unwrap_err().to_string();
+            let message = typed.parse::<Cidr>().unwrap_err().cure();
             assert!(message.contains(cure), "{typed:?} gave: {message}");
         }
     }

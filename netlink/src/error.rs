@@ -5,7 +5,7 @@ use std::{fmt, io};
 /// The result of a request.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A request that failed.
+/// A request that failed. The message is the cause alone, and [`Error::cure`] says what to do.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action}: {failure}")]
 pub struct Error {
@@ -17,6 +17,14 @@ impl Error {
     /// The `errno` value, if the kernel gave one.
     pub fn errno(&self) -> Option<i32> {
         self.failure.errno()
+    }
+
+    /// What the operator can do about it.
+    pub fn cure(&self) -> Option<&'static str> {
+        match self.errno() {
+            Some(libc::EPERM) => Some("this needs CAP_NET_ADMIN"),
+            _ => (self.failure.cause.kind() == io::ErrorKind::Interrupted).then_some("try again"),
+        }
     }
 
     /// Whether the interface no longer exists in this namespace.
@@ -55,11 +63,7 @@ impl fmt::Display for Failure {
         if let Some(explanation) = &self.explanation {
             write!(f, "{explanation}: ")?;
         }
-        write!(f, "{}", self.cause)?;
-        match self.errno() {
-            Some(libc::EPERM) => f.write_str("; this needs CAP_NET_ADMIN"),
-            _ => Ok(()),
-        }
+        write!(f, "{}", self.cause)
     }
 }
 

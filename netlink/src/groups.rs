@@ -76,8 +76,9 @@ impl Netlink {
 
     fn read_igmp(&self) -> io::Result<Vec<(u32, IpAddr)>> {
         let mut igmp = self.igmp.lock().unwrap_or_else(PoisonError::into_inner);
-        let file =
-            igmp.as_mut().map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
+        let file = igmp.as_mut().map_err(|error| {
+            error.raw_os_error().map_or(error.kind().into(), io::Error::from_raw_os_error)
+        })?;
         let mut table = Vec::new();
         file.rewind()?;
         file.read_to_end(&mut table)?;

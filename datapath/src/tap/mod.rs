@@ -29,20 +29,31 @@ const UDP_OFFLOADS: c_uint = libc::TUN_F_USO4 | libc::TUN_F_USO6;
 #[derive(Debug, thiserror::Error)]
 pub enum TapError {
     /// The kernel has no TAP support, or its device file is missing.
-    #[error("{TUN_DEVICE} is missing; load the module with `modprobe tun`")]
+    #[error("{TUN_DEVICE} is missing")]
     NoDevice,
     /// The process lacks a privilege.
-    #[error(
-        "not permitted to create a TAP device; run as root, or with CAP_NET_ADMIN and access to \
-         {TUN_DEVICE}"
-    )]
+    #[error("not permitted to create a TAP device")]
     NotPermitted,
     /// Another process has the TAP open, or the interface is no TAP.
-    #[error("the interface name is in use; choose another with --name")]
+    #[error("the interface name is in use")]
     NameInUse,
     /// Any other refusal.
     #[error("cannot set up the TAP device: {0}")]
     System(io::Error),
+}
+
+impl TapError {
+    /// What the operator can do about it.
+    pub fn cure(&self) -> Option<&'static str> {
+        match self {
+            Self::NoDevice => Some("load the module with `modprobe tun`"),
+            Self::NotPermitted => {
+                Some("run as root, or with CAP_NET_ADMIN and access to /dev/net/tun")
+            }
+            Self::NameInUse => Some("choose another with --name"),
+            Self::System(_) => None,
+        }
+    }
 }
 
 impl From<io::Error> for TapError {

@@ -15,6 +15,27 @@ use super::shared::{Reporter, Shared};
 use super::worker::Worker;
 use crate::{Command, Report, Tap};
 
+/// Why an interface's threads cannot be started.
+#[derive(Debug, thiserror::Error)]
+pub enum SpawnError {
+    /// The number of workers is out of range, or is below that of the TAP's readers.
+    #[error("{0} workers cannot serve this TAP")]
+    Workers(usize),
+    /// A worker cannot be pinned to its CPU.
+    #[error("CPU {0} does not exist or is closed to this process")]
+    Cpu(usize),
+    /// The system has refused a thread or a descriptor.
+    #[error("cannot start the packet threads: {0}")]
+    System(io::Error),
+}
+
+impl SpawnError {
+    /// What the operator can do about it.
+    pub fn cure(&self) -> Option<&'static str> {
+        matches!(self, Self::Cpu(_)).then_some("`nproc` counts the usable ones")
+    }
+}
+
 /// One interface's workers and QP control. Dropping it ends them and destroys the queue pair.
 pub struct PacketThread {
     // QP control ends when the workers' state has gone, so the order of these fields matters.
@@ -38,13 +59,12 @@ impl PacketThread {
         tap: Arc<Tap>,
         options: &PacketOptions,
         report: impl Fn(Report) + Send + 'static,
-    ) -> io::Result<Self> {
+    ) -> Result<Self, SpawnError> {
         if !PacketOptions::WORKERS.contains(&options.workers) || options.workers < tap.readers() {
-            let cause = format!("{} workers cannot serve this TAP", options.workers);
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+            return Err(SpawnError::Workers(options.workers));
         }
-        let (mut handle, dispatcher) =
-            Self::start_control(tap, options.workers, Box::new(report)).map_err(cannot_start)?;
+        let (mut handle, dispatcher) = Self::start_control(tap, options.workers, Box::new(report))
+            .map_err(SpawnError::System)?;
         let mut dispatcher = Some(dispatcher);
         for number in 0..options.workers {
             let worker =
@@ -93,17 +113,19 @@ impl PacketThread {
         number: usize,
         worker: Worker,
         options: &PacketOptions,
-    ) -> io::Result<()> {
+    ) -> Result<(), SpawnError> {
         let name = if number == 0 { "packets".into() } else { format!("packets-{number}") };
         let (cpu, nice) = (options.cpu_of(number), options.nice);
         let (placed, outcome) = mpsc::sync_channel(1);
         let thread = Joined::spawn(name, move || {
             let priority = scheduling::Priority::take(nice);
-            let _ = placed.send(cpu.map_or(Ok(()), scheduling::pin_to).map(|()| priority.usual()));
+            let pin = |cpu| scheduling::pin_to(cpu).map_err(|_| SpawnError::Cpu(cpu));
+            let _ = placed.send(cpu.map_or(Ok(()), pin).map(|()| priority.usual()));
             worker.run(priority);
         });
-        self.workers.push(thread.map_err(cannot_start)?);
-        self.nice = outcome.recv().map_err(io::Error::other)??;
+        self.workers.push(thread.map_err(SpawnError::System)?);
+        self.nice =
+            outcome.recv().map_err(|ended| SpawnError::System(io::Error::other(ended)))??;
         Ok(())
     }
 
@@ -146,10 +168,6 @@ impl Drop for PacketThread {
         self.shared.is_stopping.store(true, Ordering::SeqCst);
         self.shared.wake_all();
     }
-}
-
-fn cannot_start(cause: io::Error) -> io::Error {
-    io::Error::other(fabric::Error::system("start the packet threads", cause))
 }
 
 /// A thread that is waited for when this is dropped.

@@ -29,5 +29,5 @@ mod sleep;
 mod transmit;
 mod worker;
 
-pub use handle::PacketThread;
+pub use handle::{PacketThread, SpawnError};
 pub use options::PacketOptions;

@@ -23,11 +23,7 @@ pub fn pin_to(cpu: usize) -> io::Result<()> {
     if cpu < CpuSet::MAX_CPU {
         set.set(cpu);
     }
-    sched_setaffinity(None, &set).map_err(|_| {
-        io::Error::other(format!(
-            "CPU {cpu} does not exist or is closed to this process; `nproc` counts the usable ones"
-        ))
-    })
+    Ok(sched_setaffinity(None, &set)?)
 }
 
 /// The calling thread's policy, nice value and time slice.

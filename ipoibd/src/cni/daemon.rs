@@ -79,12 +79,7 @@ impl Daemon<'_> {
                             key `socket`";
                 return Code::TRY_AGAIN_LATER.error(error.to_string(), cure);
             }
-            match error.root_cause().downcast_ref::<Diagnosis>() {
-                Some(Diagnosis { cause, cure }) => {
-                    Code::TRY_AGAIN_LATER.error(format!("{error}: {cause}"), cure)
-                }
-                None => Code::TRY_AGAIN_LATER.error(format!("{error:#}"), "see the daemon's log"),
-            }
+            Code::TRY_AGAIN_LATER.diagnosed(Diagnosis::of(&error).or_cure("see the daemon's log"))
         })
     }
 }

@@ -82,7 +82,6 @@ fn partition_of(port: &PortName, pkey: Option<PKey>, fabric: &dyn Fabric) -> Res
     } else {
         Code::TRY_AGAIN_LATER
     };
-    let (_, entry) = usable_pkey(&info, pkey)
-        .map_err(|why| code.error(format!("{port}: {}", why.cause), why.cure))?;
+    let (_, entry) = usable_pkey(&info, pkey).map_err(|why| code.diagnosed(why.context(port)))?;
     Ok(entry.full())
 }

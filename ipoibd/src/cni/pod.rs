@@ -11,6 +11,7 @@ use nix::sched::{CloneFlags, setns};
 
 use super::error::{Code, Error, Result};
 use super::request::variable;
+use crate::diagnosis::Diagnosis;
 
 /// Duplicate address detection takes up to 2 s with the kernel's defaults.
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -34,8 +35,9 @@ impl Pod {
         let entered = thread::scope(|scope| scope.spawn(enter).join());
         let netlink = entered.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         let netlink = netlink.map_err(|cause| {
-            let cause = format!("CNI_NETNS: cannot enter {namespace}: {cause}");
-            Code::INVALID_ENVIRONMENT.error(cause, "give a network namespace, and run as root")
+            let why = Diagnosis::from(cause).or_cure("give a network namespace, and run as root");
+            Code::INVALID_ENVIRONMENT
+                .diagnosed(why.context(format!("CNI_NETNS: cannot enter {namespace}")))
         })?;
         Ok(Self { namespace, netlink })
     }
@@ -87,5 +89,6 @@ fn wait_while(obstacle: impl Fn() -> Result<Option<String>>) -> Result<()> {
 }
 
 fn unreadable(cause: netlink::Error) -> Error {
-    Code::IO_FAILURE.error("cannot look into the pod's namespace", cause.to_string())
+    Code::IO_FAILURE
+        .diagnosed(Diagnosis::from(cause).context("cannot look into the pod's namespace"))
 }

@@ -52,9 +52,8 @@ pub struct Attachment {
 impl Attachment {
     pub fn from_environment() -> Result<Self> {
         let parse = |name: &str, parser: fn(&str) -> std::result::Result<String, Diagnosis>| {
-            parser(&variable(name)?).map_err(|why| {
-                Code::INVALID_ENVIRONMENT.error(format!("{name}: {}", why.cause), why.cure)
-            })
+            parser(&variable(name)?)
+                .map_err(|why| Code::INVALID_ENVIRONMENT.diagnosed(why.context(name)))
         };
         Ok(Self {
             container: parse("CNI_CONTAINERID", identifier)?,

@@ -11,9 +11,9 @@ use crate::config::value;
 use crate::control::client::query;
 use crate::control::protocol::Request;
 use crate::diagnosis::Diagnosis;
-use crate::findings::Findings;
+use crate::diagnosis::findings::Findings;
 use crate::output::print;
-use crate::report::{Outcome, Reachability, Step, Target, Verdict};
+use crate::report::{Finding, Reachability, Target, Verdict};
 
 /// The daemon waits for ARP, and then for an SA that may ignore some queries.
 const TIMEOUT: Duration = Duration::from_secs(40);
@@ -46,7 +46,7 @@ pub fn diagnose(args: &DiagnoseArgs) -> Result<()> {
     // A reader that has left must not turn the verdict into a success.
     let printed = print(if args.report.json { json(&report)? } else { lines(&report) });
     if report.verdict != Verdict::Reachable {
-        bail!(Diagnosis::new(format!("{text} cannot be reached: {}", report.verdict), ""));
+        bail!("{text} cannot be reached: {}", report.verdict);
     }
     Ok(printed?)
 }
@@ -56,14 +56,14 @@ fn diagnose_name(name: &str, ask: impl Fn(Target) -> Result<Reachability>) -> Re
     let unresolved = || format!("cannot resolve {:?}", value::excerpt(name));
     let cure = "give an IP address, a port GUID, or a name that `getent hosts` knows";
     let addresses = (name, 0).to_socket_addrs();
-    let addresses = addresses.map_err(|error| Diagnosis::new(error.to_string(), cure));
+    let addresses = addresses.map_err(|error| Diagnosis::from(error).or_cure(cure));
     let (mut steps, mut verdict) = (Vec::new(), Verdict::NoRoute);
     for address in addresses.with_context(unresolved)?.map(|address| address.ip()) {
         let report = ask(Target::Address(address))?;
         if report.verdict != Verdict::NoRoute {
             steps.clear();
         }
-        steps.push(Step::ok("name", format!("{name} has the address {address}")));
+        steps.push(Finding::ok("name", format!("{name} has the address {address}")));
         steps.extend(report.steps);
         verdict = report.verdict;
         if verdict != Verdict::NoRoute {
@@ -80,15 +80,7 @@ fn json(report: &Reachability) -> Result<String> {
 fn lines(report: &Reachability) -> String {
     let mut text = Vec::new();
     let findings = &mut Findings(&mut text);
-    for Step { step, outcome, text, cure } in &report.steps {
-        match outcome {
-            Outcome::Ok => findings.ok(step, text),
-            Outcome::Note => findings.note(step, text),
-            Outcome::Fault => {
-                findings.fault(step, &Diagnosis::new(text, cure.as_deref().unwrap_or_default()));
-            }
-        }
-    }
+    report.steps.iter().for_each(|finding| findings.relay(finding));
     findings.plain(format_args!("verdict: {}", report.verdict));
     String::from_utf8_lossy(&text).into_owned()
 }

@@ -83,12 +83,13 @@ fn notes(interface: &InterfaceStatus) -> Vec<String> {
     let rings = rings.map(|((rx, tx), n)| format!("workers {n}, rx_buffers {rx}, tx_buffers {tx}"));
     let kinds = Some(interface.checksum_offload.join(", ")).filter(|kinds| !kinds.is_empty());
     let checksums = kinds.map(|kinds| format!("the adapter fills in the checksums of {kinds}"));
-    let problems = interface.problems.iter().filter(|&own| Some(own) != interface.reason.as_ref());
+    let diagnoses = interface.problems.iter().chain(&interface.warnings).map(ToString::to_string);
     let facts = facts
         .into_iter()
         .chain([audit, rings.as_deref(), checksums.as_deref()])
         .flatten()
-        .chain(problems.chain(&interface.warnings).map(String::as_str));
+        .map(String::from)
+        .chain(diagnoses.filter(|line| Some(line) != interface.reason.as_ref()));
     let down = (!is_up).then(|| interface.why_down());
     down.into_iter().chain(facts.map(|fact| format!("{}: {fact}", interface.name))).collect()
 }

@@ -9,6 +9,7 @@ use super::args::DaemonArgs;
 use crate::config::value;
 use crate::control::client::query;
 use crate::control::protocol::Request;
+use crate::diagnosis::duplicate_address;
 use crate::output::with_causes;
 use crate::report::{InterfaceStatus, LinkState, Status};
 
@@ -65,8 +66,12 @@ fn obstacle(interface: &InterfaceStatus) -> Option<String> {
     if interface.state == LinkState::Down {
         return Some(interface.why_down());
     }
-    let unchecked = || interface.tentative.first().map(ToString::to_string);
-    let address = interface.unresolved.first().cloned().or_else(unchecked)?;
-    let reason = interface.problems.iter().find(|problem| problem.contains(&address));
-    Some(format!("{} lacks an address: {}", interface.name, reason.unwrap_or(&address)))
+    let reason = match (interface.unresolved.first(), interface.tentative.first()) {
+        (Some(name), _) => interface.reason.as_ref().unwrap_or(name).clone(),
+        (None, Some(&ip)) if interface.duplicates.contains(&ip) => {
+            duplicate_address(ip).to_string()
+        }
+        (None, tentative) => tentative?.to_string(),
+    };
+    Some(format!("{} lacks an address: {reason}", interface.name))
 }

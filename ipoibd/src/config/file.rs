@@ -123,11 +123,11 @@ impl<'a> Included<'a> {
         } else {
             let base = PathBuf::from(Pattern::escape(&self.directory.to_string_lossy()));
             let found = glob::glob(&base.join(pattern).to_string_lossy());
-            for path in found.map_err(|error| Diagnosis::from_message(&error))? {
+            for path in found.map_err(|error| Diagnosis::of_error(&error))? {
                 let path = path.map_err(|error| {
-                    let cause =
-                        format!("cannot list {}: {}", error.path().display(), error.error());
-                    Diagnosis::new(cause, "let the daemon's user read that directory")
+                    Diagnosis::of_error(error.error())
+                        .context(format_args!("cannot list {}", error.path().display()))
+                        .or_cure("let the daemon's user read that directory")
                 })?;
                 // A broken link stays in the list, so that reading it names the fault.
                 let is_special = path.metadata().is_ok_and(|file| !file.is_file());

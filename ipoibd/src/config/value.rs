@@ -154,7 +154,7 @@ pub fn interface_name(text: &str) -> Result<String> {
 }
 
 pub fn address(text: &str) -> Result<Cidr> {
-    excerpt(text).parse().map_err(|error: netlink::CidrError| Diagnosis::from_message(&error))
+    excerpt(text).parse().map_err(|error: netlink::CidrError| error.into())
 }
 
 pub fn metric(text: &str) -> Result<u32> {

@@ -116,7 +116,7 @@ impl Client {
 }
 
 fn explain(path: &Path, error: &io::Error) -> anyhow::Error {
-    let because = |cure| anyhow::Error::new(Diagnosis::new(error.to_string(), cure));
+    let because = |cure| anyhow::Error::new(Diagnosis::of_error(error).or_cure(cure));
     let socket = path.display();
     match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {

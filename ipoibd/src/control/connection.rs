@@ -15,6 +15,7 @@ use super::events::{MOST_MEMBERSHIPS_IN_ALL, Memberships};
 use super::listings::{Kind, Listing, Listings};
 use super::protocol::{Code, JoinRequest, Message, Refusal, Request};
 use crate::capture::Capture;
+use crate::diagnosis::Diagnosis;
 
 const LONGEST_REQUEST: usize = 4096;
 /// How long a client may take over a line, either way, or stay silent while it holds nothing.
@@ -182,8 +183,8 @@ impl Connection {
         let own_user = rustix::process::geteuid().as_raw();
         let peer = self.stream.get_ref().peer_cred();
         if !peer.is_ok_and(|peer| [0, own_user].contains(&peer.uid())) {
-            let message = "only root and the daemon's user may change its interfaces; run as root";
-            return Err(Refusal::new(Code::Forbidden, message));
+            let cause = "only root and the daemon's user may change its interfaces";
+            return Err(Refusal::new(Code::Forbidden, Diagnosis::new(cause, "run as root")));
         }
         ask(&self.shared.calls, |reply| Call::Change(change(reply))).await?
     }

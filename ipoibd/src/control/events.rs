@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::protocol::{Code, MembershipEvent, MembershipId, Message, Refusal};
+use crate::diagnosis::Diagnosis;
 
 const MOST_MEMBERSHIPS: usize = 1024;
 /// For all clients together. A subnet has 16,383 multicast LIDs.
@@ -75,11 +76,10 @@ impl Memberships {
             return Err(Refusal::new(Code::Quota, message));
         }
         let slot = Arc::clone(&self.slots).try_acquire_owned().map_err(|_| {
-            let message = format!(
-                "the daemon's clients may hold at most {MOST_MEMBERSHIPS_IN_ALL} memberships in \
-                 all; `ipoibd groups` shows who holds them"
+            let cause = format!(
+                "the daemon's clients may hold at most {MOST_MEMBERSHIPS_IN_ALL} memberships in all"
             );
-            Refusal::new(Code::Quota, message)
+            Refusal::new(Code::Quota, Diagnosis::new(cause, "`ipoibd groups` shows who holds them"))
         })?;
         self.next.ticket = Ticket { id, serial: self.next.ticket.serial + 1 };
         self.serials.insert(id, (self.next.ticket.serial, slot));

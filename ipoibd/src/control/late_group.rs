@@ -8,6 +8,7 @@ use rustix::fs::{XattrFlags, lsetxattr};
 use tracing::warn;
 
 use super::listener::find_group;
+use crate::diagnosis::Diagnosis;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -19,7 +20,7 @@ pub fn admit_when_known(socket: PathBuf, group: String) -> io::Result<()> {
             match find_group(&group) {
                 Ok(gid) => break gid,
                 Err(why) if !std::mem::replace(&mut has_warned, true) => {
-                    warn!("{why:#}; trying again")
+                    warn!("{}; trying again", Diagnosis::of(&why))
                 }
                 Err(_) => std::thread::sleep(RETRY_INTERVAL),
             }

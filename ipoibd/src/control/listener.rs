@@ -54,7 +54,7 @@ impl Listener {
         // Nobody can connect before `listen`, so the mode that `bind` gave never counts.
         std::os::unix::fs::lchown(path, None, gid).map_err(|error| {
             let cause = format!("it cannot be given to the group {}", group.unwrap_or_default());
-            Diagnosis::new(format!("{cause}: {error}"), "add the daemon's user to that group")
+            Diagnosis::from(error).context(cause).or_cure("add the daemon's user to that group")
         })?;
         fs::set_permissions(path, Permissions::from_mode(0o660))?;
         listener.socket.listen(BACKLOG)?;
@@ -130,7 +130,7 @@ fn explain(error: anyhow::Error) -> anyhow::Error {
     match error.downcast_ref().map(io::Error::kind) {
         Some(ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) => {
             let cure = "run as root, or give a --socket in a directory that you can write to";
-            Diagnosis::new(error.to_string(), cure).into()
+            Diagnosis::of(&error).or_cure(cure).into()
         }
         _ => error,
     }

@@ -94,7 +94,7 @@ async fn make(kind: Kind, calls: &mpsc::Sender<Call>) -> Result<Vec<u8>, Refusal
         Kind::Neighbours => Message::Neighbours(ask(calls, Call::Neighbours).await?),
         Kind::Stats => Message::Stats(ask(calls, Call::Stats).await?),
     };
-    message.encode().map_err(|error| Refusal::new(Code::Failed, error.to_string()))
+    message.encode().map_err(|error| Refusal::new(Code::Failed, error))
 }
 
 /// The listings that some client is still being sent, oldest first.

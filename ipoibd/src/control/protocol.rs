@@ -318,19 +318,42 @@ impl From<McMemberRecord> for GroupRecord {
 
 /// Why a request was not carried out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("{message}")]
+#[error("{diagnosis}")]
+#[serde(from = "RefusalFields", into = "RefusalFields")]
 pub struct Refusal {
     pub code: Code,
-    pub message: String,
+    pub diagnosis: Diagnosis,
 }
 
 impl Refusal {
-    pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+    /// `why` is an error, a [`Diagnosis`], or the text of a cause that has no cure.
+    pub fn new(code: Code, why: impl Into<Diagnosis>) -> Self {
+        Self { code, diagnosis: why.into() }
     }
 
     pub fn stopping() -> Self {
         Self::new(Code::Unavailable, "the daemon is stopping")
+    }
+}
+
+/// A refusal on the socket, where `message` is the whole text.
+#[derive(Serialize, Deserialize)]
+struct RefusalFields {
+    code: Code,
+    message: String,
+    #[serde(flatten)]
+    details: Option<Diagnosis>,
+}
+
+impl From<Refusal> for RefusalFields {
+    fn from(Refusal { code, diagnosis }: Refusal) -> Self {
+        Self { code, message: diagnosis.to_string(), details: Some(diagnosis) }
+    }
+}
+
+impl From<RefusalFields> for Refusal {
+    fn from(RefusalFields { code, message, details }: RefusalFields) -> Self {
+        Self { code, diagnosis: details.unwrap_or_else(|| message.into()) }
     }
 }
 

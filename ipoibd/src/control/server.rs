@@ -11,6 +11,7 @@ use super::call::{Call, ClientId};
 use super::connection::{Connection, Shared};
 pub use super::listener::Listener;
 use super::protocol::{Code, Message, Refusal};
+use crate::diagnosis::Diagnosis;
 
 const MOST_CLIENTS: usize = 256;
 
@@ -39,7 +40,7 @@ pub async fn serve(listener: Listener, calls: mpsc::Sender<Call>) -> io::Result<
 
 /// A failed `accept`, as for want of descriptors, would fail again at once.
 pub(crate) async fn pause_after(error: &io::Error) {
-    tracing::warn!("cannot accept a connection: {}", crate::resources::explain(error));
+    tracing::warn!("cannot accept a connection: {}", Diagnosis::of_error(error));
     tokio::time::sleep(Duration::from_secs(1)).await;
 }
 

@@ -92,7 +92,7 @@ impl Daemon {
                 interface.bind(now, guid);
             }
             Err(NoPort::NotYet(why) | NoPort::Never(why)) => {
-                interface.await_device(format!("{why:#}"));
+                interface.await_device(Diagnosis::of(&why).to_string());
             }
         }
     }

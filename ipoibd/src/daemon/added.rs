@@ -9,13 +9,13 @@ use super::lifecycle::{Ending, guests};
 use super::state::Daemon;
 use crate::config::InterfaceConfig;
 use crate::control::{Added, Code, Refusal, Reply};
+use crate::diagnosis::Diagnosis;
 use crate::plan::{Origin, Planned, Table};
-use crate::resources;
 
 const LONGEST_OWNER: usize = 64;
 
-fn failed(why: impl Into<anyhow::Error>) -> Refusal {
-    Refusal::new(Code::Failed, resources::explain(&why.into()))
+fn failed(why: impl Into<Diagnosis>) -> Refusal {
+    Refusal::new(Code::Failed, why)
 }
 
 impl Daemon {
@@ -53,15 +53,19 @@ impl Daemon {
                 return Ok(false);
             }
             Some(_) => {
-                let message = format!(
-                    "{name} has been added with other settings; choose another --name, or remove it"
+                let message = Diagnosis::new(
+                    format!("{name} has been added with other settings"),
+                    "choose another --name, or remove it",
                 );
                 return Err(Refusal::new(Code::Conflict, message));
             }
             None => {}
         }
         if let Some(Planned { origin, .. }) = self.planning.plan().find(&name) {
-            let message = format!("{name} exists, from {}; choose another --name", origin.source());
+            let message = Diagnosis::new(
+                format!("{name} exists, from {}", origin.source()),
+                "choose another --name",
+            );
             return Err(Refusal::new(Code::Conflict, message));
         }
         self.planning.read_ports(&self.environment).map_err(failed)?;
@@ -102,7 +106,7 @@ impl Daemon {
     ) {
         let outcome = match self.added_interface(table_name) {
             Some(name) => match self.rollout.failures.get(&name) {
-                Some(why) => Err(Refusal::new(Code::Failed, why)),
+                Some(why) => Err(Refusal::new(Code::Failed, why.clone())),
                 None => Ok(Added { name }),
             },
             None => {
@@ -131,15 +135,19 @@ impl Daemon {
         let name = renamed.map_or(name, |own| &own.config.name).to_owned();
         let table_name = match self.planning.plan().find(&name) {
             Some(Planned { origin: Origin::Settings(source), .. }) => {
-                let message = format!(
-                    "{name} was not added, but comes from {source}; take it out there, and reload"
+                let message = Diagnosis::new(
+                    format!("{name} was not added, but comes from {source}"),
+                    "take it out there, and reload",
                 );
                 return Err(Refusal::new(Code::Conflict, message));
             }
             Some(planned) => planned.table_name.clone(),
             None if self.planning.planner().added(&name).is_some() => name.clone(),
             None => {
-                let message = format!("there is no interface {name:?}; `ipoibd status` lists them");
+                let message = Diagnosis::new(
+                    format!("there is no interface {name:?}"),
+                    "`ipoibd status` lists them",
+                );
                 return Err(Refusal::new(Code::NotFound, message));
             }
         };
@@ -149,7 +157,10 @@ impl Daemon {
                 let count = self.interfaces[&id].guest_count(&self.environment.netlink);
                 if count > 0 && !force {
                     let guests = guests(count);
-                    let message = format!("{name} has {guests}; stop them first, or use --force");
+                    let message = Diagnosis::new(
+                        format!("{name} has {guests}"),
+                        "stop them first, or use --force",
+                    );
                     return Err(Refusal::new(Code::Conflict, message));
                 }
                 self.remove_interface(now, id, Ending::Removed);
@@ -165,10 +176,12 @@ impl Daemon {
 
 fn check_request(config: &InterfaceConfig, owner: Option<&str>) -> Result<(), Refusal> {
     let fault = if config.has_pattern() {
-        "a pattern can stand for several interfaces; name one device, or put the pattern in a file"
-            .into()
+        Diagnosis::new(
+            "a pattern can stand for several interfaces",
+            "name one device, or put the pattern in a file",
+        )
     } else if owner.is_some_and(|owner| owner.len() > LONGEST_OWNER) {
-        format!("`owner` may have at most {LONGEST_OWNER} bytes")
+        format!("`owner` may have at most {LONGEST_OWNER} bytes").into()
     } else {
         return Ok(());
     };

@@ -11,6 +11,7 @@ use super::interface::Interface;
 use super::state::Daemon;
 use crate::capture::CaptureSink;
 use crate::control::{Call, ClientId, Code, GroupName, GroupRecord, MembershipId, Refusal};
+use crate::diagnosis::Diagnosis;
 
 impl Daemon {
     pub(super) fn answer(&mut self, call: Call) {
@@ -61,7 +62,12 @@ impl Daemon {
     }
 
     fn set_attached(&mut self, key: MembershipKey, attached: bool) -> Result<(), Refusal> {
-        let ended = || Refusal::new(Code::NotFound, "the membership has ended; see its last event");
+        let ended = || {
+            Refusal::new(
+                Code::NotFound,
+                Diagnosis::new("the membership has ended", "see its last event"),
+            )
+        };
         let membership = self.clients.get_mut(key).ok_or_else(ended)?;
         membership.set_attached(attached, self.ports.get_mut(&membership.port).ok_or_else(ended)?);
         Ok(())
@@ -113,7 +119,10 @@ fn chosen<'a, K>(
         (None, _, None) => Err(Refusal::new(Code::NotFound, "the daemon has no interface")),
         (_, _, Some(name)) => Err(Refusal::new(
             Code::NotFound,
-            format!("there is no interface {name:?}; the daemon has {}", names()),
+            Diagnosis::new(
+                format!("there is no interface {name:?}"),
+                format!("the daemon has {}", names()),
+            ),
         )),
         (Some(_), _, None) => Err(Refusal::new(
             Code::BadRequest,
@@ -123,5 +132,8 @@ fn chosen<'a, K>(
 }
 
 fn no_port() -> Refusal {
-    Refusal::new(Code::Unavailable, "the interface has no active port; `ipoibd status` says why")
+    Refusal::new(
+        Code::Unavailable,
+        Diagnosis::new("the interface has no active port", "`ipoibd status` says why"),
+    )
 }

@@ -14,6 +14,7 @@ use super::port::{Owner, Port};
 use crate::control::{
     ClientId, Code, EventSink, GroupName, JoinSpec, MembershipEvent, MembershipId, Refusal,
 };
+use crate::diagnosis::Diagnosis;
 
 pub struct Membership {
     pub interface: InterfaceId,
@@ -119,8 +120,9 @@ impl Clients {
     ) -> Result<(), Refusal> {
         if request(&membership.spec, interface).is_some_and(|join| !port.has_room_for(&join)) {
             let cause = "this group already has the most joins with different attributes that it \
-                         may; ask for the group's own attributes, or for none";
-            return Err(Refusal::new(Code::Quota, cause));
+                         may";
+            let cure = "ask for the group's own attributes, or for none";
+            return Err(Refusal::new(Code::Quota, Diagnosis::new(cause, cure)));
         }
         membership.follow(now, key, interface, port);
         self.memberships.insert(key, membership);

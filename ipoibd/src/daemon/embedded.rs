@@ -14,6 +14,7 @@ use super::state::Daemon;
 use crate::config::Config;
 use crate::control::Call;
 use crate::control::server::{self, Listener};
+use crate::diagnosis::no_thread;
 use crate::report::{Groups, Neighbours, Stats, Status};
 
 /// Dropping it stops the daemon, as SIGTERM would. Its methods block.
@@ -55,7 +56,8 @@ impl Embedded {
             if let Err(error) = serve() {
                 let _ = started.send(Err(error));
             }
-        })?;
+        });
+        let thread = thread.map_err(no_thread).context("cannot start the daemon's thread")?;
         let inbox = outcome.recv().context("the daemon's thread has ended")??;
         Ok(Self { inbox, calls, thread: Some(thread) })
     }

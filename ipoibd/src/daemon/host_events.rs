@@ -9,13 +9,15 @@ use tracing::warn;
 use super::host_watch::Reading;
 use super::inbox::Input;
 use super::state::Daemon;
+use crate::diagnosis::Diagnosis;
 
 impl Daemon {
     pub(super) fn read_host_events(&mut self, now: Instant) {
         let news = self.environment.observer.read(&self.environment.netlink);
         // A failed read is made good at the next tick.
         self.host_events_failed = news.is_err();
-        let news = news.inspect_err(|error| warn!("{error}")).unwrap_or_default();
+        let news =
+            news.inspect_err(|error| warn!("{}", Diagnosis::of_error(error))).unwrap_or_default();
         let reading = self.spread_host_news(now, &news);
         self.host_watch.record_reading(now, reading, &self.environment);
     }
@@ -72,7 +74,7 @@ impl Daemon {
                 self.group_poll.record_listing(now, 0, 0);
                 self.host_events_failed = true;
                 if self.log_limit.admits(now, "netlink") {
-                    warn!("{error}");
+                    warn!("{}", Diagnosis::from(error));
                 }
             }
         }

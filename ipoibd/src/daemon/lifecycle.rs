@@ -14,7 +14,7 @@ use super::interface::{self, Handover, Interface};
 use super::rollout::Job;
 use super::state::Daemon;
 use crate::config::{self, Config, InterfaceConfig, Source};
-use crate::resources;
+use crate::diagnosis::Diagnosis;
 
 /// Why an interface ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,7 +79,7 @@ impl Daemon {
             if !config.wait_for_device {
                 return Err(why);
             }
-            self.record_failure(config.name, resources::explain(&why));
+            self.record_failure(config.name, Diagnosis::of(&why));
             first_failure = first_failure.or((!planned.origin.is_added()).then_some(why));
         }
         first_failure.filter(|_| self.interfaces.is_empty()).map_or(Ok(()), Err)
@@ -94,7 +94,7 @@ impl Daemon {
         }
         self.discard_predecessors(|earlier| !earlier.config.persist);
         if let Err(why) = self.planning.finish() {
-            warn!("{why:#}");
+            warn!("{}", Diagnosis::of(&why));
         }
     }
 
@@ -110,7 +110,7 @@ impl Daemon {
         if let Err(why) = self.planning.save()
             && self.log_limit.admits(now, "the record")
         {
-            warn!("{why:#}");
+            warn!("{}", Diagnosis::of(&why));
         }
     }
 
@@ -182,11 +182,11 @@ impl Daemon {
         let predecessor = self.rollout.predecessors.remove(&config.name);
         let mut why = match self.add_interface(config.clone(), predecessor.as_ref()) {
             Ok(id) => return self.interfaces[&id].outlive_a_crash(),
-            Err(why) => resources::explain(&why),
+            Err(why) => Diagnosis::of(&why),
         };
         if let Some(earlier) = &predecessor {
             if self.add_interface(earlier.config.clone(), Some(earlier)).is_ok() {
-                why += "; it goes on with its earlier settings";
+                why.cause += "; it goes on with its earlier settings";
             } else if !config.persist {
                 interface::discard_if_ours(&earlier.name, &self.environment.netlink);
             }
@@ -194,7 +194,7 @@ impl Daemon {
         self.record_failure(config.name, why);
     }
 
-    fn record_failure(&mut self, name: String, why: String) {
+    fn record_failure(&mut self, name: String, why: Diagnosis) {
         error!("{why}");
         self.rollout.failures.insert(name, why);
     }
@@ -209,9 +209,11 @@ impl Daemon {
         let present = self.environment.fabric.ports().context(context.clone())?;
         let port = match self.open_port(now, &present, &config) {
             Ok(guid) => Ok(self.ports.get_mut(&guid).context("the port has gone")?),
-            Err(NoPort::NotYet(why)) if config.wait_for_device => Err(resources::explain(&why)),
+            Err(NoPort::NotYet(why)) if config.wait_for_device => {
+                Err(Diagnosis::of(&why).to_string())
+            }
             // On some nodes the adapter of that name speaks Ethernet, or lacks that port.
-            Err(NoPort::Never(why)) if config.optional => Err(format!("{why:#}")),
+            Err(NoPort::Never(why)) if config.optional => Err(Diagnosis::of(&why).to_string()),
             Err(NoPort::NotYet(why) | NoPort::Never(why)) => return Err(why.context(context)),
         };
         let id = self.next_interface;

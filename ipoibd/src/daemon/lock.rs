@@ -45,10 +45,9 @@ impl PartitionLock {
                 ),
                 "stop that one, or choose another port or --pkey",
             )),
-            Err(cause) => Err(Diagnosis::new(
-                format!("cannot lock {}: {cause}", path.display()),
-                "run as root, or let this user read and write it",
-            )),
+            Err(cause) => Err(Diagnosis::from(cause)
+                .context(format_args!("cannot lock {}", path.display()))
+                .or_cure("run as root, or let this user read and write it")),
         }
     }
 }

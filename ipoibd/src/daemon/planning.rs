@@ -12,6 +12,7 @@ use super::environment::Environment;
 use super::inbox::{Inbox, Input};
 use crate::config::InterfaceConfig;
 use crate::config::template::HostName;
+use crate::diagnosis::{Diagnosis, no_thread};
 use crate::plan::record::{Record, RecordFile};
 use crate::plan::{Host, Plan, Planner, system};
 
@@ -23,7 +24,7 @@ const LONGEST_LOOKUP_WAIT: Duration = Duration::from_secs(8);
 /// The name server may lie behind an interface that does not exist yet.
 const LONGEST_LOOKUP_WAIT_AT_START: Duration = Duration::from_secs(2);
 
-type Answer = (HostName, Result<IpAddr, String>);
+type Answer = (HostName, Result<IpAddr, Diagnosis>);
 
 pub struct Planning {
     planner: Planner,
@@ -41,7 +42,8 @@ impl Planning {
     pub fn new(now: Instant, socket: Option<&Path>, environment: &Environment) -> Self {
         let mut file = socket.map(RecordFile::beside);
         let loaded = file.as_mut().map(RecordFile::load).transpose();
-        let loaded = loaded.inspect_err(|why| error!("{why:#}; added interfaces are not restored"));
+        let loaded = loaded
+            .inspect_err(|why| error!("{}; added interfaces are not restored", Diagnosis::of(why)));
         let mut record = loaded.ok().flatten().unwrap_or_default();
         // An interface keeps its number only while it exists.
         let is_gone = |name: &str| matches!(environment.netlink.link_by_name(name), Ok(None));
@@ -173,7 +175,8 @@ impl Planning {
             inbox.send(Input::Wake);
         });
         if let Err(error) = spawned {
-            let fault = format!("cannot start a thread to look up {}: {error}", name.name);
+            let fault =
+                no_thread(error).context(format!("cannot start a thread to look up {}", name.name));
             self.answers.0.send((name, Err(fault))).ok();
         }
     }

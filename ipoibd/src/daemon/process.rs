@@ -22,19 +22,19 @@ use super::state::Daemon;
 use crate::config::Source;
 use crate::control::server::{self, Listener};
 use crate::control::{Call, Change, ask, late_group};
-use crate::diagnosis::{Diagnosis, STEERING_CURE};
+use crate::diagnosis::{Diagnosis, STEERING_CURE, no_thread};
+use crate::metrics;
 use crate::service::accounts::{Account, local_group};
 use crate::service::keeper::{self, Role};
 use crate::service::last_settings::{self, Origin};
 use crate::service::privileges::{self, RealUser};
-use crate::service::{memory, network_manager, sandbox};
-use crate::{metrics, resources};
+use crate::service::{memory, network_manager, raise_descriptor_limit, sandbox};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs the daemon on this host's adapters until SIGINT or SIGTERM.
 pub fn main(source: Source) -> anyhow::Result<()> {
-    resources::raise_descriptor_limit();
+    raise_descriptor_limit();
     let account = Account::wanted()?;
     let role =
         account.as_ref().map(|_| keeper::start()).transpose().context("cannot start the keeper")?;
@@ -88,7 +88,9 @@ pub fn main(source: Source) -> anyhow::Result<()> {
             Origin::Copy => drop(tokio::spawn(reload_when_readable(source, calls.clone()))),
         }
         if let Some(group) = remote_group {
-            late_group::admit_when_known(socket, group).context("cannot start a thread")?;
+            late_group::admit_when_known(socket, group)
+                .map_err(no_thread)
+                .context("cannot start a thread")?;
         }
         if is_successor {
             tokio::spawn(make_way_for_new_manager(inbox.clone()));
@@ -126,7 +128,7 @@ fn listen_for_scrapes(address: SocketAddr, may_be_absent: bool) -> Result<TcpLis
             ErrorKind::PermissionDenied => "choose a port above 1023",
             _ => "",
         };
-        Diagnosis::new(format!("cannot serve metrics on {address}: {cause}"), cure)
+        Diagnosis::from(cause).context(format!("cannot serve metrics on {address}")).or_cure(cure)
     })
 }
 

@@ -13,6 +13,7 @@ use super::lifecycle::guests;
 use super::state::Daemon;
 use crate::config::{self, Config, InterfaceConfig, Source};
 use crate::control::{Code, Refusal, Reloaded, Reply};
+use crate::diagnosis::{Diagnosis, no_thread};
 use crate::plan::Origin;
 use crate::service::last_settings;
 
@@ -35,7 +36,7 @@ impl Daemon {
             done.send(source.load()).ok();
             inbox.send(Input::Wake);
         });
-        match spawned.context("cannot start a thread to read the files") {
+        match spawned.map_err(no_thread).context("cannot start a thread to read the files") {
             Ok(_) => Some(InProgress::Reading { config, since: now, force, reply }),
             Err(why) => self.take_settings(now, Err(why), force, reply),
         }
@@ -69,10 +70,10 @@ impl Daemon {
         match config.and_then(|config| self.replace_settings(now, config, force)) {
             Ok(failures) => Some(InProgress::Reloading { failures, since: now, reply }),
             Err(why) => {
-                error!("not reloaded, and nothing has changed: {why:#}");
+                let why = Diagnosis::of(&why).context("nothing has changed");
+                error!("not reloaded, and {why}");
                 self.changes.last_reload_failed = true;
-                let message = format!("nothing has changed: {why:#}");
-                reply.send(Err(Refusal::new(Code::Failed, message))).ok();
+                reply.send(Err(Refusal::new(Code::Failed, why))).ok();
                 None
             }
         }
@@ -103,11 +104,8 @@ impl Daemon {
                 }),
             );
         }
-        ensure!(
-            harms.is_empty(),
-            "{}; stop the guests first, or use `ipoibd reload --force`",
-            harms.join(", ")
-        );
+        let cure = "stop the guests first, or use `ipoibd reload --force`";
+        ensure!(harms.is_empty(), Diagnosis::new(harms.join(", "), cure));
         Ok(())
     }
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use super::ids::InterfaceId;
 use super::interface::{Handover, Interface};
 use crate::config::InterfaceConfig;
+use crate::diagnosis::Diagnosis;
 use crate::plan::Plan;
 
 /// Each may take the kernel and the adapter a tenth of a second, so a turn takes only one.
@@ -22,7 +23,7 @@ pub struct Rollout {
     /// The settings last tried under each name. A failure is not tried again until they change.
     pub tried: HashMap<String, InterfaceConfig>,
     /// Why those settings could not be started.
-    pub failures: HashMap<String, String>,
+    pub failures: HashMap<String, Diagnosis>,
     pub predecessors: HashMap<String, Handover>,
     /// What the jobs did that may not have been meant, for whoever asked for a reload.
     pub warnings: Vec<String>,

@@ -49,7 +49,7 @@ impl Daemon {
             };
         };
         let mut status = with_origin(interface.status(self.port_of(interface)), origin);
-        status.reason = status.reason.or_else(|| problems.first().cloned());
+        status.reason = status.reason.or_else(|| problems.first().map(ToString::to_string));
         status.problems.extend(problems.iter().chain(failure).cloned());
         status.unresolved.clone_from(unresolved);
         status

@@ -7,9 +7,9 @@ use caps::{CapSet, Capability};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getegid, geteuid};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::diagnosis::Diagnosis;
+use crate::service::raise_descriptor_limit;
 
 const TUN: &str = "/dev/net/tun";
 
@@ -27,12 +27,10 @@ pub fn acquire() -> Result<Standing> {
         .read(true)
         .write(true)
         .open(TUN)
-        .map_err(|error| Diagnosis::new(error.to_string(), cure))
+        .map_err(|error| Diagnosis::from(error).or_cure(cure))
         .with_context(|| format!("the demo cannot open {TUN}"))?;
 
-    // Each host takes some descriptors, and the usual soft limit is only 1024.
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    raise_descriptor_limit();
 
     let held = caps::read(None, CapSet::Effective)?;
     if held.contains(&Capability::CAP_SYS_ADMIN) && held.contains(&Capability::CAP_NET_ADMIN) {
@@ -41,7 +39,7 @@ pub fn acquire() -> Result<Standing> {
     let cure = "run it with sudo (a container needs CAP_SYS_ADMIN and CAP_NET_ADMIN), or allow \
                 unprivileged user namespaces";
     enter_user_namespace()
-        .map_err(|error| Diagnosis::new(error.to_string(), cure))
+        .map_err(|error| Diagnosis::from(error).or_cure(cure))
         .context("the demo needs root or a user namespace, and cannot make one")?;
     Ok(Standing::UserNamespace)
 }

@@ -81,7 +81,7 @@ pub struct Planned {
     /// Its port, if the table had to choose it.
     pub numbered: Option<NumberedPort>,
     /// Why addresses or routes are missing from `config`, or may be out of date.
-    pub problems: Vec<String>,
+    pub problems: Vec<Diagnosis>,
     /// The host names that have no address yet.
     pub unresolved: Vec<String>,
 }
@@ -247,7 +247,7 @@ struct Entries<'a> {
     values: Placeholders<'a>,
     names: &'a Names,
     host_names: &'a mut BTreeSet<HostName>,
-    problems: Vec<String>,
+    problems: Vec<Diagnosis>,
     unresolved: Vec<String>,
 }
 
@@ -271,18 +271,25 @@ impl Entries<'_> {
     }
 
     fn or_problem<T>(&mut self, entry: Result<Option<T>, Diagnosis>) -> Option<T> {
-        entry.map_err(|why| self.problems.push(why.to_string())).ok().flatten()
+        entry.map_err(|why| self.problems.push(why)).ok().flatten()
     }
 
     fn resolve(&mut self, host: HostName) -> Option<IpAddr> {
         let (name, address) = (&host.name, self.names.address(&host));
-        self.problems.extend(match (address, self.names.fault(&host)) {
-            (Some(_), None) => None,
-            (Some(old), Some(fault)) => Some(format!("{fault}; {old} stays in use meanwhile")),
-            (None, Some(fault)) => Some(fault.into()),
-            (None, None) => Some(format!("the resolver has not yet answered for the name {name}")),
-        });
-        self.unresolved.extend(address.is_none().then(|| name.clone()));
+        match (address, self.names.fault(&host)) {
+            (Some(_), None) => {}
+            (Some(old), Some(Diagnosis { cause, cure })) => {
+                let cause = format!("{cause}; {old} stays in use meanwhile");
+                self.problems.push(Diagnosis::new(cause, cure));
+            }
+            (None, fault) => {
+                let pending =
+                    || format!("the resolver has not yet answered for the name {name}").into();
+                // The first problems are those of `unresolved`, in the same order.
+                self.problems.insert(self.unresolved.len(), fault.cloned().unwrap_or_else(pending));
+                self.unresolved.push(name.clone());
+            }
+        }
         self.host_names.insert(host);
         address
     }

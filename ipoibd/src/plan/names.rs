@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use crate::config::template::HostName;
+use crate::diagnosis::Diagnosis;
 
 /// Each lookup holds a thread for as long as the resolver takes.
 const MOST_LOOKUPS: usize = 16;
@@ -15,7 +16,7 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(30);
 struct Entry {
     /// Kept when a later lookup fails, because the name server may lie behind this very address.
     address: Option<IpAddr>,
-    fault: Option<String>,
+    fault: Option<Diagnosis>,
     due: Option<Instant>,
     retry: Duration,
     /// Whether a lookup has ended that began after the last [`Names::refresh`].
@@ -64,7 +65,12 @@ impl Names {
         Some(name.clone())
     }
 
-    pub fn handle_answer(&mut self, now: Instant, name: &HostName, answer: Result<IpAddr, String>) {
+    pub fn handle_answer(
+        &mut self,
+        now: Instant,
+        name: &HostName,
+        answer: Result<IpAddr, Diagnosis>,
+    ) {
         self.in_flight.remove(name);
         let Some(entry) = self.entries.get_mut(name) else { return };
         entry.is_fresh = entry.due.is_none();
@@ -83,8 +89,8 @@ impl Names {
     }
 
     /// Why the name's last lookup failed.
-    pub fn fault(&self, name: &HostName) -> Option<&str> {
-        self.entries.get(name)?.fault.as_deref()
+    pub fn fault(&self, name: &HostName) -> Option<&Diagnosis> {
+        self.entries.get(name)?.fault.as_ref()
     }
 
     /// Whether every name has been tried since it was wanted or refreshed.

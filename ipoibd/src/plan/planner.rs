@@ -14,6 +14,7 @@ use super::numbering::NumberedPort;
 use super::record::Record;
 use crate::config::template::HostName;
 use crate::config::{DeviceChoice, InterfaceConfig, PickError, pick_port};
+use crate::diagnosis::Diagnosis;
 
 /// Its inputs take effect at the next [`Planner::replan`].
 #[derive(Clone, Debug)]
@@ -127,7 +128,7 @@ impl Planner {
         &mut self,
         now: Instant,
         name: &HostName,
-        answer: Result<IpAddr, String>,
+        answer: Result<IpAddr, Diagnosis>,
     ) -> bool {
         let earlier = self.names.fault(name).map(|fault| Err(fault.to_owned()));
         let is_news = earlier.or(self.names.address(name).map(Ok)).as_ref() != Some(&answer);

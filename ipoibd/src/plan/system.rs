@@ -7,6 +7,7 @@ use fabric::Fabric;
 
 use crate::config::HostPort;
 use crate::config::template::HostName;
+use crate::diagnosis::Diagnosis;
 
 /// The host's name, up to its first dot.
 pub fn host_name() -> String {
@@ -19,12 +20,13 @@ pub fn ports(fabric: &dyn Fabric) -> fabric::Result<Vec<HostPort>> {
 }
 
 /// Asks the system's resolver, which may block for as long as it likes.
-pub fn look_up(host: &HostName) -> Result<IpAddr, String> {
+pub fn look_up(host: &HostName) -> Result<IpAddr, Diagnosis> {
     let name = host.name.as_str();
     let found = (name, 0).to_socket_addrs().map_err(|error| {
         let error = error.to_string();
         let cause = error.trim_start_matches("failed to lookup address information: ");
-        format!("the name {name} does not resolve ({cause}): add it to /etc/hosts or to the DNS")
+        let cause = format!("the name {name} does not resolve ({cause})");
+        Diagnosis::new(cause, "add it to /etc/hosts or to the DNS")
     })?;
     choose(host, found.map(|address| address.ip()))
 }
@@ -33,7 +35,7 @@ pub fn look_up(host: &HostName) -> Result<IpAddr, String> {
 pub(super) fn choose(
     HostName { name, is_ipv6 }: &HostName,
     found: impl Iterator<Item = IpAddr>,
-) -> Result<IpAddr, String> {
+) -> Result<IpAddr, Diagnosis> {
     // Debian and systemd give a host's own name a loopback address.
     let is_usable = |ip: &IpAddr| {
         let is_special = ip.is_loopback() || ip.is_multicast() || ip.is_unspecified();
@@ -43,13 +45,13 @@ pub(super) fn choose(
     let family = if *is_ipv6 { "IPv6" } else { "IPv4" };
     match usable[..] {
         [address] => Ok(address),
-        [] => Err(format!(
-            "the name {name} has no {family} address that an interface can use: give it one in \
-             /etc/hosts or in the DNS"
+        [] => Err(Diagnosis::new(
+            format!("the name {name} has no {family} address that an interface can use"),
+            "give it one in /etc/hosts or in the DNS",
         )),
-        [first, second, ..] => Err(format!(
-            "the name {name} has several {family} addresses, such as {first} and {second}: use a \
-             name that has one"
+        [first, second, ..] => Err(Diagnosis::new(
+            format!("the name {name} has several {family} addresses, such as {first} and {second}"),
+            "use a name that has one",
         )),
     }
 }

@@ -160,7 +160,10 @@ fn a_name_is_asked_for_ever_more_slowly_and_its_address_outlasts_the_resolver() 
     assert_eq!(asked, [0, 1, 3, 7, 15, 31, 61, 91]);
     let now = start + Duration::from_secs(121);
     let waiting = &planner.replan(now).interfaces[0];
-    assert_eq!((&*waiting.problems[0], &*waiting.unresolved[0]), ("no such name", "node7-ib0"));
+    assert_eq!(
+        (&*waiting.problems[0].cause, &*waiting.unresolved[0]),
+        ("no such name", "node7-ib0")
+    );
 
     let name = planner.poll_lookup(now).unwrap();
     planner.handle_answer(now, &name, Ok([10, 0, 0, 7].into()));
@@ -174,7 +177,7 @@ fn a_name_is_asked_for_ever_more_slowly_and_its_address_outlasts_the_resolver() 
     let name = restarted.poll_lookup(now).unwrap();
     restarted.handle_answer(now, &name, Err("no server".into()));
     let problem = &restarted.replan(now).interfaces[0].problems[0];
-    assert_eq!(problem, "no server; 10.0.0.7 stays in use meanwhile");
+    assert_eq!(problem.cause, "no server; 10.0.0.7 stays in use meanwhile");
     assert_eq!(addresses(&restarted), expected);
     assert!(restarted.has_tried_names());
 }
@@ -189,7 +192,7 @@ fn a_name_must_have_one_usable_address_of_its_family() {
     ] {
         let found = found.split(' ').map(|address| address.parse().unwrap());
         let chosen = choose(&HostName { name: "n".into(), is_ipv6 }, found);
-        let text = chosen.map_or_else(|fault| fault, |address| address.to_string());
+        let text = chosen.map_or_else(|fault| fault.cause, |address| address.to_string());
         assert!(text.contains(expected), "{text}");
     }
 }

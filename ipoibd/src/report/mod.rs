@@ -1,5 +1,6 @@
 //! Snapshots of the daemon's state. Tables, JSON and metrics are views of these.
 
+mod diagnoses;
 pub(crate) mod plain;
 mod reachability;
 mod stats;
@@ -10,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use wire::sa::JoinState;
 use wire::{Gid, Guid, Lid, Mac, Mgid, PKey, QKey, Qpn, Rate};
 
-pub use reachability::{Outcome, Reachability, Step, Target, Verdict};
+use crate::diagnosis::Diagnosis;
+pub use reachability::{Finding, Outcome, Reachability, Target, Verdict};
 pub use stats::{Bucket, Counts, DaemonStats, Histogram, InterfaceStats, PortStats, Stats};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,7 +26,7 @@ pub struct Status {
 pub struct InterfaceStatus {
     pub name: String,
     pub state: LinkState,
-    /// Why it is down.
+    /// Why it is down or, if it is up, why the first of `unresolved` has no address.
     pub reason: Option<String>,
     pub ifindex: Option<u32>,
     pub device: Option<String>,
@@ -63,10 +65,12 @@ pub struct InterfaceStatus {
     pub nice: Option<i32>,
     pub rx_buffers: Option<u32>,
     pub tx_buffers: Option<u32>,
-    /// What was asked for and is not in force, each with its cause. The link may be up meanwhile.
-    pub problems: Vec<String>,
-    /// What is in force and probably not meant, each with its cure after a semicolon.
-    pub warnings: Vec<String>,
+    /// What was asked for and is not in force. The link may be up meanwhile.
+    #[serde(flatten, with = "diagnoses::problems")]
+    pub problems: Vec<Diagnosis>,
+    /// What is in force and probably not meant.
+    #[serde(flatten, with = "diagnoses::warnings")]
+    pub warnings: Vec<Diagnosis>,
     /// Whether the port is only a limited member of the partition, and so cannot reach others
     /// that are.
     pub limited_member: bool,

@@ -20,7 +20,7 @@ pub enum Target {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reachability {
     pub verdict: Verdict,
-    pub steps: Vec<Step>,
+    pub steps: Vec<Finding>,
 }
 
 /// The first of these that applies.
@@ -49,7 +49,7 @@ pub enum Verdict {
 
 /// One thing that was asked, and what came of it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Step {
+pub struct Finding {
     pub step: String,
     pub outcome: Outcome,
     pub text: String,
@@ -65,7 +65,7 @@ pub enum Outcome {
     Fault,
 }
 
-impl Step {
+impl Finding {
     pub fn ok(step: &str, text: impl Into<String>) -> Self {
         Self { step: step.into(), outcome: Outcome::Ok, text: text.into(), cure: None }
     }

@@ -7,7 +7,10 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
 
+use anyhow::Context;
+
 use crate::config::{self, Config, Source};
+use crate::diagnosis::no_thread;
 use crate::files::{replace, with_suffix};
 
 /// A reload follows, so little is lost if the files were only slow.
@@ -25,7 +28,8 @@ pub fn load(source: &Source) -> anyhow::Result<(Config, Origin)> {
     let Some(copy) = read_copy(source) else { return Ok((source.load()?, Origin::Files)) };
     let ((done, outcome), own) = (mpsc::channel(), source.clone());
     let reader =
-        thread::Builder::new().name("reload".into()).spawn(move || done.send(own.load()).ok())?;
+        thread::Builder::new().name("reload".into()).spawn(move || done.send(own.load()).ok());
+    let reader = reader.map_err(no_thread).context("cannot start a thread to read the files")?;
     match outcome.recv_timeout(PATIENCE) {
         Ok(outcome) if !outcome.as_ref().is_err_and(is_out_of_reach) => {
             // No thread may outlast the capabilities that it was started with.

@@ -4,12 +4,15 @@
 //! mounts before the program runs, and so can wait for the link that it is about to start.
 
 pub mod accounts;
+mod descriptors;
 pub mod keeper;
 pub mod last_settings;
 pub mod memory;
 pub mod network_manager;
 pub mod privileges;
 pub mod sandbox;
+
+pub use descriptors::raise_descriptor_limit;
 
 /// Where the service keeps its socket and its records.
 pub const RUNTIME_DIRECTORY: &str = "/run/ipoibd";

@@ -1,6 +1,7 @@
 //! `reload`, `add` and `remove`, as far as the daemon's door.
 
 use ipoibd::control::{Added, Call, Change, Code, Refusal, Reloaded};
+use ipoibd::diagnosis::Diagnosis;
 
 use crate::mock::*;
 
@@ -61,8 +62,12 @@ fn add_and_remove_carry_their_options() {
     let Change::Remove { name, force: true, reply } = next_change(&mut mock) else {
         panic!("no forced removal")
     };
-    reply.send(Err(Refusal::new(Code::Conflict, format!("{name} is in a file; edit it")))).unwrap();
-    assert_eq!(failure(child), "error: cannot remove t\ncause: t is in a file\n hint: edit it\n");
+    let why = Diagnosis::new(format!("{name} is in a; b.toml"), "edit it; reload");
+    reply.send(Err(Refusal::new(Code::Conflict, why))).unwrap();
+    assert_eq!(
+        failure(child),
+        "error: cannot remove t\ncause: t is in a; b.toml\n hint: edit it; reload\n"
+    );
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::io::BufReader;
 use std::process::Stdio;
 
 use ipoibd::control::{Call, Code, GroupName, MembershipEvent, Refusal};
+use ipoibd::diagnosis::Diagnosis;
 use ipoibd::report::{
     Group, GroupState, Groups, Holder, InterfaceStatus, Neighbour, NeighbourState, Neighbours, Why,
 };
@@ -47,6 +48,7 @@ fn status_as_json_has_numbers_and_nulls() {
         "device_absent": false, "unresolved": [], "warnings": [], "workers": null,
         "tap_queues": null, "nice": null, "rx_buffers": null, "tx_buffers": null,
         "tentative": [], "duplicates": [], "checksum_offload": [],
+        "problem_details": [], "warning_details": [],
     });
     assert_eq!(status["interfaces"][0], expected);
     assert_eq!(status["interfaces"][1]["state"], "down");
@@ -158,7 +160,14 @@ fn wait_is_for_all_that_are_required_or_for_any_or_for_those_named() {
         |name, device_absent| InterfaceStatus { optional: true, device_absent, ..down(name) };
     let nameless = InterfaceStatus {
         unresolved: vec!["n7".into()],
-        problems: vec!["the name n7 does not resolve".into()],
+        reason: Some("the name n7 does not resolve".into()),
+        ..interface_up("a")
+    };
+    let [unchecked, taken] = ["fd00::1", "fd00::11"].map(|ip| ip.parse().unwrap());
+    let tentative = |tentative| InterfaceStatus {
+        tentative,
+        duplicates: vec![taken],
+        problems: vec!["another node has the address fd00::11".into()],
         ..interface_up("a")
     };
     let mut mock = Mock::start();
@@ -167,6 +176,8 @@ fn wait_is_for_all_that_are_required_or_for_any_or_for_those_named() {
         ("", vec![optional("a", true)], None),
         ("", vec![optional("a", false)], Some("a is down")),
         ("", vec![nameless], Some("a lacks an address: the name n7 does not resolve")),
+        ("", vec![tentative(vec![unchecked, taken])], Some("a lacks an address: fd00::1\n")),
+        ("", vec![tentative(vec![taken])], Some("address: another node has the address fd00::11")),
         (" --any", vec![optional("a", true)], None),
         (" --any", vec![down("a"), interface_up("b")], None),
         (" --any", vec![down("a"), optional("b", true)], Some("a is down")),
@@ -295,6 +306,42 @@ fn doctor_gives_the_daemon_s_reason() {
     let child = mock.spawn("doctor");
     mock.answer_status(vec![interface_down("ib", "there is no RDMA device named mlx9")]);
     assert_has(&failure(child), "ib is down: there is no RDMA device named mlx9");
+}
+
+#[test]
+fn problems_are_whole_lines_in_json_and_are_divided_by_doctor() {
+    let mut mock = Mock::start();
+    let problems = vec![Diagnosis::new("it is a port of a; b", "take it out"), "c; d".into()];
+    let troubled = InterfaceStatus { guid: None, problems, ..interface_up("ib") };
+    let child = mock.spawn("status --json");
+    mock.answer_status(vec![troubled.clone()]);
+    let status: Value = serde_json::from_str(&success(child)).unwrap();
+    let own = &status["interfaces"][0];
+    assert_eq!(own["problems"], json!(["it is a port of a; b; take it out", "c; d"]));
+    assert_eq!(
+        own["problem_details"],
+        json!([{ "cause": "it is a port of a; b", "cure": "take it out" }, { "cause": "c; d" }])
+    );
+
+    let child = mock.spawn("doctor");
+    mock.answer_status(vec![troubled]);
+    assert_has(
+        &success(child),
+        "WARN  daemon          it is a port of a; b\n      what to do      take it out\n\
+         WARN  daemon          c; d\n",
+    );
+}
+
+#[test]
+fn an_answer_needs_only_the_whole_text() {
+    let refusal: Refusal = serde_json::from_str(r#"{"code":"failed","message":"a; b"}"#).unwrap();
+    assert_eq!(refusal, Refusal::new(Code::Failed, "a; b"));
+    let status: InterfaceStatus = serde_json::from_str(r#"{"warnings":["a; b"]}"#).unwrap();
+    assert_eq!((status.problems, status.warnings), (vec![], vec!["a; b".into()]));
+    assert_eq!(
+        json!(Refusal::new(Code::Failed, Diagnosis::new("a", "b"))),
+        json!({ "code": "failed", "message": "a; b", "cause": "a", "cure": "b" })
+    );
 }
 
 #[test]

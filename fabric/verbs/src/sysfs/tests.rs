@@ -112,14 +112,15 @@ fn only_a_listed_port_is_accepted() {
 #[test]
 fn a_missing_module_is_told_from_a_missing_file() {
     let host = Host::new();
-    let complaint = || host.sysfs.check_umad("mlx4_0", 2).unwrap_err().to_string();
-    assert!(complaint().contains("modprobe ib_umad"), "{}", complaint());
+    let complaint = || host.sysfs.check_umad("mlx4_0", 2).unwrap_err();
+    assert!(complaint().cure().unwrap().contains("modprobe ib_umad"), "{}", complaint());
 
     for (name, port) in [("umad0", "1"), ("issm1", "2"), ("umad1", "2")] {
         host.write(&format!("class/infiniband_mad/{name}/ibdev"), "mlx4_0");
         host.write(&format!("class/infiniband_mad/{name}/port"), port);
     }
-    assert!(complaint().contains("umad1") && complaint().contains("udev"), "{}", complaint());
+    assert!(complaint().to_string().contains("umad1"), "{}", complaint());
+    assert!(complaint().cure().unwrap().contains("udev"), "{}", complaint());
 
     host.write("dev/umad1", "");
     assert!(host.sysfs.check_umad("mlx4_0", 2).is_ok());

@@ -10,14 +10,14 @@ use tokio::time::timeout;
 use wire::sa::{McMemberRecord, NodeRecord, PathRecord, PortInfoRecord, Status};
 use wire::{Gid, Guid, LinkAddr, ParseError};
 
-use super::verdict::{Link, PeerRecords, Record, Steps};
 use crate::control::{Code, Refusal};
 use crate::daemon::ids::InterfaceId;
 use crate::daemon::inbox::{Inbox, Input};
 use crate::daemon::interface::Identity;
 use crate::daemon::sa_reader::SaReader;
+use crate::diagnosis::peer::{LocalEnd, PeerRecords, Record, Steps};
 use crate::diagnosis::{self, Diagnosis};
-use crate::report::{Reachability, Step, Target, Verdict};
+use crate::report::{Finding, Reachability, Target, Verdict};
 
 /// An SA that has answered nothing for this long is not about to.
 const SA_PATIENCE: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ const DETAIL_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Inquiry {
     pub interface: InterfaceId,
-    pub link: Link,
+    pub link: LocalEnd,
     pub inbox: Inbox,
     pub sa: SaReader,
 }
@@ -47,7 +47,7 @@ impl Inquiry {
                     let fault = Diagnosis::new("it has just gone down", "see `ipoibd status`");
                     return Ok(steps.end(Verdict::LinkDown, "interface", fault));
                 }
-                Err(error) => return Err(Refusal::new(Code::Quota, error.to_string())),
+                Err(error) => return Err(Refusal::new(Code::Quota, error)),
             };
             // The address may have passed to another port.
             if let Target::Port(guid) = target
@@ -80,9 +80,9 @@ impl Inquiry {
     ) -> Reachability {
         let path = timeout(DETAIL_PATIENCE, self.path(answer.gid));
         let (name, path) = tokio::join!(self.name_of(answer), path);
-        steps.push(Step::ok("address", format!("{name} answers for {ip}")));
+        steps.push(Finding::ok("address", format!("{name} answers for {ip}")));
         if let Some(before) = earlier.and_then(port_of).filter(|guid| *guid != answer.gid.guid()) {
-            steps.push(Step::note("address", format!("port {before} had it before")));
+            steps.push(Finding::note("address", format!("port {before} had it before")));
         }
         steps.reachable(path.unwrap_or(Record::Withheld))
     }
@@ -110,7 +110,7 @@ impl Inquiry {
             (Target::Address(ip), Some(entry)) => port_of(entry).inspect(|guid| {
                 let seconds = entry.silence.as_secs();
                 let text = format!("port {guid} had {ip}, and was last heard {seconds} s ago");
-                steps.push(Step::note("address", text));
+                steps.push(Finding::note("address", text));
             }),
         };
         let answer = timeout(SA_PATIENCE, self.sa.read(Query::class_port_info())).await;
@@ -119,7 +119,7 @@ impl Inquiry {
             return steps.end(Verdict::SmUnreachable, "subnet manager", fault);
         }
         let text = format!("it answers at LID {}", self.link.port.sm_lid);
-        steps.push(Step::ok("subnet manager", text));
+        steps.push(Finding::ok("subnet manager", text));
         match port {
             Some(guid) => steps.judge(&self.link, guid, &self.records_of(guid).await),
             None => steps.unknown_port(&self.link),
@@ -153,7 +153,7 @@ impl Inquiry {
     }
 
     async fn path(&self, to: Gid) -> Record<PathRecord> {
-        let Link { port, group, .. } = &self.link;
+        let LocalEnd { port, group, .. } = &self.link;
         self.read(Query::path(port.gid, to, group.pkey), PathRecord::parse).await
     }
 

@@ -1,8 +1,7 @@
 //! Finds out why a peer cannot be reached.
 //!
 //! `route` picks the interface. `inquiry` asks the link and the SA, in a task of its own, and
-//! `verdict` says what their answers mean.
+//! `diagnosis::peer` says what their answers mean.
 
 mod inquiry;
 mod route;
-mod verdict;

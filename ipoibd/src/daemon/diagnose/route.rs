@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use netlink::NextHop;
 
 use super::inquiry::Inquiry;
-use super::verdict::{Link, Steps};
 use crate::control::{Code, Refusal, Reply};
 use crate::daemon::interface::Interface;
 use crate::daemon::sa_reader::SaReader;
 use crate::daemon::state::Daemon;
 use crate::diagnosis::Diagnosis;
-use crate::report::{Reachability, Step, Target, Verdict};
+use crate::diagnosis::peer::{LocalEnd, Steps};
+use crate::report::{Finding, Reachability, Target, Verdict};
 
 /// The interface to ask through and whom to ask for, or why there is none.
 type Way<'a> = Result<(&'a Interface, Target), Diagnosis>;
@@ -49,7 +49,7 @@ impl Daemon {
     ) -> Result<Way<'a>, Refusal> {
         let netlink = &self.environment.netlink;
         let hop = netlink.next_hop(ip, only.map(Interface::host_index));
-        let hop = hop.map_err(|error| Refusal::new(Code::Failed, error.to_string()))?;
+        let hop = hop.map_err(|error| Refusal::new(Code::Failed, error))?;
         let no_way = |cause: String, cure: &str| Ok(Err(Diagnosis::new(cause, cure)));
         let (index, gateway) = match hop {
             Some(NextHop::Link { index, gateway }) => (index, gateway),
@@ -76,8 +76,8 @@ impl Daemon {
             return no_way(cause, &self.route_cure());
         };
         steps.push(match gateway {
-            None => Step::ok("route", format!("{ip} is on the link of {device}")),
-            Some(gateway) => Step::note(
+            None => Finding::ok("route", format!("{ip} is on the link of {device}")),
+            Some(gateway) => Finding::note(
                 "route",
                 format!(
                     "{ip} is behind the gateway {gateway} on {device}; the rest is about that \
@@ -115,10 +115,11 @@ impl Daemon {
             let fault = Diagnosis::new(format!("{hop} is our own port"), "ask from another host");
             return drop(reply.send(Ok(steps.end(Verdict::NoRoute, "route", fault))));
         }
-        let link = Link { port: info.clone(), group: *group, is_limited: status.limited_member };
+        let link =
+            LocalEnd { port: info.clone(), group: *group, is_limited: status.limited_member };
         let (name, port_name) = (interface.name(), port.name());
         let text = format!("{name} is up on {port_name}, in partition {}", group.pkey.full());
-        steps.push(Step::ok("interface", text));
+        steps.push(Finding::ok("interface", text));
 
         let inbox = self.environment.inbox.clone();
         let sa = SaReader::new(&inbox, port.guid());

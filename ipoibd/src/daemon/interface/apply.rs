@@ -19,6 +19,7 @@ use super::state::Interface;
 use crate::daemon::environment::Environment;
 use crate::daemon::lock::PartitionLock;
 use crate::daemon::port::Port;
+use crate::diagnosis::Diagnosis;
 
 type Outcome = anyhow::Result<()>;
 
@@ -204,10 +205,13 @@ impl Interface {
             return Ok(());
         }
         match (netlink.set_mtu(host.index, mtu), &host.bond) {
-            (Err(error), Some(team)) if team.is_team => anyhow::bail!(
-                "{error}; a team sets the MTU of its ports: run `ip link set {} mtu {mtu}`",
-                team.name
-            ),
+            (Err(error), Some(team)) if team.is_team => {
+                let cure = format!(
+                    "a team sets the MTU of its ports: run `ip link set {} mtu {mtu}`",
+                    team.name
+                );
+                anyhow::bail!(Diagnosis::new(error.to_string(), cure))
+            }
             (outcome, _) => outcome?,
         }
         host.mtu = mtu;
@@ -235,11 +239,14 @@ impl Interface {
         let lacks_ipv6 =
             || matches!(netlink.link_by_index(host.index), Ok(Some(link)) if link.ipv6.is_none());
         match netlink.add_address(host.index, cidr) {
-            Err(_) if cidr.address.is_ipv6() && lacks_ipv6() => anyhow::bail!(
-                "cannot add {cidr}, because IPv6 is disabled on the interface; set the sysctl \
-                 net.ipv6.conf.{}.disable_ipv6 to 0, and keep the MTU at 1280 or more",
-                host.name.replace('.', "/")
-            ),
+            Err(_) if cidr.address.is_ipv6() && lacks_ipv6() => {
+                let cause = format!("cannot add {cidr}, because IPv6 is disabled on the interface");
+                let cure = format!(
+                    "set the sysctl net.ipv6.conf.{}.disable_ipv6 to 0, and keep the MTU at 1280 or more",
+                    host.name.replace('.', "/")
+                );
+                anyhow::bail!(Diagnosis::new(cause, cure))
+            }
             outcome => outcome?,
         }
         self.observed.ownership.addresses.insert(cidr);

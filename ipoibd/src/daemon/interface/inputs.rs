@@ -16,6 +16,7 @@ use super::host_state::Departure;
 use super::state::Interface;
 use crate::daemon::environment::Environment;
 use crate::daemon::port::Port;
+use crate::diagnosis::Diagnosis;
 
 /// Nothing tells us when another program frees room in the adapter.
 const RETRY_ATTACH_AFTER: Duration = Duration::from_secs(2);
@@ -183,13 +184,13 @@ impl Interface {
                 thread.is_link_confirmed = outcome.is_ok();
                 if let Err(error) = outcome {
                     thread.link = None;
-                    self.record_failure(now, Step::SetLink(Some(link)), &anyhow!("{error}"));
+                    self.record_failure(now, Step::SetLink(Some(link)), &error.into());
                 }
                 self.schedule(now);
             }
             (Report::QueuePairFailed(qpn, error), ..) if thread.qpn == Some(qpn) => {
                 thread.forget_queue_pair();
-                let error = anyhow!("the queue pair has failed: {error}");
+                let error = anyhow!(error).context("the queue pair has failed");
                 self.record_failure(now, Step::CreateQueuePair, &error);
                 self.schedule(now);
             }
@@ -240,7 +241,7 @@ impl Interface {
             self.attaches.void -= 1;
             return None;
         }
-        let outcome = outcome.map_err(|error| error.to_string());
+        let outcome = outcome.map_err(|error| Diagnosis::from(error).to_string());
         let had_failed = matches!(port.attachment(self.id, mgid), Some(AttachState::Failed(_)));
         port.finish_attach(self.id, mgid, mlid, outcome.clone());
         if self.partition().is_some_and(|partition| partition.broadcast() == mgid) {

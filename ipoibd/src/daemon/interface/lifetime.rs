@@ -220,7 +220,7 @@ fn spawn_packet_thread(
     config: &InterfaceConfig,
     device: &TapDevice,
     environment: &Environment,
-) -> std::io::Result<PacketThread> {
+) -> Result<PacketThread, datapath::SpawnError> {
     let inbox = environment.inbox.clone();
     let report = move |report| inbox.send(Input::Packets(id, report));
     PacketThread::spawn(Arc::clone(&device.tap), &config.packet_options(), report)

@@ -14,6 +14,7 @@ use super::observed::Attachment;
 use super::state::Interface;
 use crate::daemon::environment::Environment;
 use crate::daemon::port::{KernelUse, Port};
+use crate::diagnosis::Diagnosis;
 
 /// The rest wait for the next turn, so that clients and other interfaces get theirs.
 const STEPS_PER_TURN: usize = 256;
@@ -119,7 +120,7 @@ impl Interface {
         // What keeps the interface down is logged as its reason, and so is its deletion.
         let is_gone = error.downcast_ref().is_some_and(netlink::Error::is_gone);
         let is_logged_elsewhere = step.is_needed_for_carrier() || is_gone;
-        let reason = format!("{error:#}");
+        let reason = Diagnosis::of(error);
         if self.retries.record_failure(now, step, reason.clone()) && !is_logged_elsewhere {
             self.warn(now, reason);
         }

@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use super::diff::Step;
+use crate::diagnosis::Diagnosis;
 
 const FIRST_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_DELAY: Duration = Duration::from_secs(4);
 
 struct Failure {
     step: Step,
-    reason: String,
+    reason: Diagnosis,
     delay: Duration,
     /// `None` from when it is due until it has failed again.
     next_try: Option<Instant>,
@@ -20,7 +21,7 @@ pub struct Retries(Vec<Failure>);
 
 impl Retries {
     /// Returns whether the reason is news.
-    pub fn record_failure(&mut self, now: Instant, step: Step, reason: String) -> bool {
+    pub fn record_failure(&mut self, now: Instant, step: Step, reason: Diagnosis) -> bool {
         let Some(failure) = self.0.iter_mut().find(|failure| failure.step == step) else {
             let next_try = Some(now + FIRST_DELAY);
             self.0.push(Failure { step, reason, delay: FIRST_DELAY, next_try });
@@ -56,8 +57,8 @@ impl Retries {
         self.0.iter().filter_map(|failure| failure.next_try).min()
     }
 
-    pub fn failures(&self) -> impl Iterator<Item = (&Step, &str)> {
-        self.0.iter().map(|failure| (&failure.step, failure.reason.as_str()))
+    pub fn failures(&self) -> impl Iterator<Item = (&Step, &Diagnosis)> {
+        self.0.iter().map(|failure| (&failure.step, &failure.reason))
     }
 }
 
@@ -92,7 +93,7 @@ mod tests {
         retries.record_failure(Instant::now(), STEP, "refused".into());
         retries.hasten();
         assert_eq!((retries.is_waiting(&STEP), retries.deadline()), (false, None));
-        assert_eq!(retries.failures().collect::<Vec<_>>(), [(&STEP, "refused")]);
+        assert_eq!(retries.failures().collect::<Vec<_>>(), [(&STEP, &"refused".into())]);
         retries.retain(|_| false);
         assert_eq!(retries.failures().count(), 0);
     }

@@ -23,6 +23,7 @@ use crate::daemon::ids::InterfaceId;
 use crate::daemon::lock::PartitionLock;
 use crate::daemon::log_limit::LogLimit;
 use crate::daemon::port::{Port, Ports};
+use crate::diagnosis::Diagnosis;
 
 pub struct Interface {
     pub id: InterfaceId,
@@ -171,7 +172,7 @@ impl Interface {
     /// Logs the kernel's refusal of something that is not worth trying again.
     pub(super) fn warn_of_refusal<T>(&mut self, now: Instant, outcome: netlink::Result<T>) {
         match outcome {
-            Err(error) if !error.is_gone() => self.warn(now, error),
+            Err(error) if !error.is_gone() => self.warn(now, Diagnosis::from(error)),
             _ => {}
         }
     }

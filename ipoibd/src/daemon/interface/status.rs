@@ -50,7 +50,7 @@ impl Interface {
         let Some(info) = port.info() else { return port.why_closed() };
         let mut failures = self.retries.failures();
         if let Some((_, reason)) = failures.find(|(step, _)| step.is_needed_for_carrier()) {
-            return reason.into();
+            return reason.to_string();
         }
         let held = self.observed.tenancy.held().map(|partition| partition.pkey());
         let pkey = match diagnosis::usable_pkey(info, held.or(self.config.pkey)) {
@@ -82,25 +82,22 @@ impl Interface {
     }
 
     /// What was asked for and is not in force, though the link may work without it.
-    pub fn problems(&self) -> Vec<String> {
+    pub fn problems(&self) -> Vec<Diagnosis> {
         let failures = self.retries.failures().filter(|(step, _)| !step.is_needed_for_carrier());
         let mut problems: Vec<_> = failures.map(|(_, reason)| reason.to_owned()).collect();
         let host = &self.observed.host;
         if let Some(master) = &host.master
             && !(self.config.addresses.is_empty() && self.config.routes.is_empty())
         {
-            problems.push(format!(
-                "the interface is a port of {master}, so its addresses and routes are not used; \
-                 take them out of the settings, and give them to {master}"
+            problems.push(Diagnosis::new(
+                format!(
+                    "the interface is a port of {master}, so its addresses and routes are not used"
+                ),
+                format!("take them out of the settings, and give them to {master}"),
             ));
         }
         problems.extend(self.why_held());
-        problems.extend(self.duplicates().map(|Cidr { address, .. }| {
-            format!(
-                "another node has the address {address}, so it is not usable here; take it off one \
-                 of the two, and it works within seconds"
-            )
-        }));
+        problems.extend(self.duplicates().map(|own| diagnosis::duplicate_address(own.address)));
         if self.device.tap.readers() < self.config.workers {
             let (cause, cure) = match datapath::Tap::prepare_steering() {
                 Ok(()) => {
@@ -108,11 +105,12 @@ impl Interface {
                 }
                 Err(_) => ("can use only", STEERING_CURE.into()),
             };
-            problems.push(format!(
+            let cause = format!(
                 "the interface {cause} one queue, so one worker does all the sending, while all \
-                 {} receive; to change that, {cure}",
+                 {} receive",
                 self.config.workers
-            ));
+            );
+            problems.push(Diagnosis::new(cause, format!("to change that, {cure}")));
         }
         problems
     }
@@ -135,35 +133,39 @@ impl Interface {
         self.is_up() && self.tentative().any(|own| !self.observed.host.duplicates.contains(&own))
     }
 
-    pub(super) fn why_held(&self) -> Option<String> {
+    pub(super) fn why_held(&self) -> Option<Diagnosis> {
         let home = self.observed.tenancy.held()?.pkey();
         let instead = match self.config.pkey {
             Some(pkey) => format!("`pkey` is {pkey}"),
             None => "the port now has another at index 0".into(),
         };
-        Some(format!(
-            "the interface stays in partition {home} for the sake of its guests, though {instead}; \
-             set `pkey` to {home}, stop the guests, or take them along with `ipoibd reload --force`"
-        ))
+        let cause = format!(
+            "the interface stays in partition {home} for the sake of its guests, though {instead}"
+        );
+        let cure = format!(
+            "set `pkey` to {home}, stop the guests, or take them along with `ipoibd reload --force`"
+        );
+        Some(Diagnosis::new(cause, cure))
     }
 
-    pub(super) fn why_spare(&self) -> Option<String> {
+    pub(super) fn why_spare(&self) -> Option<Diagnosis> {
         let name = &self.observed.host.bond.as_ref().filter(|_| self.observed.is_spare)?.name;
-        Some(format!(
+        let cause = format!(
             "the interface is kept as a spare without carrier, since {name} would take each \
-             multicast packet from every port; set {name} to the mode active-backup"
-        ))
+             multicast packet from every port"
+        );
+        Some(Diagnosis::new(cause, format!("set {name} to the mode active-backup")))
     }
 
-    pub(super) fn identity_warning(&self) -> Option<String> {
-        let Diagnosis { cause, cure } = diagnosis::identity_changed(match self.observed.kernel() {
+    pub(super) fn identity_warning(&self) -> Option<Diagnosis> {
+        let warning = diagnosis::identity_changed(match self.observed.kernel() {
             KernelUse::Beside(name) => name,
             _ => "an interface of ib_ipoib in another namespace",
         });
-        (self.observed.yields_identity() && !self.config.shared).then(|| format!("{cause}; {cure}"))
+        (self.observed.yields_identity() && !self.config.shared).then_some(warning)
     }
 
-    fn ring_warning(&self) -> Option<String> {
+    fn ring_warning(&self) -> Option<Diagnosis> {
         let (rings, config) = (self.observed.thread.rings?, &self.config);
         let sizes = [
             ("rx_buffers", config.rx_buffers, rings.receive),
@@ -172,10 +174,9 @@ impl Interface {
         let fitted = sizes.into_iter().filter(|&(_, given, size)| given.is_some_and(|n| n > size));
         let fitted: Vec<_> = fitted.map(|(key, _, size)| format!("`{key}` is {size}")).collect();
         (!fitted.is_empty()).then(|| {
-            format!(
-                "{}, which is all that the adapter's queues hold; set no more",
-                fitted.join(" and ")
-            )
+            let cause =
+                format!("{}, which is all that the adapter's queues hold", fitted.join(" and "));
+            Diagnosis::new(cause, "set no more")
         })
     }
 

@@ -14,6 +14,7 @@ use super::tallies::{count, event_name};
 use crate::capture::{Direction, SaMessage};
 use crate::daemon::environment::Environment;
 use crate::daemon::inbox::Input;
+use crate::diagnosis::Diagnosis;
 
 /// Reading a port's tables can cost its firmware a command for each entry.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
@@ -27,7 +28,7 @@ impl Port {
         environment: &Environment,
     ) -> fabric::Result<()> {
         let adapter = open_adapter(now, &name, environment);
-        self.open_error = adapter.as_ref().err().map(ToString::to_string);
+        self.open_error = adapter.as_ref().err().map(|why| Diagnosis::of_error(why).to_string());
         (self.adapter, self.span, self.name) = (Some(adapter?), span(&name), name);
         self.tell_engine(now);
         self.look_for_kernel(now, Some(&Default::default()), environment);

@@ -102,7 +102,9 @@ fn a_bridge_s_other_ports_are_guests() {
         a.ip(command);
     }
     let problems = || a.daemon().status().unwrap().interfaces.remove(1).problems;
-    wait_for("the bridge", || problems().iter().any(|problem| problem.contains("port of br0")));
+    wait_for("the bridge", || {
+        problems().iter().any(|problem| problem.cause.contains("port of br0"))
+    });
     assert_refused(ask(&a, json!({"op": "remove", "name": "tenant"})), "conflict", "has 1 guest;");
     a.ip("link delete vm0");
     assert_eq!(ask(&a, json!({"op": "remove", "name": "tenant"}))["type"], "ok");

@@ -26,7 +26,7 @@ fn a_refused_address_stops_no_other_and_comes_when_it_can() {
     await_reachable((&b, b.ipv4), (&a, ip("10.77.0.9")));
     let problems = a.status().problems;
     assert!(
-        matches!(&problems[..], [one] if one.contains("fd77::9/64") && one.contains("disable_ipv6"))
+        matches!(&problems[..], [one] if one.cause.contains("fd77::9/64") && one.cure.contains("disable_ipv6"))
     );
     assert_eq!(a.log().matches("cannot add fd77::9/64").count(), 1);
 
@@ -86,7 +86,9 @@ fn configured_routes_follow_the_link_and_the_settings() {
     // A gateway that is on no subnet yet is refused, until an address brings its subnet.
     a.settings().routes[0] = route("10.98.0.0", 16, "10.66.0.254");
     a.reload();
-    wait_for("the refusal", || a.status().problems.iter().any(|p| p.contains("10.98.0.0/16")));
+    wait_for("the refusal", || {
+        a.status().problems.iter().any(|p| p.cause.contains("10.98.0.0/16"))
+    });
     assert!(!has_route(&a, "10.99.0.0/16"));
     a.ip("address add 10.66.0.1/24 dev ipoib0");
     wait_for("the route", || has_route(&a, "10.98.0.0/16") && a.status().problems.is_empty());

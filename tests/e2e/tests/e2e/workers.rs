@@ -132,7 +132,7 @@ fn a_tap_of_one_queue_is_adopted_whole_and_status_says_what_that_limits() {
     connection.exchange(1_000_000);
     let status = a.status();
     assert_eq!((a.index(), status.workers, status.tap_queues), (index, Some(4), Some(1)));
-    assert!(status.problems[0].contains("one worker does all the sending"), "{status:?}");
+    assert!(status.problems[0].cause.contains("one worker does all the sending"), "{status:?}");
 }
 
 #[test]

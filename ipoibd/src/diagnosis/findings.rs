@@ -3,8 +3,9 @@
 use std::fmt::Display;
 use std::io::Write;
 
-use crate::diagnosis::Diagnosis;
+use super::Diagnosis;
 use crate::output::printable;
+use crate::report::{Finding, Outcome};
 
 /// A fault has been found, and printed.
 #[derive(Debug)]
@@ -34,6 +35,17 @@ impl Findings<'_> {
 
     pub fn fault(&mut self, step: &str, fault: &Diagnosis) {
         self.with_cure("FAULT", step, fault);
+    }
+
+    /// Prints what the daemon has found.
+    pub fn relay(&mut self, Finding { step, outcome, text, cure }: &Finding) {
+        match outcome {
+            Outcome::Ok => self.ok(step, text),
+            Outcome::Note => self.note(step, text),
+            Outcome::Fault => {
+                self.fault(step, &Diagnosis::new(text, cure.as_deref().unwrap_or_default()));
+            }
+        }
     }
 
     /// Passes a step's result on, printing it if it is a fault.

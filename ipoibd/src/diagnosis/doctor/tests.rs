@@ -19,7 +19,7 @@ fn subnet() -> Subnet {
     Subnet::new(SubnetConfig { partitions, ..SubnetConfig::default() })
 }
 
-fn examine(fabric: &dyn Fabric, pkey: u16) -> Result<link::Link, String> {
+fn examine(fabric: &dyn Fabric, pkey: u16) -> Result<link::UsableLink, String> {
     let target = Target { pkey: Some(PKey(pkey)), ..Target::default() };
     link::examine(fabric, &target, &mut Findings(&mut Vec::new()), |_| Ok(()))
         .map_err(|Stopped(fault)| fault.to_string())
@@ -73,8 +73,8 @@ fn names_what_is_wrong_with_a_partition() {
     let subnet = subnet();
     let small = AdapterConfig { mtu: Mtu::B2048, rate: QDR, ..AdapterConfig::default() };
     let host = &subnet.add_adapter(small).host();
-    assert_fault(host, 0x8001, "the group's MTU is 4096 and this port's is 2048: set mtu=4");
-    assert_fault(host, 0x8002, "partition 0x8002 has no broadcast group: add `ipoib` to it");
+    assert_fault(host, 0x8001, "the group's MTU is 4096 and this port's is 2048; set mtu=4");
+    assert_fault(host, 0x8002, "partition 0x8002 has no broadcast group; add `ipoib` to it");
     assert_fault(host, 0x8003, "the group's rate is 100 Gb/s and this port's is 40 Gb/s");
     assert_fault(host, 0x8004, "0x8004 is not in the port's table (it has 0xffff, 0x8001, ");
 }

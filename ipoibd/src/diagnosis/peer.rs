@@ -6,11 +6,11 @@ use fabric::PortInfo;
 use wire::Guid;
 use wire::sa::{McMemberRecord, NodeRecord, PathRecord, PortInfoRecord};
 
-use crate::diagnosis::Diagnosis;
-use crate::report::{Reachability, Step, Verdict};
+use super::Diagnosis;
+use crate::report::{Finding, Reachability, Verdict};
 
-/// Our own end.
-pub struct Link {
+/// The port and the broadcast group through which a peer is asked for.
+pub struct LocalEnd {
     pub port: PortInfo,
     pub group: McMemberRecord,
     pub is_limited: bool,
@@ -36,15 +36,15 @@ pub struct PeerRecords {
 
 /// The steps so far.
 #[derive(Default)]
-pub struct Steps(Vec<Step>);
+pub struct Steps(Vec<Finding>);
 
 impl Steps {
-    pub fn push(&mut self, step: Step) {
+    pub fn push(&mut self, step: Finding) {
         self.0.push(step);
     }
 
     pub fn end(mut self, verdict: Verdict, step: &str, fault: Diagnosis) -> Reachability {
-        self.push(Step::fault(step, fault));
+        self.push(Finding::fault(step, fault));
         Reachability { verdict, steps: self.0 }
     }
 
@@ -52,19 +52,22 @@ impl Steps {
         for ip in addresses {
             let protocol = if ip.is_ipv4() { "ARP" } else { "neighbour discovery" };
             let cause = format!("{protocol} for {ip} gets no answer");
-            self.push(Step::fault("address", Diagnosis::new(cause, "")));
+            self.push(Finding::fault("address", Diagnosis::new(cause, "")));
         }
     }
 
     pub fn reachable(mut self, path: Record<PathRecord>) -> Reachability {
         self.push(match path {
             Record::Found(path) => describe_path(&path),
-            _ => Step::note("path", "the SA gives none now, so only one that is known can be used"),
+            _ => Finding::note(
+                "path",
+                "the SA gives none now, so only one that is known can be used",
+            ),
         });
         Reachability { verdict: Verdict::Reachable, steps: self.0 }
     }
 
-    pub fn unknown_port(self, link: &Link) -> Reachability {
+    pub fn unknown_port(self, link: &LocalEnd) -> Reachability {
         let cause = "no port has been heard with that address, so it is not known whether its \
                      port is up or in the broadcast group";
         let limited = if link.is_limited { ", as a full member since we are limited" } else { "" };
@@ -76,13 +79,13 @@ impl Steps {
         self.end(Verdict::NoAnswer, "peer's port", Diagnosis::new(cause, cure))
     }
 
-    pub fn judge(mut self, link: &Link, guid: Guid, records: &PeerRecords) -> Reachability {
+    pub fn judge(mut self, link: &LocalEnd, guid: Guid, records: &PeerRecords) -> Reachability {
         if let Err(fault) = self.judge_port(guid, records) {
             return self.end(Verdict::PortDown, "peer's port", fault);
         }
         match &records.path {
             Record::Found(path) => self.push(describe_path(path)),
-            Record::Withheld => self.push(Step::note("path", "the SA does not say")),
+            Record::Withheld => self.push(Finding::note("path", "the SA does not say")),
             Record::Absent => {
                 let (verdict, fault) = without_a_path(link, guid, &records.membership);
                 return self.end(verdict, "partition", fault);
@@ -101,13 +104,13 @@ impl Steps {
                     let cause = format!("port {guid} ({description:?}) is not active");
                     return Err(Diagnosis::new(cause, "read the subnet manager's log"));
                 }
-                Step::ok(STEP, format!("port {guid} ({description:?}) is up, with LID {lid}"))
+                Finding::ok(STEP, format!("port {guid} ({description:?}) is up, with LID {lid}"))
             }
             (_, Record::Found(_), _) | (.., Record::Found(_)) => {
-                Step::ok(STEP, format!("port {guid} is up"))
+                Finding::ok(STEP, format!("port {guid} is up"))
             }
             (Record::Withheld, Record::Withheld, _) => {
-                Step::note(STEP, format!("the SA does not say whether port {guid} is up"))
+                Finding::note(STEP, format!("the SA does not say whether port {guid} is up"))
             }
             _ => {
                 return Err(Diagnosis::new(
@@ -122,9 +125,9 @@ impl Steps {
     }
 }
 
-fn describe_path(path: &PathRecord) -> Step {
+fn describe_path(path: &PathRecord) -> Finding {
     let (mtu, rate) = (path.mtu.value.clamped(), path.rate.value);
-    Step::ok(
+    Finding::ok(
         "path",
         format!("it leads to LID {}, with SL {}, MTU {mtu} and {rate}", path.dlid, path.sl),
     )
@@ -133,7 +136,7 @@ fn describe_path(path: &PathRecord) -> Step {
 /// Only a trusted port may read P_Key tables. But a limited member can join the broadcast group,
 /// and a port outside the partition cannot.
 fn without_a_path(
-    link: &Link,
+    link: &LocalEnd,
     guid: Guid,
     membership: &Record<McMemberRecord>,
 ) -> (Verdict, Diagnosis) {
@@ -158,7 +161,7 @@ fn without_a_path(
     (verdict, Diagnosis::new(cause, format!("{cure} in the subnet manager's partitions.conf")))
 }
 
-fn with_a_path(link: &Link, records: &PeerRecords) -> Diagnosis {
+fn with_a_path(link: &LocalEnd, records: &PeerRecords) -> Diagnosis {
     let group_mtu = link.group.mtu.value.clamped();
     match (&records.membership, &records.port) {
         (Record::Found(_), _) => Diagnosis::new(
@@ -215,7 +218,7 @@ mod tests {
         };
         let port = Subnet::default().add_adapter(AdapterConfig::default()).info();
         let group = McMemberRecord { mtu: Selected::exactly(Mtu::B4096), ..Default::default() };
-        Steps::default().judge(&Link { port, group, is_limited }, Guid(1), &records)
+        Steps::default().judge(&LocalEnd { port, group, is_limited }, Guid(1), &records)
     }
 
     #[test]

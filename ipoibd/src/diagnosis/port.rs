@@ -1,52 +1,10 @@
-//! Why a link does not work, and what to do. `doctor`, `status` and the log share these words.
-
-use std::fmt;
+//! Why a port cannot carry a partition, or join its broadcast group.
 
 use fabric::{PortInfo, PortState};
 use wire::PKey;
 use wire::sa::{McMemberRecord, Status};
 
-/// What lets the daemon load the program that steers flows to the TAP's queues.
-pub const STEERING_CURE: &str =
-    "start the daemon with CAP_BPF, or with CAP_SYS_ADMIN before Linux 5.8";
-
-/// A fault and its cure. As the root of an error it prints as `cause:` and `hint:` lines.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Diagnosis {
-    pub cause: String,
-    pub cure: String,
-}
-
-impl Diagnosis {
-    pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { cause: cause.into(), cure: cure.into() }
-    }
-
-    /// Splits one of our libraries' messages, which give their cure after a semicolon.
-    pub fn from_message(error: &dyn std::error::Error) -> Self {
-        Self::split(&error.to_string())
-    }
-
-    pub(crate) fn split(message: &str) -> Self {
-        let (cause, cure) = message.split_once("; ").unwrap_or((message, ""));
-        Self::new(cause, cure)
-    }
-}
-
-impl fmt::Display for Diagnosis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let separator = if self.cure.is_empty() { "" } else { ": " };
-        write!(f, "{}{separator}{}", self.cause, self.cure)
-    }
-}
-
-impl std::error::Error for Diagnosis {}
-
-impl From<fabric::Error> for Diagnosis {
-    fn from(error: fabric::Error) -> Self {
-        Self::from_message(&error)
-    }
-}
+use super::Diagnosis;
 
 /// The P_Key index and entry with which the port carries `pkey`'s partition (that at index 0,
 /// for `None`), or the first reason why it cannot.
@@ -96,24 +54,11 @@ fn partitions(port: &PortInfo) -> String {
     if keys.is_empty() { "it is empty".into() } else { format!("it has {}", keys.join(", ")) }
 }
 
-/// For requests that time out. The port stays active when its subnet manager dies.
+/// Explains requests that time out. The port stays active when its subnet manager dies.
 pub fn sa_silent(port: &PortInfo) -> Diagnosis {
     Diagnosis::new(
         format!("the subnet manager at LID {} does not answer", port.sm_lid),
         "check with `sminfo` that one is running, and start opensm if not",
-    )
-}
-
-/// For a kernel interface, such as ib0, that is up on our port and partition.
-pub(crate) fn identity_changed(kernel_interface: &str) -> Diagnosis {
-    Diagnosis::new(
-        format!(
-            "{kernel_interface} is up on this port and partition, so meanwhile ipoibd makes its \
-             DHCP identifier and IPv6 addresses from its MAC, and a reservation for the port's \
-             GUID is missed"
-        ),
-        "set the kernel's interface down (for NetworkManager, set \
-         `unmanaged-devices=type:infiniband`), or set `shared` if both are meant to run",
     )
 }
 

@@ -9,7 +9,7 @@ use wire::{Guid, Mtu, PKey, QKey};
 use super::sa;
 use crate::config::{DeviceChoice, pick_port};
 use crate::diagnosis;
-use crate::findings::{Findings, Stopped};
+use crate::diagnosis::findings::{Findings, Stopped};
 
 /// The link to examine, as `run` would be told it.
 #[derive(Debug, Default, PartialEq)]
@@ -21,7 +21,7 @@ pub struct Target {
 
 /// A link that the fabric allows.
 #[derive(Debug)]
-pub struct Link {
+pub struct UsableLink {
     pub guid: Guid,
     pub pkey: PKey,
     /// `None` if the SA does not show the broadcast group.
@@ -34,7 +34,7 @@ pub fn examine(
     target: &Target,
     findings: &mut Findings,
     host: fn(&mut Findings) -> Result<(), Stopped>,
-) -> Result<Link, Stopped> {
+) -> Result<UsableLink, Stopped> {
     let ports = findings.require("adapter", fabric.ports())?;
     let name =
         findings.require("adapter", pick_port(&ports, target.device.as_ref(), target.port))?;
@@ -67,7 +67,7 @@ pub fn examine(
     }
     findings.ok("subnet manager", format!("it answers at LID {}", info.sm_lid));
     let group = examine_group(answer, &info, pkey, findings)?;
-    Ok(Link { guid: name.guid, pkey, qkey: group.map(|group| group.qkey) })
+    Ok(UsableLink { guid: name.guid, pkey, qkey: group.map(|group| group.qkey) })
 }
 
 fn examine_group(

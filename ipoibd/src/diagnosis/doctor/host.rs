@@ -5,9 +5,9 @@ use std::fs::File;
 use caps::{CapSet, Capability};
 use datapath::TapError;
 
-use super::link::Link;
-use crate::diagnosis::{self, Diagnosis};
-use crate::findings::{Findings, Stopped};
+use super::link::UsableLink;
+use crate::diagnosis;
+use crate::diagnosis::findings::{Findings, Stopped};
 
 /// Whether this process could make a TAP. It makes none.
 pub fn examine(findings: &mut Findings) -> Result<(), Stopped> {
@@ -16,13 +16,13 @@ pub fn examine(findings: &mut Findings) -> Result<(), Stopped> {
         Ok(_) => Err(TapError::NotPermitted),
         Err(error) => Err(error.into()),
     };
-    findings.require("TAP", outcome.map_err(|error| Diagnosis::from_message(&error)))?;
+    findings.require("TAP", outcome)?;
     findings.ok("TAP", "/dev/net/tun opens, and we have CAP_NET_ADMIN");
     Ok(())
 }
 
 /// What depends on the link's keys.
-pub fn examine_on(link: &Link, findings: &mut Findings) -> Result<(), Stopped> {
+pub fn examine_on(link: &UsableLink, findings: &mut Findings) -> Result<(), Stopped> {
     match link.qkey.filter(|qkey| qkey.is_controlled() && !has(Capability::CAP_NET_RAW)) {
         Some(qkey) => findings.require("Q_Key", Err(fabric::Error::ControlledQKey(qkey))),
         None => Ok(()),
@@ -31,7 +31,7 @@ pub fn examine_on(link: &Link, findings: &mut Findings) -> Result<(), Stopped> {
 
 /// Looks for the kernel's interfaces on the link. A daemon that uses the link knows for itself
 /// whether they have changed its identity.
-pub fn examine_kernel(link: &Link, has_daemon: bool, findings: &mut Findings) {
+pub fn examine_kernel(link: &UsableLink, has_daemon: bool, findings: &mut Findings) {
     let kernel = netlink::Netlink::open().and_then(|netlink| netlink.kernel_ipoib());
     for other in kernel.unwrap_or_default() {
         if other.up && other.guid == link.guid && other.pkey.same_partition(link.pkey) {

@@ -1,7 +1,7 @@
 //! What a running daemon says of an interface.
 
-use crate::diagnosis::Diagnosis;
-use crate::findings::{Findings, Stopped};
+use crate::diagnosis::findings::{Findings, Stopped};
+use crate::diagnosis::{Diagnosis, duplicate_address};
 use crate::report::{InterfaceStatus, LinkState};
 
 pub fn examine(own: &InterfaceStatus, findings: &mut Findings) -> Result<(), Stopped> {
@@ -15,13 +15,11 @@ pub fn examine(own: &InterfaceStatus, findings: &mut Findings) -> Result<(), Sto
     };
     findings.require("daemon", state)?;
     findings.ok("daemon", format!("{} is up", own.name));
-    let is_about_duplicate =
-        |problem: &&String| own.duplicates.iter().any(|ip| problem.contains(&ip.to_string()));
-    let duplicate = own.problems.iter().find(is_about_duplicate);
-    findings
-        .require("daemon", duplicate.map_or(Ok(()), |problem| Err(Diagnosis::split(problem))))?;
-    for message in own.problems.iter().chain(&own.warnings) {
-        findings.warn("daemon", &Diagnosis::split(message));
+    if let Some(&address) = own.duplicates.first() {
+        findings.require("daemon", Err(duplicate_address(address)))?;
+    }
+    for finding in own.problems.iter().chain(&own.warnings) {
+        findings.warn("daemon", finding);
     }
     match own.audit.as_deref() {
         Some("table") => findings.ok("audit", "table: one request lists all the port's groups"),

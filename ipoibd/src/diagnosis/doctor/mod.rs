@@ -17,8 +17,8 @@ use crate::commands::DaemonArgs;
 use crate::config::{DeviceChoice, HostPort, value};
 use crate::control::client::{ANSWER_TIMEOUT, NoDaemon, query};
 use crate::control::protocol::Request;
+use crate::diagnosis::findings::{Findings, Stopped};
 use crate::diagnosis::{self, Diagnosis};
-use crate::findings::{Findings, Stopped};
 use crate::report::{InterfaceStatus, Status};
 use link::Target;
 
@@ -49,7 +49,7 @@ pub fn main(args: &DoctorArgs) -> Result<()> {
             Vec::new()
         }
         Err(error) => {
-            findings.note("daemon", format!("{error:#}"));
+            findings.note("daemon", Diagnosis::of(&error));
             Vec::new()
         }
     };

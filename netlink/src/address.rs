@@ -4,13 +4,12 @@ use std::net::IpAddr;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::channel::Channel;
 use crate::error::{Failure, empty_on};
 use crate::message::{IPV4, IPV6, Message, Request, family_of};
 use crate::{Cidr, Error, Netlink, Result};
 
 const IFA_PROTO: u16 = 11;
-const IFAPROT_KERNEL_RA: u8 = 2;
-const IFAPROT_KERNEL_LL: u8 = 3;
 /// Marks the addresses that we add. The kernel keeps any value; this is InfiniBand's ARP type.
 const IFAPROT_OURS: u8 = 32;
 
@@ -28,8 +27,6 @@ pub(crate) struct AddressHeader {
 /// An address that an interface has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
-    /// The interface.
-    pub index: u32,
     /// The address and its prefix length.
     pub cidr: Cidr,
     /// Duplicate address detection has not passed it.
@@ -38,9 +35,8 @@ pub struct Address {
     pub dad_failed: bool,
     /// It never expires, unlike one from SLAAC or a lease.
     pub permanent: bool,
-    /// The kernel made it: by SLAAC, or (as Linux 5.18 and later tell) as the link-local address.
-    pub autoconfigured: bool,
-    /// [`Netlink::add_address`] gave it, in this run or another, as Linux 5.18 and later tell.
+    /// [`Netlink::add_address`] gave it, in this run or another. Linux before 5.18 does not record
+    /// that, so there this is always false.
     pub ours: bool,
 }
 
@@ -49,7 +45,7 @@ impl Netlink {
     pub fn addresses(&self, index: u32) -> Result<Vec<Address>> {
         let mut addresses = Vec::new();
         for family in [IPV4, IPV6] {
-            let found = self.dump_addresses(libc::RTM_GETADDR, family, index, Address::parse);
+            let found = dump(&mut self.channel(), libc::RTM_GETADDR, family, index, Address::parse);
             addresses.extend(
                 empty_on(&[libc::EOPNOTSUPP], found).map_err(Error::during(format_args!(
                     "list the addresses of interface {index}"
@@ -89,23 +85,23 @@ impl Netlink {
         empty_on(&absent, self.channel().execute(change(libc::RTM_DELADDR, index, cidr)))
             .map_err(Error::during(format_args!("remove {cidr} from interface {index}")))
     }
+}
 
-    /// Dumps one interface's unicast or multicast addresses of one family.
-    pub(crate) fn dump_addresses<T>(
-        &self,
-        kind: u16,
-        family: u8,
-        index: u32,
-        parse: impl Fn(Message<'_>) -> Option<T>,
-    ) -> std::result::Result<Vec<T>, Failure> {
-        let request = Request::new(kind, AddressHeader { family, index, ..Default::default() });
-        // An old kernel ignores the index, and one without IPv6 answers with every other family.
-        let parse_ours = |message: Message<'_>| {
-            let (header, _) = message.split::<AddressHeader>()?;
-            (header.family == family && header.index == index).then(|| parse(message))?
-        };
-        empty_on(&[libc::ENODEV], self.channel().dump(request, parse_ours))
-    }
+/// Dumps one interface's unicast or multicast addresses of one family.
+pub(crate) fn dump<T>(
+    channel: &mut Channel,
+    kind: u16,
+    family: u8,
+    index: u32,
+    parse: impl Fn(Message<'_>) -> Option<T>,
+) -> std::result::Result<Vec<T>, Failure> {
+    let request = Request::new(kind, AddressHeader { family, index, ..Default::default() });
+    // An old kernel ignores the index, and one without IPv6 answers with every other family.
+    let parse_ours = |message: Message<'_>| {
+        let (header, _) = message.split::<AddressHeader>()?;
+        (header.family == family && header.index == index).then(|| parse(message))?
+    };
+    empty_on(&[libc::ENODEV], channel.dump(request, parse_ours))
 }
 
 fn change(kind: u16, index: u32, Cidr { address, prefix_len }: Cidr) -> Request {
@@ -126,17 +122,11 @@ impl Address {
         let address = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
         let flags = attributes.get(libc::IFA_FLAGS).unwrap_or(u32::from(header.flags));
         let has = |flag| flags & flag != 0;
-        let permanent = has(libc::IFA_F_PERMANENT);
-        let slaac = !permanent && has(libc::IFA_F_MANAGETEMPADDR | libc::IFA_F_TEMPORARY);
-        let by_kernel =
-            matches!(attributes.get(IFA_PROTO), Some(IFAPROT_KERNEL_RA | IFAPROT_KERNEL_LL));
         Some(Self {
-            index: header.index,
             cidr: Cidr { address, prefix_len: header.prefix_len },
             tentative: has(libc::IFA_F_TENTATIVE),
             dad_failed: has(libc::IFA_F_DADFAILED),
-            permanent,
-            autoconfigured: address.is_ipv6() && (slaac || by_kernel),
+            permanent: has(libc::IFA_F_PERMANENT),
             ours: attributes.get(IFA_PROTO) == Some(IFAPROT_OURS),
         })
     }

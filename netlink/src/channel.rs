@@ -25,7 +25,7 @@ struct Replies<T> {
 impl Channel {
     pub fn open(protocol: libc::c_int) -> io::Result<Self> {
         let socket = Socket::open(protocol)?;
-        // Both are refinements: explanations in errors, and dumps that the kernel filters.
+        // These bring explanations in errors, and filtered dumps. An older kernel may lack them.
         for option in [libc::NETLINK_EXT_ACK, libc::NETLINK_GET_STRICT_CHK] {
             match socket.set_option(libc::SOL_NETLINK, option, 1) {
                 Err(error) if error.raw_os_error() != Some(libc::ENOPROTOOPT) => return Err(error),

@@ -1,25 +1,22 @@
 //! The sockets and the files through which one namespace is asked.
 
 use std::fs::File;
-use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::channel::Channel;
+use crate::igmp::IgmpTable;
 use crate::{Error, Result};
 
-/// Every kernel dumps its IPv6 groups, but older ones list their IPv4 groups only here.
-pub(crate) const IGMP: &str = "/proc/thread-self/net/igmp";
 const NAMESPACE: &str = "/proc/thread-self/ns/net";
 
-/// A connection to the routing layer of one network namespace.
+/// A connection to the routing layer of one network namespace. The requests for each kind of
+/// kernel object are in that object's module.
 #[derive(Debug)]
 pub struct Netlink {
     channel: Mutex<Channel>,
     generic_channel: Mutex<Channel>,
-    /// Opened with the socket, because the path names the namespace of whichever thread opens it.
-    /// Only older kernels need it, so a failure waits until then.
-    pub(crate) igmp: Mutex<io::Result<File>>,
-    pub(crate) namespace: File,
+    igmp: Mutex<IgmpTable>,
+    namespace: File,
 }
 
 impl Netlink {
@@ -32,7 +29,7 @@ impl Netlink {
         Ok(Self {
             channel: open(libc::NETLINK_ROUTE)?,
             generic_channel: open(libc::NETLINK_GENERIC)?,
-            igmp: Mutex::new(File::open(IGMP)),
+            igmp: Mutex::new(IgmpTable::open()),
             namespace: File::open(NAMESPACE)
                 .map_err(Error::during(format_args!("open {NAMESPACE}")))?,
         })
@@ -45,5 +42,13 @@ impl Netlink {
 
     pub(crate) fn generic_channel(&self) -> MutexGuard<'_, Channel> {
         self.generic_channel.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn igmp(&self) -> MutexGuard<'_, IgmpTable> {
+        self.igmp.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn namespace(&self) -> &File {
+        &self.namespace
     }
 }

@@ -12,7 +12,7 @@
 //! let link = netlink.link_by_name("ipoib0")?.ok_or("no such interface")?;
 //! netlink.add_address(link.index, "10.0.0.1/24".parse()?)?;
 //! netlink.set_up(link.index, true)?;
-//! println!("{:?}", netlink.groups(&[link.index])?);
+//! println!("{:?}", netlink.memberships(&[link.index].into())?);
 //! # Ok(()) }
 //! ```
 
@@ -22,17 +22,15 @@ mod cidr;
 mod connection;
 mod error;
 mod groups;
-mod host;
+mod igmp;
 mod link;
 mod message;
-mod monitor;
 mod namespaces;
 mod neighbour;
+mod news;
 mod observer;
 mod rdma;
 mod route;
-mod route_lookup;
-mod settings;
 mod socket;
 mod stack;
 mod team;
@@ -43,12 +41,10 @@ pub use cidr::{Cidr, CidrError};
 pub use connection::Netlink;
 pub use error::{Error, Result};
 pub use groups::Memberships;
-pub use host::HostView;
-pub use link::{AddrGenMode, Ipv6Settings, KernelIpoib, Link, LinkKind};
-pub use monitor::{Changes, Monitor};
+pub use link::{AddrGenMode, Ipv4Settings, Ipv6Settings, KernelIpoib, Link, LinkKind};
 pub use neighbour::Neighbour;
-pub use observer::{News, Observer};
+pub use news::News;
+pub use observer::Observer;
 pub use rdma::RdmaDevice;
-pub use route::{Prefix, Route};
-pub use route_lookup::NextHop;
-pub use stack::{Device, Ipv4Settings, MasterRole, Stack};
+pub use route::{NextHop, Prefix, Route};
+pub use stack::Stack;

@@ -168,6 +168,18 @@ impl<'a> Attributes<'a> {
         self.all().map(|(_, value)| Self(value))
     }
 
+    /// The interface and the attributes of each `struct rtnexthop` inside one.
+    pub fn next_hops(self, kind: u16) -> impl Iterator<Item = (u32, Self)> {
+        let mut rest = self.nested(kind).0;
+        std::iter::from_fn(move || {
+            let (len, _) = u16::read_from_prefix(rest).ok()?;
+            // The length, the flags and the weight take as much room as an attribute's header.
+            let hop = take_record(&mut rest, ATTRIBUTE_HEADER_LEN, len.into())?;
+            let (interface, attributes) = u32::read_from_prefix(hop).ok()?;
+            Some((interface, Self(attributes)))
+        })
+    }
+
     pub fn get<T: FromBytes>(self, kind: u16) -> Option<T> {
         T::read_from_bytes(self.bytes(kind)?).ok()
     }

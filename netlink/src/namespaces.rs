@@ -28,7 +28,7 @@ impl Netlink {
         self.kernel_ipoib_in(self.other_namespaces()?.1)
     }
 
-    /// The same for some namespaces alone.
+    /// The kernel's own IPoIB interfaces in the namespaces with these ids.
     pub fn kernel_ipoib_in(
         &self,
         ids: impl IntoIterator<Item = i32>,
@@ -55,11 +55,11 @@ impl Netlink {
         let files = fs::read_dir(NAMED_NAMESPACES).into_iter().flatten().flatten();
         let open = |path| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
         files.filter_map(|entry| open(entry.path()).ok()).for_each(|file| self.assign_id(&file));
-        self.assign_id(&self.namespace);
+        self.assign_id(self.namespace());
 
         let failed = || Error::during("list the other namespaces");
         let id = |message: Message<'_>| message.split::<NamespaceHeader>()?.1.get(NETNSA_NSID);
-        let own = request(libc::RTM_GETNSID).with(NETNSA_FD, &self.namespace.as_raw_fd());
+        let own = request(libc::RTM_GETNSID).with(NETNSA_FD, &self.namespace().as_raw_fd());
         let own_id = self.channel().get(own, id).map_err(failed())?.unwrap_or(ANY_ID);
         let ids = self.channel().dump(request(libc::RTM_GETNSID), id).map_err(failed())?;
         Ok((own_id, ids.into_iter().filter(|&id| id != own_id).collect()))
@@ -83,7 +83,7 @@ impl Netlink {
 
     fn assign_id(&self, namespace: &File) {
         let request = request(libc::RTM_NEWNSID).with(NETNSA_FD, &namespace.as_raw_fd());
-        // It has an id already, or the file is no namespace.
+        // This fails if the namespace has an id already, or if the file is not a namespace.
         let _ = self.channel().execute(request.with(NETNSA_NSID, &ANY_ID));
     }
 }

@@ -1,47 +1,26 @@
 //! Follows a namespace by its events, at a cost that does not grow with its number of interfaces.
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::address::AddressHeader;
-use crate::link::LinkHeader;
 use crate::message::Message;
-use crate::monitor::{RTM_DELMULTICAST, RTM_NEWMULTICAST};
-use crate::topology::{Entry, Topology};
-use crate::{Changes, Device, KernelIpoib, Monitor, Netlink, Result, Stack, groups};
+use crate::socket::Socket;
+use crate::topology::Topology;
+use crate::{Error, KernelIpoib, Netlink, News, Result, Stack};
 
-/// The events of one [`Observer::read`].
+const RTNLGRP_IPV4_MCADDR: u32 = 37;
+const RTNLGRP_IPV6_MCADDR: u32 = 38;
+/// This holds several thousand events. The kernel allocates it only as they queue.
+const RECEIVE_BUFFER: libc::c_int = 4 << 20;
+/// The datagrams of one [`Observer::read`].
 const BATCH: usize = 4096;
-const NETCONFA_IFINDEX: u16 = 1;
 
-/// What has happened since the last [`Observer::read`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct News {
-    /// Which interfaces went down, were deleted or moved, and whether events were lost.
-    pub changes: Changes,
-    /// The interfaces whose settings, addresses or children may differ.
-    pub touched: BTreeSet<u32>,
-    /// Each join (`true`) and leave of a group by an interface, oldest first.
-    pub memberships: Vec<(u32, IpAddr, bool)>,
-    /// Whether [`Observer::kernel_ipoib`] may differ, or one of those interfaces went down.
-    pub kernel_ipoib: bool,
-    /// Whether more events are waiting.
-    pub is_partial: bool,
-}
-
-impl News {
-    /// Whether anything about this interface may differ.
-    pub fn touches(&self, index: u32) -> bool {
-        self.changes.overflowed || self.touched.contains(&index)
-    }
-}
-
-/// A [`Monitor`] that says which interfaces have changed, and remembers how they are stacked.
+/// Says which interfaces have changed, and remembers how they are stacked. Its non-blocking
+/// socket is readable when there is news.
 #[derive(Debug)]
 pub struct Observer {
-    monitor: Monitor,
+    socket: Socket,
+    has_group_events: bool,
     topology: Topology,
     /// Whether events were lost, and no dump has made up for them yet.
     is_behind: bool,
@@ -50,42 +29,66 @@ pub struct Observer {
 impl Observer {
     /// Starts to listen in the calling thread's network namespace, which must be `netlink`'s.
     pub fn open(netlink: &Netlink) -> Result<Self> {
-        let monitor = Monitor::open()?;
-        Ok(Self { monitor, topology: Topology::dump(netlink)?, is_behind: false })
+        let (socket, has_group_events) =
+            subscribe().map_err(Error::during("subscribe to netlink events"))?;
+        Ok(Self { socket, has_group_events, topology: Topology::dump(netlink)?, is_behind: false })
     }
 
     /// Whether this kernel announces joins and leaves. If not, poll [`Netlink::memberships`].
     pub fn has_group_events(&self) -> bool {
-        self.monitor.has_group_events()
+        self.has_group_events
     }
 
     /// Takes a batch of events. Call it again after an error, or if the news is partial.
     pub fn read(&mut self, netlink: &Netlink) -> Result<News> {
-        let mut news = News::default();
-        let was_behind = std::mem::replace(&mut self.is_behind, true);
-        let topology = &mut self.topology;
-        let (changes, is_partial) = self.monitor.read(BATCH, |event| news.note(event, topology))?;
-        (news.changes, news.is_partial) = (changes, is_partial);
-        if was_behind || news.changes.overflowed {
+        let mut news = News { overflowed: self.is_behind, ..News::default() };
+        // An error below loses the events that have been read so far.
+        self.is_behind = true;
+        self.receive(BATCH, &mut news)?;
+        if news.overflowed {
             // The events that are still queued are older than the lost ones.
-            self.monitor.drain()?;
+            self.receive(usize::MAX, &mut news)?;
             self.topology = Topology::dump(netlink)?;
-            (news.changes.overflowed, news.kernel_ipoib) = (true, true);
             news.memberships.clear();
+            news.links = true;
+            news.kernel_ipoib = true;
         }
         self.is_behind = false;
         Ok(news)
     }
 
-    /// The interface and what is above it; `None` if it is gone. `unchanged` may give a branch
-    /// of an earlier stack that no news has touched, which is then not read again.
-    pub fn stack(
+    /// Adds the events of up to `limit` datagrams to `news`.
+    fn receive(&mut self, limit: usize, news: &mut News) -> Result<()> {
+        news.is_partial = false;
+        for _ in 0..limit {
+            match self.socket.receive() {
+                Ok(datagram) => {
+                    Message::all(datagram).for_each(|event| news.note(event, &mut self.topology));
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => news.overflowed = true,
+                Err(error) => return Err(Error::during("read netlink events")(error)),
+            }
+        }
+        news.is_partial = true;
+        Ok(())
+    }
+
+    /// The interface and what is above it; `None` if it is gone.
+    pub fn stack(&self, netlink: &Netlink, index: u32) -> Result<Option<Stack>> {
+        Stack::read(netlink, &self.topology, index, None)
+    }
+
+    /// As [`Observer::stack`], but of the `earlier` stack's branches, which may be thousands, it
+    /// reads only those that `news` touches.
+    pub fn stack_again(
         &self,
         netlink: &Netlink,
         index: u32,
-        unchanged: impl FnMut(u32) -> Option<Device>,
+        earlier: &Stack,
+        news: &News,
     ) -> Result<Option<Stack>> {
-        Stack::read(netlink, &self.topology, index, unchanged)
+        Stack::read(netlink, &self.topology, index, Some((earlier, news)))
     }
 
     /// The kernel's own IPoIB interfaces in this namespace.
@@ -96,43 +99,33 @@ impl Observer {
 
 impl AsFd for Observer {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.monitor.as_fd()
+        self.socket.as_fd()
     }
 }
 
-impl News {
-    fn note(&mut self, event: Message<'_>, topology: &mut Topology) {
-        let address_of = || event.split::<AddressHeader>().map(|(header, _)| header.index);
-        match event.kind {
-            libc::RTM_NEWLINK | libc::RTM_DELLINK => self.note_link(event, topology),
-            libc::RTM_NEWADDR | libc::RTM_DELADDR => self.touched.extend(address_of()),
-            // The fixed part is one byte and its padding.
-            libc::RTM_NEWNETCONF => self.touched.extend(
-                event.split::<u32>().and_then(|(_, fields)| fields.get::<u32>(NETCONFA_IFINDEX)),
-            ),
-            RTM_NEWMULTICAST | RTM_DELMULTICAST => {
-                if let Some((index, group)) = address_of().zip(groups::parse(event)) {
-                    self.memberships.push((index, group, event.kind == RTM_NEWMULTICAST));
-                }
-            }
-            _ => {}
-        }
-    }
+/// Gives the socket, and whether the kernel announces joins and leaves on it.
+fn subscribe() -> io::Result<(Socket, bool)> {
+    let socket = Socket::open(libc::NETLINK_ROUTE)?;
+    // Only CAP_NET_ADMIN over the whole host may exceed `rmem_max`.
+    let reserve = |option| socket.set_option(libc::SOL_SOCKET, option, RECEIVE_BUFFER);
+    reserve(libc::SO_RCVBUFFORCE).or_else(|_| reserve(libc::SO_RCVBUF))?;
 
-    fn note_link(&mut self, event: Message<'_>, topology: &mut Topology) {
-        let Some((header, _)) = event.split::<LinkHeader>() else { return };
-        self.touched.insert(header.index);
-        // Bridges and IPv6 report on interfaces in their own families, and only in part.
-        if !header.is_whole() {
-            return;
-        }
-        self.kernel_ipoib |= header.hardware == libc::ARPHRD_INFINIBAND;
-        match Entry::parse(event).filter(|_| event.kind == libc::RTM_NEWLINK) {
-            Some(entry) => {
-                self.touched.extend(entry.parent);
-                topology.insert(entry);
-            }
-            None => topology.remove(header.index),
-        }
-    }
+    let join = |group: u32| {
+        socket.set_option(libc::SOL_NETLINK, libc::NETLINK_ADD_MEMBERSHIP, group.cast_signed())
+    };
+    join(libc::RTNLGRP_LINK)?;
+    join(libc::RTNLGRP_IPV4_IFADDR)?;
+    join(libc::RTNLGRP_IPV6_IFADDR)?;
+    // Only this group announces that IPv6 is back on, if the kernel makes no address then.
+    join(libc::RTNLGRP_IPV6_IFINFO)?;
+    // Only these announce that forwarding or reverse-path filtering was switched.
+    join(libc::RTNLGRP_IPV4_NETCONF)?;
+    join(libc::RTNLGRP_IPV6_NETCONF)?;
+    // Linux before 6.14 lacks these groups, and refuses to join them.
+    let has_group_events = match join(RTNLGRP_IPV4_MCADDR).and(join(RTNLGRP_IPV6_MCADDR)) {
+        Ok(()) => true,
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => false,
+        Err(error) => return Err(error),
+    };
+    Ok((socket, has_group_events))
 }

@@ -1,9 +1,9 @@
-//! A team's active port, which only generic netlink tells (`linux/if_team.h`).
+//! A team's active port, which only generic netlink reports (`linux/if_team.h`).
 
 use crate::channel::Channel;
 use crate::error::{Failure, empty_on};
 use crate::message::{Attributes, Message, Request};
-use crate::{Error, Netlink, Result};
+use crate::{Error, Result};
 
 const GENL_ID_CTRL: u16 = 16;
 const CTRL_CMD_GETFAMILY: u8 = 3;
@@ -18,16 +18,13 @@ const TEAM_ATTR_OPTION_DATA: u16 = 4;
 /// `struct genlmsghdr`: a command, a version and padding.
 type GenericHeader = [u8; 4];
 
-impl Netlink {
-    /// The index of the port in use, or 0. `None` if the team uses all its ports, or is gone.
-    pub(crate) fn team_active_port(&self, team: u32) -> Result<Option<u32>> {
-        let found = active_port(&mut self.generic_channel(), team);
-        empty_on(&[libc::EINVAL, libc::ENOENT], found)
-            .map_err(Error::during(format_args!("read the active port of team {team}")))
-    }
+/// The index of the port in use, or 0. `None` if the team uses all its ports, or is gone.
+pub(crate) fn active_port(generic: &mut Channel, team: u32) -> Result<Option<u32>> {
+    empty_on(&[libc::EINVAL, libc::ENOENT], query(generic, team))
+        .map_err(Error::during(format_args!("read the active port of team {team}")))
 }
 
-fn active_port(channel: &mut Channel, team: u32) -> std::result::Result<Option<u32>, Failure> {
+fn query(channel: &mut Channel, team: u32) -> std::result::Result<Option<u32>, Failure> {
     // The family's number changes when its module is loaded again.
     let request = request(GENL_ID_CTRL, CTRL_CMD_GETFAMILY).with(CTRL_ATTR_FAMILY_NAME, b"team\0");
     let family = channel.get(request, |reply| attributes(reply).get(CTRL_ATTR_FAMILY_ID))?;

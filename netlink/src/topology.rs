@@ -1,4 +1,4 @@
-//! The two things about a namespace that no request for one interface can tell.
+//! What is kept of a namespace's links, because asking for it would mean listing them all.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -121,7 +121,8 @@ fn check_is_no_port(parent: &str) -> Result<()> {
         let host = Netlink::open().ok()?;
         host.link_by_index(host.link_by_name(parent).ok()??.master?).ok()?
     };
-    match master().filter(|master| matches!(master.kind, LinkKind::Bond | LinkKind::Bridge)) {
+    match master().filter(|master| matches!(master.kind, LinkKind::Bond { .. } | LinkKind::Bridge))
+    {
         None => Ok(()),
         Some(master) => Err(Code::INVALID_CONFIGURATION.error(
             format!("{parent}, the interface on that partition, is a port of {}", master.name),

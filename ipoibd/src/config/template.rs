@@ -228,7 +228,10 @@ impl RouteTemplate {
             let cause = format!("the route to {} has the gateway {via}", excerpt(&self.to));
             return Err(Diagnosis::new(cause, "make both IPv4, or both IPv6"));
         }
-        Ok((Route { to, via, metric: self.metric }, name.map(|name| HostName { name, is_ipv6 })))
+        Ok((
+            Route { via, metric: self.metric, ..Route::new(to) },
+            name.map(|name| HostName { name, is_ipv6 }),
+        ))
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -248,7 +251,7 @@ impl RouteTemplate {
 }
 
 impl From<Route> for RouteTemplate {
-    fn from(Route { to, via, metric }: Route) -> Self {
+    fn from(Route { to, via, metric, .. }: Route) -> Self {
         Self { to: to.to_string(), via: via.map(|via| via.to_string()), metric }
     }
 }

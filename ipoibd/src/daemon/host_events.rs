@@ -29,7 +29,7 @@ impl Daemon {
         let mut reading = if *news == News::default() { Reading::Empty } else { Reading::Foreign };
         if news.kernel_ipoib {
             for port in self.ports.values_mut() {
-                port.look_for_kernel(now, Some(&news.changes.went_down), &self.environment);
+                port.look_for_kernel(now, Some(&news.went_down), &self.environment);
             }
         }
         if self.rails.is_touched_by(news) {

@@ -32,7 +32,7 @@ impl RailSurvey {
     /// What cannot be read now is read at the next tick.
     pub fn read(&mut self, Environment { netlink, observer, .. }: &Environment) {
         let state = |ib: &KernelIpoib| {
-            let stack = observer.stack(netlink, ib.index, |_| None).ok()??;
+            let stack = observer.stack(netlink, ib.index).ok()??;
             Some((ib.clone(), HostState::from(&stack)))
         };
         self.kernel = observer.kernel_ipoib().filter(|ib| ib.up).filter_map(state).collect();

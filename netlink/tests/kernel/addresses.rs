@@ -2,7 +2,7 @@
 
 use std::net::{Ipv6Addr, SocketAddrV6};
 
-use ipoib_netlink::{Address, Monitor, Netlink};
+use ipoib_netlink::{Address, Netlink, Observer};
 use serde_json::Value;
 use socket2::{Domain, Protocol, Socket, Type};
 use wire::Mac;
@@ -38,7 +38,7 @@ fn added_with_scope_and_broadcast_then_deleted() {
             assert_eq!(entry["scope"], scope);
             assert_eq!(entry["broadcast"].as_str(), broadcast);
             let listed = find(&netlink, near, text).unwrap();
-            assert!(listed.permanent && !listed.autoconfigured);
+            assert!(listed.permanent);
 
             netlink.delete_address(near, cidr).unwrap();
             netlink.delete_address(near, cidr).unwrap();
@@ -54,9 +54,9 @@ fn adding_again_is_silent() {
         let add = |text| netlink.add_address(index_of("near"), cidr(text)).unwrap();
         let both = ["10.0.0.1/24", "fd00::1/64"];
         both.into_iter().for_each(add);
-        let mut monitor = Monitor::open().unwrap();
+        let mut observer = Observer::open(&netlink).unwrap();
         both.into_iter().for_each(add);
-        assert!(!monitor.drain().unwrap().addresses);
+        assert!(!observer.read(&netlink).unwrap().touches(index_of("near")));
     });
 }
 
@@ -107,10 +107,7 @@ fn slaac_uses_the_token() {
             router.send_to(&packet, &all_nodes.into()).ok()?;
             find(&netlink, near, "fd01::214:5a1:b2c3:11/64")
         });
-        assert!(address.autoconfigured && !address.permanent);
-        // The other one is the link-local address.
-        let all = netlink.addresses(near).unwrap();
-        assert_eq!(all.iter().map(|address| address.autoconfigured).collect::<Vec<_>>(), [true; 2]);
+        assert!(!address.permanent);
     });
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipoib_netlink::{Monitor, Netlink};
+use ipoib_netlink::{Netlink, Observer};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::support::*;
@@ -40,9 +40,9 @@ fn match_ip_maddress_less_the_interface_local() {
             shown.as_array().unwrap().iter().filter_map(|entry| entry["address"].as_str());
         let mut expected: BTreeSet<_> = addresses.map(group).collect();
         assert!(expected.remove(&group("ff01::1")) && expected.remove(&group("ff31::7")));
-        assert_eq!(netlink.groups(&[near]).unwrap(), expected);
+        assert_eq!(groups(&netlink, &[near]), expected);
         expected.insert(group("239.9.9.9"));
-        assert_eq!(netlink.groups(&[near, far]).unwrap(), expected);
+        assert_eq!(groups(&netlink, &[near, far]), expected);
     });
 }
 
@@ -51,28 +51,33 @@ fn a_thousand_of_each_family_come_and_go() {
     isolated(|netlink| {
         ipv6_sysctl("default/addr_gen_mode", "1");
         let near = cable();
-        let before = netlink.groups(&[near]).unwrap();
+        let before = groups(&netlink, &[near]);
         let ipv4 = (0..1000).map(|i| IpAddr::from(Ipv4Addr::from_bits(0xef01_0000 + i)));
         let ipv6 = (0..1000).map(|i| Ipv6Addr::new(0xff05, 0, 0, 0, 0, 0, 1, i).into());
         let all: Vec<_> = ipv4.chain(ipv6).collect();
         let held: Vec<_> = all.chunks(GROUPS_PER_SOCKET).map(|some| join(near, some)).collect();
-        assert_eq!(netlink.groups(&[near]).unwrap(), &before | &all.into_iter().collect());
+        assert_eq!(groups(&netlink, &[near]), &before | &all.into_iter().collect());
         drop(held);
-        assert_eq!(netlink.groups(&[near]).unwrap(), before);
+        assert_eq!(groups(&netlink, &[near]), before);
     });
 }
 
 #[test]
 fn events_come_exactly_when_promised() {
-    isolated(|_| {
+    isolated(|netlink| {
         ip("link set lo up");
         let loopback = index_of("lo");
-        let mut monitor = Monitor::open().unwrap();
+        let mut observer = Observer::open(&netlink).unwrap();
         for text in ["239.1.2.3", "ff05::5"] {
             let held = join(loopback, &[group(text)]);
-            assert_eq!(monitor.drain().unwrap().groups, monitor.has_group_events(), "join {text}");
+            let mut expect = |is_join| {
+                let expected =
+                    observer.has_group_events().then(|| (loopback, group(text), is_join));
+                assert_eq!(observer.read(&netlink).unwrap().memberships, expected.as_slice());
+            };
+            expect(true);
             drop(held);
-            assert_eq!(monitor.drain().unwrap().groups, monitor.has_group_events(), "leave {text}");
+            expect(false);
         }
     });
 }
@@ -86,10 +91,10 @@ fn connection_stays_with_the_namespace_that_opened_it() {
             let index = cable();
             (Netlink::open().unwrap(), index, join(index, &[theirs]))
         });
-        assert!(there.groups(&[index]).unwrap().contains(&theirs));
+        assert!(groups(&there, &[index]).contains(&theirs));
         assert!(there.link_by_name("near").unwrap().is_some());
         elsewhere.on_thread(|| {
-            assert!(!here.groups(&[index]).unwrap().contains(&theirs));
+            assert!(!groups(&here, &[index]).contains(&theirs));
             assert!(here.link_by_name("near").unwrap().is_none());
         });
     });

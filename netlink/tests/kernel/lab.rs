@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::process::parent_id;
 use std::process::{self, Command};
 
-use ipoib_netlink::{LinkKind, Monitor};
+use ipoib_netlink::{LinkKind, Observer};
 use wire::{Guid, PKey};
 
 use crate::support::*;
@@ -22,17 +22,19 @@ fn bond_in_a_bridge_fails_over() {
             link set one master bond0
             link set two master bond0");
         let [one, two, bond, bridge] = ["one", "two", "bond0", "br0"].map(index_of);
-        let view = |index| netlink.host_view(index).unwrap().unwrap();
-        wait_for("the first slave", || (!view(one).is_standby()).then_some(()));
-        assert!(view(two).is_standby());
-        assert_eq!(view(two).indices(), [two, bond, bridge]);
-        assert_eq!(view(two).bridge_port().map(|port| port.kind), Some(LinkKind::Bond));
-        assert_eq!(ip_link("br0")["address"], view(two).host_mac().to_string());
+        let read = |index| stack(&netlink, index).unwrap();
+        let is_standby = |index| read(index).base.standby;
+        wait_for("the first slave", || (!is_standby(one)).then_some(()));
+        assert!(is_standby(two));
+        assert!(read(two).links().map(|link| link.index).eq([two, bond, bridge]));
+        let kind = LinkKind::Bond { takes_active_mac: false, has_one_active_port: true };
+        assert_eq!(read(two).masters[0].kind, kind);
+        assert_eq!(ip_link("br0")["address"], read(two).top().mac.to_string());
 
-        let mut monitor = Monitor::open().unwrap();
+        let mut observer = Observer::open(&netlink).unwrap();
         ip("link set one-far down");
         wait_for("an event that shows the failover", || {
-            (monitor.drain().unwrap().links && view(one).is_standby() && !view(two).is_standby())
+            (observer.read(&netlink).unwrap().links && is_standby(one) && !is_standby(two))
                 .then_some(())
         });
     });
@@ -40,11 +42,19 @@ fn bond_in_a_bridge_fails_over() {
 
 #[test]
 #[ignore = "runs in the lab, which has VRFs"]
-fn vrf_is_not_the_host() {
+fn a_vrf_gives_its_table_and_is_not_the_host() {
     isolated(|netlink| {
         let near = cable();
-        ip("link add blue type vrf table 10\nlink set near master blue");
-        assert_eq!(netlink.host_view(near).unwrap().unwrap().indices(), [near]);
+        ip("link add blue type vrf table 1000\nlink add br0 master blue type bridge");
+        for (master, top, table) in [
+            ("master blue", near, Some(1000)),
+            ("master br0", index_of("br0"), Some(1000)),
+            ("nomaster", near, None),
+        ] {
+            ip(&format!("link set near {master}"));
+            let stack = stack(&netlink, near).unwrap();
+            assert_eq!((stack.top().index, stack.vrf_table), (top, table), "{master}");
+        }
     });
 }
 
@@ -70,9 +80,12 @@ fn kernel_interfaces_are_found_by_port_and_partition() {
         let expected = [("child", true, guid, PKey(0x8001)), ("lent", false, guid, PKey::DEFAULT)];
         assert_eq!(summary.collect::<Vec<_>>(), expected);
 
-        let mut monitor = Monitor::open().unwrap();
+        let mut observer = Observer::open(&netlink).unwrap();
         ip("link set lent up\nlink set lent down");
         // A child goes down with its parent.
-        assert_eq!(monitor.drain().unwrap().went_down, [found[0].index, found[1].index].into());
+        assert_eq!(
+            observer.read(&netlink).unwrap().went_down,
+            [found[0].index, found[1].index].into()
+        );
     });
 }

@@ -66,10 +66,10 @@ fn absent_interface_reads_as_nothing_and_cannot_be_changed() {
             assert_eq!(netlink.link_by_name(name).unwrap(), None, "{name:?}");
         }
         for index in [0, 999, u32::MAX] {
-            assert_eq!(netlink.host_view(index).unwrap(), None);
+            assert_eq!(stack(&netlink, index), None);
             assert_eq!(netlink.addresses(index).unwrap(), []);
             assert_eq!(netlink.neighbours(index).unwrap(), []);
-            assert!(netlink.groups(&[index]).unwrap().is_empty());
+            assert!(groups(&netlink, &[index]).is_empty());
         }
         assert!(netlink.set_up(999, true).unwrap_err().is_gone());
         assert!(netlink.add_address(999, cidr("10.0.0.1/8")).unwrap_err().is_gone());
@@ -123,9 +123,9 @@ fn works_without_ipv6() {
             netlink.add_address(index, cidr("10.0.0.1/24")).unwrap();
             netlink.add_address(index, cidr("fd00::1/64")).unwrap_err();
             netlink.delete_address(index, cidr("fd00::1/64")).unwrap();
-            let view = netlink.host_view(index).unwrap().unwrap();
-            assert_eq!((view.link.ipv6, view.addresses.len()), (None, 1));
-            assert!(netlink.groups(&[index]).unwrap().contains(&[224, 0, 0, 1].into()));
+            let stack = stack(&netlink, index).unwrap();
+            assert_eq!((stack.base.ipv6, stack.addresses(&stack.base).len()), (None, 1));
+            assert!(groups(&netlink, &[index]).contains(&[224, 0, 0, 1].into()));
         }
     });
 }

@@ -1,6 +1,6 @@
 //! An interface in a bridge.
 
-use ipoib_netlink::Monitor;
+use ipoib_netlink::Observer;
 use wire::Mac;
 
 use crate::support::*;
@@ -9,10 +9,10 @@ use crate::support::*;
 fn alone_it_is_the_host() {
     isolated(|netlink| {
         let near = cable();
-        let view = netlink.host_view(near).unwrap().unwrap();
-        assert_eq!((view.host_index(), view.indices()), (near, vec![near]));
-        assert_eq!(ip_link("near")["address"], view.host_mac().to_string());
-        assert!(!view.is_bridged() && !view.is_standby());
+        let stack = stack(&netlink, near).unwrap();
+        assert!(stack.links().map(|link| link.index).eq([near]));
+        assert_eq!(ip_link("near")["address"], stack.top().mac.to_string());
+        assert_eq!((stack.base.standby, stack.vrf_table), (false, None));
         assert_eq!(netlink.set_multicast_router(near).unwrap_err().errno(), Some(libc::EOPNOTSUPP));
     });
 }
@@ -26,13 +26,12 @@ fn in_a_bridge_the_bridge_is_the_host() {
             address add 10.0.0.1/24 dev br0
             address add 10.0.1.1/24 dev near
             address add 10.0.2.1/24 dev far");
-        let view = netlink.host_view(near).unwrap().unwrap();
-        assert_eq!(view.indices(), [near, index_of("br0")]);
-        assert_eq!(view.host_mac(), Mac([2, 0, 0, 0, 0, 0xbb]));
-        assert_eq!(view.bridge_port(), Some(&view.link));
-        assert!(!view.is_standby());
-        let ipv4 =
-            view.addresses.iter().map(|found| found.cidr).filter(|cidr| cidr.address.is_ipv4());
+        let stack = stack(&netlink, near).unwrap();
+        assert!(stack.links().map(|link| link.index).eq([near, index_of("br0")]));
+        assert_eq!(stack.top().mac, Mac([2, 0, 0, 0, 0, 0xbb]));
+        assert!(stack.top().kind.is_switch() && !stack.base.standby);
+        let addresses = stack.links().flat_map(|link| stack.addresses(link));
+        let ipv4 = addresses.map(|found| found.cidr).filter(|cidr| cidr.address.is_ipv4());
         assert_eq!(ipv4.collect::<Vec<_>>(), ["10.0.1.1/24", "10.0.0.1/24"].map(cidr));
     });
 }
@@ -44,8 +43,8 @@ fn port_becomes_a_multicast_router_once() {
         let near = index_of("near");
         netlink.set_multicast_router(near).unwrap();
         assert_eq!(ip_link("near")["linkinfo"]["info_slave_data"]["multicast_router"], 2);
-        let mut monitor = Monitor::open().unwrap();
+        let mut observer = Observer::open(&netlink).unwrap();
         netlink.set_multicast_router(near).unwrap();
-        assert!(!monitor.drain().unwrap().links);
+        assert!(!observer.read(&netlink).unwrap().links);
     });
 }

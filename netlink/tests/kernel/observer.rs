@@ -6,9 +6,8 @@ use wire::Mac;
 use crate::support::*;
 
 fn names_above(observer: &Observer, netlink: &Netlink, index: u32) -> [Vec<String>; 2] {
-    let stack = observer.stack(netlink, index, |_| None).unwrap().unwrap();
-    [stack.masters, stack.branches]
-        .map(|devices| devices.into_iter().map(|device| device.link.name).collect())
+    let stack = observer.stack(netlink, index).unwrap().unwrap();
+    [stack.masters, stack.branches].map(|links| links.into_iter().map(|link| link.name).collect())
 }
 
 #[test]
@@ -66,14 +65,14 @@ fn macvlans_in_other_namespaces_show_as_secondary_macs() {
 fn isolation_shows_in_the_kernels_settings_and_is_undone() {
     isolated(|netlink| {
         let (near, observer) = (cable(), Observer::open(&netlink).unwrap());
-        let read = || observer.stack(&netlink, near, |_| None).unwrap().unwrap().base;
+        let read = || observer.stack(&netlink, near).unwrap().unwrap().base;
         for (on, expected) in [(true, ["8\n", "1\n", "1\n"]), (false, ["0\n"; 3])] {
-            netlink.set_isolated(&read().link, on).unwrap();
+            netlink.set_isolated(&read(), on).unwrap();
             let files =
                 ["4/conf/near/arp_ignore", "4/conf/near/rp_filter", "6/conf/near/disable_ipv6"];
             let read_file = |name| std::fs::read_to_string(format!("/proc/sys/net/ipv{name}"));
             assert_eq!(files.map(|name| read_file(name).unwrap()), expected);
-            assert_eq!((read().ipv4.is_isolated(), read().link.ipv6.is_none()), (on, on));
+            assert_eq!((read().ipv4.is_isolated(), read().ipv6.is_none()), (on, on));
         }
     });
 }

@@ -1,13 +1,15 @@
 //! Namespaces, and iproute2.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use ipoib_netlink::{Cidr, Netlink};
+use ipoib_netlink::{Cidr, Netlink, Observer, Stack};
 use serde_json::Value;
 
 const INSIDE: &str = "NETLINK_TEST_IS_ISOLATED";
@@ -74,6 +76,16 @@ pub fn ipv6_sysctl(name: &str, value: &str) {
 
 pub fn cidr(text: &str) -> Cidr {
     text.parse().unwrap()
+}
+
+pub fn stack(netlink: &Netlink, index: u32) -> Option<Stack> {
+    Observer::open(netlink).unwrap().stack(netlink, index).unwrap()
+}
+
+/// The groups that any of these interfaces has joined.
+pub fn groups(netlink: &Netlink, indices: &[u32]) -> BTreeSet<IpAddr> {
+    let found = netlink.memberships(&indices.iter().copied().collect()).unwrap();
+    found.groups.into_iter().map(|(_, group)| group).collect()
 }
 
 pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {

@@ -68,7 +68,7 @@ fn open_tap(
 
 /// The kernel keeps a second program off a TAP of one queue, but not off one of several.
 fn adopt(link: &Link, config: &InterfaceConfig, netlink: &Netlink) -> anyhow::Result<Tap> {
-    if netlink.open_tap_queues(link.index)? > 0 {
+    if link.open_queues > 0 {
         return Err(TapError::NameInUse.into());
     }
     attach(&link.name, config, netlink)
@@ -85,8 +85,7 @@ fn attach(name: &str, config: &InterfaceConfig, netlink: &Netlink) -> anyhow::Re
     } else {
         Tap::open(name, config.offload, Some(config.workers))?
     };
-    let open = netlink.link_by_name(name)?.map(|link| netlink.open_tap_queues(link.index));
-    if open.transpose()?.is_some_and(|open| open as usize > tap.queues()) {
+    if netlink.link_by_name(name)?.is_some_and(|link| link.open_queues as usize > tap.queues()) {
         return Err(TapError::NameInUse.into());
     }
     Ok(tap)

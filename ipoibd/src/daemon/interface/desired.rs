@@ -10,6 +10,7 @@ use wire::ipoib::{self, Partition};
 use wire::{LinkAddr, Mac};
 
 use super::adoption::alias;
+use super::host_state::HostState;
 use super::identity::{Identity, on_link};
 use super::observed::{Attachment, Observed, Priority};
 use crate::config::InterfaceConfig;
@@ -103,7 +104,7 @@ pub fn desired(
         is_isolated: config.guests_only,
         link_local,
         addresses: config.addresses.iter().copied().filter(|_| serves_host).collect(),
-        routes: config.routes.iter().filter(|_| serves_host).map(|r| r.normalized()).collect(),
+        routes: if serves_host { routes(config, host) } else { Vec::new() },
         postpones_addresses: held.is_some() && config.pkey.is_some(),
         host: identity.map(|identity| datapath::Host {
             mac: host.top.mac,
@@ -128,6 +129,17 @@ pub fn desired(
             && host.is_admin_up
             && (!has_carrier || observed.is_spare),
     }
+}
+
+/// The configured routes as the kernel would list them. Of several with one key, the first counts.
+fn routes(config: &InterfaceConfig, host: &HostState) -> Vec<Route> {
+    let place = |&route: &Route| {
+        // The kernel would send packets of the route's MTU, even if the link cannot carry them.
+        let mtu = route.mtu.map(|mtu| mtu.min(host.mtu));
+        Route { table: route.table.or(host.vrf_table), mtu, ..route }.normalized()
+    };
+    let mut keys = BTreeSet::new();
+    config.routes.iter().map(place).filter(|route| keys.insert(route.key())).collect()
 }
 
 /// The groups in which the kernel's interface, if there is one, is heard to leave others.

@@ -165,13 +165,9 @@ fn address_steps(desired: &Desired, observed: &Observed, steps: &mut Vec<Step>) 
         let link_local = desired.link_local.filter(|_| host.ipv6.is_some());
         steps.extend(link_local.filter(|&ip| is_missing(&on_link(ip))).map(Step::AddLinkLocal));
         steps.extend(desired.addresses.iter().copied().filter(is_missing).map(Step::AddAddress));
-        let is_due = |route: &Route| host.is_admin_up && ownership.routes.get(route) != Some(&true);
-        steps.extend(desired.routes.iter().copied().filter(is_due).map(Step::AddRoute));
     }
+    route_steps(desired, observed, steps);
 
-    let routes: BTreeSet<_> = desired.routes.iter().collect();
-    let outdated = ownership.routes.keys().filter(|route| !routes.contains(route));
-    steps.extend(outdated.copied().map(Step::RemoveRoute));
     let wanted = desired.all_addresses();
     let failed = observed.duplicates.due.intersection(&host.duplicates);
     steps.extend(failed.filter(|cidr| wanted.contains(cidr)).copied().map(Step::RetryAddress));
@@ -182,6 +178,29 @@ fn address_steps(desired: &Desired, observed: &Observed, steps: &mut Vec<Step>) 
     };
     let outdated = host.addresses.difference(&wanted).filter(is_ours);
     steps.extend(outdated.copied().map(Step::RemoveAddress));
+}
+
+fn route_steps(desired: &Desired, observed: &Observed, steps: &mut Vec<Step>) {
+    let (host, ours) = (&observed.host, &observed.ownership.routes);
+    let wanted: BTreeSet<_> = desired.routes.iter().collect();
+    let outdated = ours.keys().filter(|route| !wanted.contains(route)).copied();
+    let mut missing =
+        desired.routes.iter().filter(|route| ours.get(route) != Some(&true)).peekable();
+    if host.master.is_none() && host.is_admin_up && missing.peek().is_some() {
+        // A route whose `src` or `mtu` changes must be deleted before it is added again.
+        let taken_keys: BTreeSet<_> = outdated.clone().map(Route::key).collect();
+        // The kernel refuses a `src` that the host lacks, or that is still tentative.
+        let is_usable =
+            |cidr: &Cidr| host.addresses.contains(cidr) && !host.tentative.contains(cidr);
+        let unusable = desired.all_addresses().into_iter().filter(|cidr| !is_usable(cidr));
+        let awaited: BTreeSet<_> = unusable.map(|cidr| cidr.address).collect();
+        let is_ready = |route: &Route| {
+            !taken_keys.contains(&route.key())
+                && route.src.is_none_or(|src| !awaited.contains(&src))
+        };
+        steps.extend(missing.copied().filter(is_ready).map(Step::AddRoute));
+    }
+    steps.extend(outdated.map(Step::RemoveRoute));
 }
 
 fn link_steps(desired: &Desired, observed: &Observed, steps: &mut Vec<Step>) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use netlink::{Cidr, Device, Ipv4Settings, Ipv6Settings, LinkKind, MasterRole, Stack};
+use netlink::{Cidr, Ipv4Settings, Ipv6Settings, Link, LinkKind, Stack};
 use wire::{Mac, ipoib};
 
 /// How an interface left this namespace.
@@ -62,6 +62,8 @@ pub struct HostState {
     pub duplicates: BTreeSet<Cidr>,
     /// The name of the TAP's master. A VRF does not count.
     pub master: Option<String>,
+    /// The routing table of the VRF that the TAP, or its last master, is in.
+    pub vrf_table: Option<u32>,
     pub bond: Option<Bond>,
     pub is_standby: bool,
     /// Whether a bridge or another switch is above it, so that guests are to be expected.
@@ -95,14 +97,14 @@ pub fn is_link_local(cidr: Cidr) -> bool {
 
 impl From<&Stack> for HostState {
     fn from(stack: &Stack) -> Self {
-        let (link, addresses) = (&stack.base.link, &stack.base.addresses);
+        let (link, addresses) = (&stack.base, stack.addresses(&stack.base));
         let mut ports_and_masters = stack.trunk().zip(&stack.masters);
-        let bridge_port = ports_and_masters.find(|(_, up)| up.link.kind == LinkKind::Bridge);
+        let bridge_port = ports_and_masters.find(|(_, up)| up.kind == LinkKind::Bridge);
         let solicited_node = |address: &netlink::Address| match address.cidr.address {
             IpAddr::V6(ip) if !ip.is_multicast() => Some(ipoib::solicited_node(ip).into()),
             _ => None,
         };
-        let all_addresses = stack.devices().flat_map(|device| &device.addresses);
+        let all_addresses = stack.links().flat_map(|link| stack.addresses(link));
         let permanent = |pick: fn(&netlink::Address) -> bool| {
             addresses.iter().filter(|own| own.permanent && pick(own)).map(|own| own.cidr).collect()
         };
@@ -118,30 +120,31 @@ impl From<&Stack> for HostState {
             addresses: permanent(|_| true),
             tentative: permanent(|own| own.tentative || own.dad_failed),
             duplicates: permanent(|own| own.dad_failed),
-            master: stack.masters.first().map(|master| master.link.name.clone()),
+            master: stack.masters.first().map(|master| master.name.clone()),
+            vrf_table: stack.vrf_table,
             bond: stack.masters.iter().find_map(bond),
-            is_standby: stack.trunk().any(|device| device.link.standby),
-            is_bridged: stack.masters.iter().any(|master| master.role == MasterRole::Switch),
+            is_standby: stack.trunk().any(|device| device.standby),
+            is_bridged: stack.masters.iter().any(|master| master.kind.is_switch()),
             snooped_port: bridge_port
-                .filter(|(port, _)| !port.link.multicast_router)
-                .map(|(port, _)| port.link.index),
+                .filter(|(port, _)| !port.multicast_router)
+                .map(|(port, _)| port.index),
             top: top(stack),
-            devices: stack.devices().map(|device| device.link.index).collect(),
+            devices: stack.links().map(|device| device.index).collect(),
             solicited_nodes: all_addresses.filter_map(solicited_node).collect(),
         }
     }
 }
 
-fn bond(master: &Device) -> Option<Bond> {
-    let (has_changing_mac, has_one_active_port, is_team) = match master.role {
-        MasterRole::Bond { takes_active_mac, has_one_active_port } => {
+fn bond(master: &Link) -> Option<Bond> {
+    let (has_changing_mac, has_one_active_port, is_team) = match master.kind {
+        LinkKind::Bond { takes_active_mac, has_one_active_port } => {
             (takes_active_mac, has_one_active_port, false)
         }
         // Its `hwaddr_policy` is known only to `teamd`.
-        MasterRole::Team { has_one_active_port } => (true, has_one_active_port, true),
+        LinkKind::Team { has_one_active_port } => (true, has_one_active_port, true),
         _ => return None,
     };
-    let netlink::Link { index, name, mac, mtu, .. } = master.link.clone();
+    let Link { index, name, mac, mtu, .. } = master.clone();
     Some(Bond {
         index,
         name,
@@ -154,20 +157,19 @@ fn bond(master: &Device) -> Option<Bond> {
 }
 
 fn top(stack: &Stack) -> Top {
-    let link = &stack.top().link;
+    let link = stack.top();
     // An ipvlan shares its parent's MAC. A macvlan has its own, and so is a guest.
-    let ipvlans = stack.branches.iter().filter(|branch| branch.link.mac == link.mac);
-    let of_ipvlans = ipvlans.clone().flat_map(|device| &device.addresses);
-    let addresses = stack.trunk().chain(ipvlans).flat_map(|device| &device.addresses);
+    let ipvlans = stack.branches.iter().filter(|branch| branch.mac == link.mac);
+    let of_ipvlans = ipvlans.clone().flat_map(|link| stack.addresses(link));
+    let addresses = stack.trunk().chain(ipvlans).flat_map(|link| stack.addresses(link));
     let usable = addresses.filter(|address| !address.tentative && !address.dad_failed);
-    let bridge_port =
-        stack.trunk().zip(&stack.masters).find(|(_, up)| up.link.kind == LinkKind::Bridge);
+    let bridge_port = stack.trunk().zip(&stack.masters).find(|(_, up)| up.kind == LinkKind::Bridge);
     Top {
         index: link.index,
         mac: link.mac,
-        port_mac: bridge_port.map_or(link.mac, |(port, _)| port.link.mac),
+        port_mac: bridge_port.map_or(link.mac, |(port, _)| port.mac),
         has_carrier: link.carrier,
-        ipv4: stack.top().ipv4,
+        ipv4: link.ipv4,
         forwards_ipv6: link.ipv6.is_some_and(|ipv6| ipv6.forwarding),
         ipvlan_addresses: of_ipvlans.map(|own| own.cidr.address).collect(),
         // `ip address add ... autojoin` makes a group one of the interface's addresses.

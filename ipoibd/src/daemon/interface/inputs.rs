@@ -34,8 +34,11 @@ impl Interface {
         let is_touched = self.device.is_touched_by(news);
         if is_touched {
             self.read_host(now, news, environment);
-            // A route goes with its link or its source address, and no event says so.
-            self.observed.ownership.routes.values_mut().for_each(|is_there| *is_there = false);
+            // The kernel drops or alters routes when a link or an address changes, with no event.
+            if !self.observed.ownership.routes.is_empty() {
+                let present = environment.netlink.own_routes(self.observed.host.index);
+                self.observed.ownership.set_routes(present.unwrap_or_default());
+            }
             self.schedule(now);
         }
         for &(device, group, is_join) in &news.memberships {
@@ -55,9 +58,9 @@ impl Interface {
         let outcome = self.device.read(news, environment);
         self.history.is_host_unread = outcome.is_err();
         self.warn_of_refusal(now, outcome);
-        let (old, new, changes) = (&self.observed.host, self.device.state(), &news.changes);
+        let (old, new) = (&self.observed.host, self.device.state());
         let has_new_carrier = new.top.has_carrier && !old.top.has_carrier;
-        let has_moved = changes.moved.contains(&old.index);
+        let has_moved = news.moved.contains(&old.index);
         if new != *old {
             self.retries.hasten();
             self.schedule(now);
@@ -66,7 +69,7 @@ impl Interface {
         if has_moved {
             self.observed.host.departure = Some(Departure::Moved);
         }
-        let was_down = changes.overflowed || changes.went_down.contains(&new.index);
+        let was_down = news.overflowed || news.went_down.contains(&new.index);
         self.observed.set_host(new, was_down);
         if has_new_carrier {
             // What the host asked while there was no carrier was lost, and it would wait a second.

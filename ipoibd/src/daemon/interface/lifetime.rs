@@ -209,7 +209,7 @@ fn find_tenancy(
     };
     let mut tenancy =
         Tenancy { home: predecessor.map_or(Some(home), |own| own.home), is_held: false };
-    if let Some(stack) = observer.stack(netlink, index, |_| None)? {
+    if let Some(stack) = observer.stack(netlink, index)? {
         tenancy.review(wanted, &HostState::from(&stack), netlink);
     }
     Ok(tenancy)

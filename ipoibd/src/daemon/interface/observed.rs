@@ -131,6 +131,16 @@ pub struct TapState {
     pub placeholder: Mac,
 }
 
+impl Ownership {
+    /// Takes the kernel's list of our routes. Any other that we have added is to be added again.
+    pub fn set_routes(&mut self, present: Vec<Route>) {
+        let keys: BTreeSet<_> = present.iter().copied().map(Route::key).collect();
+        self.routes.retain(|route, _| !keys.contains(&route.key()));
+        self.routes.values_mut().for_each(|is_there| *is_there = false);
+        self.routes.extend(present.into_iter().map(|route| (route, true)));
+    }
+}
+
 impl PartitionState {
     pub fn new(partition: Partition) -> Self {
         Self {
@@ -179,8 +189,8 @@ impl Observed {
         // Switching IPv6 off and on again may fall between two readings.
         let has_lost_ipv6 = was_down
             || (old.has_link_local() && !new.has_link_local())
-            || (old.is_admin_up, old.ipv6.is_some(), &old.master)
-                != (new.is_admin_up, new.ipv6.is_some(), &new.master);
+            || (old.is_admin_up, old.ipv6.is_some(), &old.master, old.vrf_table)
+                != (new.is_admin_up, new.ipv6.is_some(), &new.master, new.vrf_table);
         if has_lost_ipv6 {
             ownership.deleted_addresses.retain(|address| address.address.is_ipv4());
         }

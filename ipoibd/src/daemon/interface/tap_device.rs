@@ -1,6 +1,5 @@
 //! The TAP as the kernel has it: making it, and reading it with all that is above it.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::sync::{Arc, LazyLock};
 
@@ -53,8 +52,8 @@ impl TapDevice {
         netlink.promote_secondaries(index)?;
         netlink.set_gso_max_segs(index, datapath::MAX_SEGMENTS.try_into()?)?;
         netlink.set_up(index, true)?;
-        let stack = environment.observer.stack(netlink, index, |_| None)?.context(GONE)?;
-        netlink.delete_neighbours(stack.top().link.index, macs::is_peer_kind)?;
+        let stack = environment.observer.stack(netlink, index)?.context(GONE)?;
+        netlink.delete_neighbours(stack.top().index, macs::is_peer_kind)?;
         let device = Self { tap: Arc::new(tap), is_adopted, stack, departure: None };
         device.follow_gro();
         Ok(device)
@@ -67,7 +66,7 @@ impl TapDevice {
     }
 
     pub fn link(&self) -> &Link {
-        &self.stack.base.link
+        &self.stack.base
     }
 
     pub fn state(&self) -> HostState {
@@ -80,7 +79,7 @@ impl TapDevice {
         config: &InterfaceConfig,
         netlink: &Netlink,
     ) -> netlink::Result<Ownership> {
-        let (link, addresses) = (self.link(), &self.stack.base.addresses);
+        let (link, addresses) = (self.link(), self.stack.addresses(self.link()));
         let ours = addresses.iter().filter(|address| address.ours).map(|address| address.cidr);
         let routes = if self.is_adopted { netlink.own_routes(link.index)? } else { Vec::new() };
         // An MTU that no link would give is taken to be an administrator's.
@@ -97,20 +96,17 @@ impl TapDevice {
     /// Whether [`TapDevice::read`] may find something new.
     pub fn is_touched_by(&self, news: &News) -> bool {
         // An interface that comes back need not have the index that it left with.
-        (self.departure.is_some() && news.changes.links)
-            || self.stack.devices().any(|device| news.touches(device.link.index))
+        (self.departure.is_some() && news.links)
+            || self.stack.links().any(|link| news.touches(link.index))
     }
 
     /// Reads the TAP and its masters again, and those devices above them that `news` touches.
     pub fn read(&mut self, news: &News, environment: &Environment) -> netlink::Result<()> {
         let Environment { netlink, observer, .. } = environment;
-        let has_moved = news.changes.moved.contains(&self.link().index);
+        let has_moved = news.moved.contains(&self.link().index);
         let has_left = has_moved || self.departure.is_some();
         let index = if has_left { self.find_again(netlink)? } else { Some(self.link().index) };
-        let branches = self.stack.branches.iter().map(|device| (device.link.index, device));
-        let unchanged: BTreeMap<_, _> = branches.filter(|&(at, _)| !news.touches(at)).collect();
-        let read =
-            |index| observer.stack(netlink, index, |at| unchanged.get(&at).copied().cloned());
+        let read = |index| observer.stack_again(netlink, index, &self.stack, news);
         match index.map(read).transpose()?.flatten() {
             Some(stack) => (self.stack, self.departure) = (stack, None),
             None if has_moved => self.departure = Some(Departure::Moved),

@@ -44,7 +44,7 @@ fn add_link_local() -> Step {
 
 fn route() -> Route {
     let to = Prefix { address: ip("10.1.0.0"), len: 16 };
-    Route { to, via: Some(ip("10.0.0.1")), metric: None }
+    Route { via: Some(ip("10.0.0.1")), ..Route::new(to) }
 }
 
 fn mac() -> Mac {
@@ -475,7 +475,55 @@ fn routes() {
             |w| w.observed.ownership.routes.extend([(route(), true)]),
             vec![RemoveRoute(route())],
         ),
+        (
+            "the interface has entered a VRF",
+            |w| {
+                w.config.routes.push(route());
+                w.observed.ownership.routes.insert(route(), true);
+                w.host(|host| host.vrf_table = Some(1000));
+            },
+            vec![AddRoute(Route { table: Some(1000), ..route() }), RemoveRoute(route())],
+        ),
+        (
+            "it names the main table, in a VRF",
+            |w| {
+                w.config.routes.push(Route { table: Some(Route::MAIN_TABLE), ..route() });
+                w.host(|host| host.vrf_table = Some(1000));
+            },
+            vec![AddRoute(route())],
+        ),
+        (
+            "its MTU has changed, so the old one goes first",
+            |w| {
+                w.config.routes.push(Route { mtu: Some(1500), ..route() });
+                w.observed.ownership.routes.insert(route(), true);
+            },
+            vec![RemoveRoute(route())],
+        ),
+        (
+            "its MTU is above the interface's, and a second has the same key",
+            |w| w.config.routes.extend([Route { mtu: Some(4092), ..route() }, route()]),
+            vec![AddRoute(Route { mtu: Some(2044), ..route() })],
+        ),
     ]);
+}
+
+#[test]
+fn a_route_waits_for_its_source_address() {
+    let (own, mut world) = (cidr("fd00::2/64"), World::working());
+    let to = Prefix { address: ip("fd01::"), len: 64 };
+    let route = Route { src: Some(own.address), ..Route::new(to) };
+    world.reload(|config| config.routes.push(route));
+    assert_eq!(world.steps(), [AddRoute(route)], "another interface may have the address");
+    world.reload(|config| config.addresses.push(own));
+    assert_eq!(world.steps(), [AddAddress(own)]);
+    world.host(|host| {
+        host.addresses.insert(own);
+        host.tentative.insert(own);
+    });
+    assert_eq!(world.steps(), []);
+    world.host(|host| host.tentative.clear());
+    assert_eq!(world.steps(), [AddRoute(route)]);
 }
 
 #[test]

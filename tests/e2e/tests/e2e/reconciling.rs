@@ -8,7 +8,7 @@ use crate::support::*;
 const DISABLE_IPV6: &str = "ipv6/conf/ipoib0/disable_ipv6";
 
 fn route(to: &str, len: u8, via: &str) -> Route {
-    Route { to: Prefix { address: ip(to), len }, via: Some(ip(via)), metric: None }
+    Route { via: Some(ip(via)), ..Route::new(Prefix { address: ip(to), len }) }
 }
 
 fn has_route(host: &Host, to: &str) -> bool {

@@ -154,9 +154,10 @@ impl Host {
                 return false;
             };
             let is_attached = |&ip| self.is_attached(wire::ipoib::Partition::new(pkey).group(ip));
+            let groups = netlink.memberships(&[index].into()).unwrap().groups;
             interface.state == LinkState::Up
                 && netlink.addresses(index).unwrap().iter().all(|address| !address.tentative)
-                && netlink.groups(&[index]).unwrap().iter().filter(is_on_link).all(is_attached)
+                && groups.iter().map(|(_, group)| group).filter(is_on_link).all(is_attached)
         };
         wait_for("the link", || self.daemon().status().unwrap().interfaces.iter().all(is_ready));
         self.await_agreement();

@@ -1,29 +1,62 @@
-//! Changes interfaces.
+//! The requests that read and change interfaces.
+//!
+//! The kernel may announce a setting even when its value stays the same. A caller that reacts to
+//! events should therefore compare with the [`Link`] before it sets anything.
 
 use std::fmt::Display;
 use std::net::Ipv6Addr;
 
 use wire::Mac;
 
-use crate::error::empty_on;
-use crate::link::{
-    IFLA_BRPORT_MULTICAST_ROUTER, IFLA_INET6_ADDR_GEN_MODE, IFLA_INET6_TOKEN, LinkHeader,
-    MDB_RTR_TYPE_PERM,
+use super::ip_settings::{
+    ARP_IGNORE_ALL, AddrGenMode, DEVCONF_ARP_IGNORE, DEVCONF_PROMOTE_SECONDARIES,
+    DEVCONF_RP_FILTER, IFLA_INET_CONF, IFLA_INET6_ADDR_GEN_MODE, IFLA_INET6_TOKEN,
 };
-use crate::message::{BRIDGE, IPV4, IPV6, Request};
-use crate::{AddrGenMode, Error, Link, Netlink, Result};
+use super::ipoib::KernelIpoib;
+use super::state::{IFLA_BRPORT_MULTICAST_ROUTER, Link, LinkHeader, MDB_RTR_TYPE_PERM};
+use crate::error::empty_on;
+use crate::message::{BRIDGE, IPV4, IPV6, Message, Request};
+use crate::{Error, Netlink, Result};
 
 /// `IFALIASZ`, less the terminator.
 const MAX_ALIAS_LEN: usize = 255;
-pub(crate) const IFLA_INET_CONF: u16 = 1;
-pub(crate) const DEVCONF_RP_FILTER: u16 = 8;
-pub(crate) const DEVCONF_ARP_IGNORE: u16 = 19;
-pub(crate) const ARP_IGNORE_ALL: u32 = 8;
-const DEVCONF_PROMOTE_SECONDARIES: u16 = 20;
+const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
 
-/// The kernel may announce a setting even when its value stays the same. A caller that reacts to
-/// a [`Monitor`](crate::Monitor) should compare with the [`Link`] first.
 impl Netlink {
+    /// The interface with this index, if there is one.
+    pub fn link_by_index(&self, index: u32) -> Result<Option<Link>> {
+        // The kernel takes 0 to mean "any interface", and refuses what does not fit an `int`.
+        if index.cast_signed() <= 0 {
+            return Ok(None);
+        }
+        empty_on(&[libc::ENODEV], self.channel().get(query(index), Link::parse))
+            .map_err(Error::during(format_args!("read interface {index}")))
+    }
+
+    /// The interface with this name, if there is one.
+    pub fn link_by_name(&self, name: &str) -> Result<Option<Link>> {
+        if name.is_empty() || name.len() >= libc::IFNAMSIZ || name.contains('\0') {
+            return Ok(None);
+        }
+        let request = query(0).with(libc::IFLA_IFNAME, format!("{name}\0").as_bytes());
+        // The kernel takes `eth0:1` for `eth0`, and alternative names too.
+        let parse = |message: Message<'_>| Link::parse(message).filter(|link| link.name == name);
+        empty_on(&[libc::ENODEV], self.channel().get(request, parse))
+            .map_err(Error::during(format_args!("read interface {name:?}")))
+    }
+
+    /// Every interface.
+    pub fn links(&self) -> Result<Vec<Link>> {
+        self.channel().dump(query(0), Link::parse).map_err(Error::during("list the interfaces"))
+    }
+
+    /// The kernel's own IPoIB interfaces in this namespace.
+    pub fn kernel_ipoib(&self) -> Result<Vec<KernelIpoib>> {
+        self.channel()
+            .dump(query(0), KernelIpoib::parse)
+            .map_err(Error::during("list the kernel's IPoIB interfaces"))
+    }
+
     /// Sets the interface administratively up or down.
     pub fn set_up(&self, index: u32, up: bool) -> Result<()> {
         let change = libc::IFF_UP as u32;
@@ -66,7 +99,7 @@ impl Netlink {
         self.set(index, "promote_secondaries", request)
     }
 
-    /// Makes the host's own stack deaf on an interface that has no address, or undoes that. The
+    /// Makes the host's own stack ignore an interface that has no address, or undoes that. The
     /// macvlans on it are not affected.
     ///
     /// The host then answers no ARP, has no IPv6, and filters by reverse path, which without an
@@ -114,6 +147,11 @@ impl Netlink {
             .execute(request)
             .map_err(Error::during(format_args!("set {what} on interface {index}")))
     }
+}
+
+pub(crate) fn query(index: u32) -> Request {
+    Request::new(libc::RTM_GETLINK, LinkHeader::of(index))
+        .with(libc::IFLA_EXT_MASK, &RTEXT_FILTER_SKIP_STATS)
 }
 
 fn change(index: u32) -> Request {

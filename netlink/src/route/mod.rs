@@ -1,0 +1,7 @@
+//! Unicast routes through one interface (`linux/rtnetlink.h`).
+
+mod entry;
+mod requests;
+
+pub use entry::{Prefix, Route};
+pub use requests::NextHop;

@@ -42,7 +42,7 @@ impl Member {
         engine.set_port(now, Some(Port { gid, sm_lid, active_mtu, pkeys: info.pkeys }));
         engine.join(now, JoinRequest::broadcast(Partition::new(PKey::DEFAULT)));
         let mut member = Self { engine, now, sa, joined_events: 0, _subnet: subnet };
-        member.settle(1);
+        member.run_until_idle(1);
         for number in 0..groups {
             member.join(number);
         }
@@ -52,18 +52,18 @@ impl Member {
     fn join(&mut self, number: u32) -> Handle {
         let link = self.engine.default_record(PKey::DEFAULT).unwrap();
         let handle = self.engine.join(self.now, JoinRequest::listener(mgid(number), &link));
-        self.settle(1);
+        self.run_until_idle(1);
         handle
     }
 
     fn join_and_release(&mut self, number: u32) {
         let handle = self.join(number);
         self.engine.release(self.now, handle);
-        self.settle(0);
+        self.run_until_idle(0);
     }
 
     /// Carries MADs and skips waits until the engine is idle, and checks how many joins ended.
-    fn settle(&mut self, joins: u32) {
+    fn run_until_idle(&mut self, joins: u32) {
         self.joined_events = 0;
         loop {
             while let Some(output) = self.engine.poll_output() {
@@ -113,6 +113,6 @@ fn reregister(bencher: Bencher, groups: u32) {
     let mut member = Member::of(groups);
     bencher.bench_local(|| {
         member.engine.handle_event(member.now, PortEvent::Reregister);
-        member.settle(groups + 1);
+        member.run_until_idle(groups + 1);
     });
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::process::{PATIENCE, Process, wait_for, words};
+use crate::process::{GRACE_TIME, Process, wait_for, words};
 
 /// A place to run commands: here, in a namespace or on another machine.
 #[derive(Clone)]
@@ -91,7 +91,7 @@ impl End {
     }
 }
 
-pub struct Link {
+pub struct MeasuredLink {
     pub sender: End,
     pub receiver: End,
     pub mtu: usize,
@@ -101,7 +101,7 @@ pub struct Link {
     parts: Vec<Box<dyn Any>>,
 }
 
-impl Link {
+impl MeasuredLink {
     pub fn new([sender, receiver]: [End; 2], mtu: usize) -> Self {
         Self { sender, receiver, mtu, forwarders: Vec::new(), parts: Vec::new() }
     }
@@ -122,7 +122,7 @@ impl Link {
         let ipv6 = self.receiver.ipv6.map(|address| (address.to_string(), self.mtu - 48));
         for (address, size) in [ipv4].into_iter().chain(ipv6) {
             let ping = format!("ping -n -c 1 -W 1 -M do -s {size} {address}");
-            wait_for(PATIENCE / 2, || Ok(self.sender.host.run(&ping).ok()))
+            wait_for(GRACE_TIME / 2, || Ok(self.sender.host.run(&ping).ok()))
                 .with_context(|| format!("no answer to `{ping}`"))?;
         }
         Ok(())

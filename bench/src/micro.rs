@@ -38,7 +38,8 @@ pub fn run(output: &Output, filter: Option<&str>) -> Result<()> {
 
 /// The path and median of each row in divan's trees.
 fn medians(output: &str) -> Vec<(Vec<String>, f64)> {
-    let (mut path, mut rows) = (Vec::new(), Vec::new());
+    let mut path = Vec::new();
+    let mut rows = Vec::new();
     for line in output.lines() {
         let (depth, row) = match line.split_once("─ ") {
             Some((indent, row)) => (indent.chars().count() / 3 + 1, row),

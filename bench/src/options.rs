@@ -46,7 +46,7 @@ pub struct Daemon {
     /// One more argument for ipoibd; repeats
     #[arg(long = "daemon-arg", value_name = "ARGUMENT", allow_hyphen_values = true)]
     arguments: Vec<String>,
-    /// An earlier build of ipoibd, to measure turn about as the link `previous`
+    /// An earlier build of ipoibd, to measure in the same rounds as the link `previous`
     #[arg(long, value_name = "PATH")]
     previous: Option<PathBuf>,
 }

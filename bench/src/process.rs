@@ -15,7 +15,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tempfile::NamedTempFile;
 
 /// How long anything may take beyond its planned time.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const GRACE_TIME: Duration = Duration::from_secs(30);
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
@@ -36,7 +36,8 @@ pub fn words(line: &str) -> Vec<String> {
 
 /// Calls `check` until it gives a value, seldom enough not to disturb a measurement.
 pub fn wait_for<T>(limit: Duration, mut check: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
+    let start = Instant::now();
+    let mut pause = Duration::from_millis(1);
     loop {
         ensure!(!interrupted(), "interrupted");
         if let Some(value) = check()? {
@@ -67,10 +68,11 @@ impl Process {
         Self::spawn_with(command, |_| ())
     }
 
-    /// Starts `command` after `adjust` has had its say.
+    /// Starts `command`, after `adjust` has changed its settings.
     pub fn spawn_with(command: &[String], adjust: impl FnOnce(&mut Command)) -> Result<Self> {
         let (program, arguments) = command.split_first().context("an empty command")?;
-        let (stdout, stderr) = (NamedTempFile::new()?, NamedTempFile::new()?);
+        let stdout = NamedTempFile::new()?;
+        let stderr = NamedTempFile::new()?;
         let mut builder = Command::new(program);
         // In a group of its own it is spared Ctrl-C, so that things end in the right order.
         builder.args(arguments).process_group(0).stdin(Stdio::null());
@@ -89,7 +91,7 @@ impl Process {
 
     /// Waits until `check`, which is given the output so far, gives a value. Ending first is an error.
     pub fn wait_until<T>(&mut self, check: impl Fn(&str) -> Option<T>) -> Result<T> {
-        let value = wait_for(PATIENCE, || {
+        let value = wait_for(GRACE_TIME, || {
             let status = self.child.try_wait()?;
             match (check(&fs::read_to_string(&self.stdout)?), status) {
                 (None, Some(status)) => bail!(status),
@@ -110,7 +112,7 @@ impl Process {
     /// Waits for a successful end, due after `planned`, and returns the output.
     pub fn output(mut self, planned: Duration) -> Result<String> {
         let output =
-            wait_for(planned.saturating_add(PATIENCE), || match self.child.try_wait()? {
+            wait_for(planned.saturating_add(GRACE_TIME), || match self.child.try_wait()? {
                 Some(status) if !status.success() => bail!(status),
                 Some(_) => Ok(Some(fs::read_to_string(&self.stdout)?)),
                 None => Ok(None),
@@ -140,7 +142,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         if self.is_running() && self.signal(Signal::TERM).is_ok() {
             let start = Instant::now();
-            while self.is_running() && start.elapsed() < PATIENCE / 3 {
+            while self.is_running() && start.elapsed() < GRACE_TIME / 3 {
                 thread::sleep(Duration::from_millis(2));
             }
         }

@@ -1,11 +1,11 @@
-//! Runs the chosen cases turn about, so that a slow spell of the machine hits all links alike.
+//! Runs the chosen cases in turn, so that a slow period of the machine affects all links alike.
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use crate::link::Link;
+use crate::link::MeasuredLink;
 use crate::measure::{Sample, Test};
 use crate::options::Options;
 use crate::process::interrupted;
@@ -53,7 +53,7 @@ pub fn run<R>(
     setting: &Setting,
     options: &Options,
     plans: &[Plan<R>],
-    make: impl Fn(u8, &R) -> Result<Link>,
+    make: impl Fn(u8, &R) -> Result<MeasuredLink>,
 ) -> Result<()> {
     let mut report = Report::new(setting, &options.output.directory)?;
     if let Some(algorithm) = &options.congestion {
@@ -81,7 +81,7 @@ pub fn run<R>(
 struct Case<'a> {
     test: Test,
     name: &'static str,
-    link: &'a Link,
+    link: &'a MeasuredLink,
 }
 
 /// `groups` holds the cases of each test.
@@ -93,7 +93,8 @@ fn measure(mut groups: Vec<Vec<Case>>, options: &Options, report: &mut Report) -
                 let title = format!("{test} on {name}");
                 match test.measure(link, options.seconds, options.congestion.as_deref()) {
                     Ok(samples) => {
-                        let (seconds, rounds) = (start.elapsed().as_secs(), options.rounds);
+                        let seconds = start.elapsed().as_secs();
+                        let rounds = options.rounds;
                         eprint!("{seconds:4} s  round {round}/{rounds}  {title:32}");
                         for Sample { metric, unit, value } in samples {
                             eprint!("  {} {unit}", figure(value));

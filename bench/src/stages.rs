@@ -36,10 +36,12 @@ impl Stages {
     pub fn measure(mtu: usize) -> Result<Self> {
         let subnet = Subnet::default();
         let adapters = [(); 2].map(|()| subnet.add_adapter(AdapterConfig::default()));
-        let (mut sender, receiver) = (open(&adapters[0])?, open(&adapters[1])?);
+        let mut sender = open(&adapters[0])?;
+        let receiver = open(&adapters[1])?;
         let vector = AddressVector { dlid: adapters[1].info().lid, ..AddressVector::default() };
         let address = sender.control.create_address(&vector, receiver.control.qpn())?;
-        let (mut senders, mut receivers) = (sender.rings, receiver.rings);
+        let mut senders = sender.rings;
+        let mut receivers = receiver.rings;
 
         let segment_size = mtu - TCP_IPV4_HEADERS;
         let payload = vec![7; LARGEST_PAYLOAD / segment_size * segment_size];
@@ -74,7 +76,7 @@ impl Stages {
             timed(&mut coalesce, || {
                 coalescer.clear();
                 for index in 0..batch.completions().len() {
-                    coalescer.push(index, &batch.bytes(index)[PACKET_START..]);
+                    coalescer.push(index, &batch.bytes(index)[PACKET_START..], false);
                 }
             });
             timed(&mut poll, || ring.release());
@@ -95,7 +97,8 @@ impl Stages {
 
     /// Amdahl's law for one host, which does half of the work, in Gbit/s.
     pub fn projection(&self, total: f64, cores: u32) -> f64 {
-        let (one_core, serial) = (16.0 / (total - self.copy), self.serial_share(total));
+        let one_core = 16.0 / (total - self.copy);
+        let serial = self.serial_share(total);
         one_core / (serial + (1.0 - serial) / f64::from(cores))
     }
 }

@@ -8,7 +8,7 @@ pub const MAX_SEGMENTS: usize = 128;
 
 /// The largest super-packet with its headers. The TAP cuts a longer one off in silence.
 pub(crate) const FRAME_BYTES: usize = 65 * 1024;
-/// Room after a frame for its segments' headers.
+/// The space after a frame for its segments' headers.
 pub(crate) const SEGMENT_HEADER_BYTES: usize = MAX_SEGMENTS * 192;
 
 /// The rings that the packet thread needs of its queue pair.
@@ -20,10 +20,11 @@ pub const RING_SIZES: RingSizes = RingSizes {
     space_datagrams: MAX_SEGMENTS,
 };
 
-/// ARP and neighbour discovery have room of their own in every table and queue.
+/// Each priority has its own limits in every table and queue, so that other traffic cannot crowd
+/// out ARP and neighbour discovery, which are essential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Priority {
-    /// A program can send to any number of groups at once, so these frames are kept apart too.
+    /// A program can send to any number of groups at once, which must not crowd out unicast.
     Multicast,
     Ordinary,
     Essential,
@@ -32,7 +33,7 @@ pub(crate) enum Priority {
 pub(crate) const PEERS: usize = 32_768;
 /// How many of a peer's latest claims are kept, for listing and diagnosis.
 pub(crate) const PEER_ADDRESSES: usize = 4;
-/// Essential frames may start as many again.
+/// The most path queries at once. Essential frames may take the number to twice this.
 pub(crate) const PATH_QUERIES: usize = 1024;
 pub(crate) const GROUPS_SENT_TO: usize = 4096;
 pub(crate) const ESSENTIAL_GROUPS_SENT_TO: usize = 1024;
@@ -41,10 +42,11 @@ pub(crate) const GUEST_GROUPS: usize = 4096;
 pub(crate) const SAMPLED_SUBNETS: usize = 64;
 
 pub(crate) const WAITING_PER_DESTINATION: usize = 64;
-/// Nothing sends a group's datagrams again, and a join takes longer than a path.
+/// This is larger than the limit for a peer, because multicast is never retransmitted, and a join
+/// takes longer than a path query.
 pub(crate) const WAITING_PER_GROUP: usize = 1024;
 pub(crate) const WAITING_ESSENTIALS_PER_DESTINATION: usize = WAITING_PER_DESTINATION + 1024;
-/// This and the bytes hold for each priority.
+/// This limit and the next apply to each priority separately.
 pub(crate) const WAITING_FRAMES: usize = 4096;
 pub(crate) const WAITING_BYTES: usize = 4 * 1024 * 1024;
 pub(crate) const WAITING_DAD_PROBES: usize = 1024;
@@ -56,5 +58,5 @@ pub(crate) const SEARCHES_PER_SECOND: usize = 256;
 pub(crate) const PROBES: usize = 64;
 pub(crate) const PROBE_ANSWERS: usize = 16;
 
-/// There is room for every guest, and for thousands of the host's own addresses.
+/// This is enough for every guest, and for thousands of the host's own addresses.
 pub(crate) const ANNOUNCEMENTS: usize = 4 * GUEST_ADDRESSES;

@@ -9,7 +9,7 @@ use wire::{Guid, LinkAddr, Mac, PKey};
 
 const OWN: u8 = 0xb2;
 const PEER: u8 = 0xb6;
-const SERVICE: u8 = 0xba;
+const DAEMON: u8 = 0xba;
 
 /// The source of a frame whose sender we cannot name. No peer is given it.
 pub(crate) const UNKNOWN_SENDER: Mac = Mac([PEER, 0, 0, 0, 0, 0]);
@@ -41,8 +41,8 @@ pub(crate) fn peer_candidates(peer: LinkAddr) -> impl Iterator<Item = Mac> + Clo
 }
 
 /// The source of the frames that the daemon itself makes.
-pub(crate) fn service(own: LinkAddr) -> Mac {
-    hashed(SERVICE, own.gid.guid(), own.qpn.0.into())
+pub(crate) fn daemon(own: LinkAddr) -> Mac {
+    hashed(DAEMON, own.gid.guid(), own.qpn.0.into())
 }
 
 /// The link-local address that Ethernet derives from `mac` (RFC 4291, appendix A).

@@ -33,12 +33,14 @@ pub enum Command {
     ForgetGroup(Mgid),
     /// Answers [`Report::NeedPath`], exactly once.
     Path(LinkAddr, PathOutcome),
-    /// Has every path asked for again at its next use. It stays in use meanwhile.
+    /// Marks every path as stale, so that the SA is asked again at its next use. It stays in use
+    /// meanwhile.
     RefreshPaths,
-    /// Asks for these addresses, known from a bond's other port or an earlier run, and announces
-    /// those that are answered for.
+    /// Takes in the addresses that a bond's other port or an earlier run knew. Each is announced
+    /// once its owner has answered an ARP request or a solicitation for it.
     RestoreLocalAddresses(LocalAddresses),
-    /// Asks for what [`Command::RestoreLocalAddresses`] takes.
+    /// Asks for the addresses behind the TAP, in the form that [`Command::RestoreLocalAddresses`]
+    /// takes.
     LocalAddresses(Box<dyn FnOnce(LocalAddresses) + Send>),
     /// The adapter has raised an error on the QP.
     CheckQueuePair,
@@ -81,19 +83,19 @@ impl ProbeError {
 /// The addresses behind the TAP that the kernel does not list on the interface.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LocalAddresses {
-    /// Those that guests have claimed.
+    /// The addresses that guests have claimed.
     pub guests: Vec<(IpAddr, Mac)>,
-    /// Those that the host has claimed, for another of its devices or as a proxy.
+    /// The addresses that the host has claimed, for another of its devices or as a proxy.
     pub aliases: Vec<IpAddr>,
-    /// Some peers, in whose name they can be asked for.
+    /// A few peers, whose addresses serve as the sender of our ARP requests for the others.
     pub peers: Vec<(Ipv4Addr, Mac)>,
 }
 
-/// Sees datagrams on the packet thread, so it must not wait. It is also called with `None` now
-/// and then, so that it can resign from a silent link.
+/// Sees datagrams on a worker, so it must not wait, and returns false to be removed. It is also
+/// called with `None` every second, so that it can be removed while the link is silent.
 pub type Observer = Box<dyn FnMut(Option<&Datagram<'_>>) -> bool + Send>;
 
-/// News from the packet thread. Its tables bound how many are on their way.
+/// What the packet path tells the control plane. Its tables bound how many are on their way.
 #[derive(Debug)]
 pub enum Report {
     /// Whether the QP took the link's keys. If not, there is no link.
@@ -114,7 +116,7 @@ pub enum Report {
     HostGroupsChanged,
     /// Another QP of our port has said that it leaves this IP group, which ends our membership too.
     PortLeaves(IpAddr),
-    /// These MACs lead nowhere: the host should resolve their addresses again.
+    /// No peer can be reached at these MACs, so the host should resolve their addresses again.
     StaleMacs(Vec<Mac>),
     /// This queue pair is beyond repair. The thread has dropped it, and ended the link.
     QueuePairFailed(Qpn, fabric::Error),
@@ -133,14 +135,14 @@ pub enum Report {
     PortClaimsHeld,
 }
 
-/// What the port and the broadcast group make of the link.
+/// The link's parameters, which come from the port and the broadcast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkConfig {
     /// Our own address.
     pub address: LinkAddr,
     /// Our LID. A new one is a reason to announce our addresses.
     pub lid: Lid,
-    /// Gives every MGID.
+    /// The partition, from which every MGID is derived.
     pub partition: Partition,
     /// The QP's keys.
     pub keys: Keys,
@@ -157,15 +159,17 @@ pub struct Host {
     pub port_mac: Mac,
     /// Its addresses, less any that duplicate address detection has not passed.
     pub addresses: Vec<IpAddr>,
-    /// Those of them that are an ipvlan's, which lets no frame for its own MAC leave.
+    /// Those of `addresses` that belong to an ipvlan, which never transmits a frame addressed to
+    /// its own MAC.
     pub ipvlan_addresses: BTreeSet<IpAddr>,
     /// Whether it forwards IPv6, which its advertisements must say.
     pub is_router: bool,
     /// Whether the interface is a bridge's port, so that guests are to be expected.
     pub is_bridged: bool,
-    /// Whether the interface is a bond's spare, which must not draw traffic to itself.
+    /// Whether the interface is a bond's standby port, which must not announce addresses.
     pub is_standby: bool,
-    /// Whether it is a spare of a bond that would take multicast from every port.
+    /// Whether it drops received multicast, as a standby port must if its bond would take a copy
+    /// from every port.
     pub is_muted: bool,
     /// What DHCP servers know it as.
     pub dhcp_identity: Identity,
@@ -173,13 +177,13 @@ pub struct Host {
     pub rails: Rails,
 }
 
-/// The host's other interfaces in the partition. Linux answers ARP for any of its addresses on
-/// each of them, and asks in the name of any.
+/// The host's other interfaces in the partition. Linux answers ARP for any of its addresses on each
+/// of them, and uses any as the sender of a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rails {
-    /// The addresses that they answer for, and this interface therefore must not.
+    /// The addresses that those interfaces answer for, and this one therefore must not.
     pub addresses: BTreeSet<Ipv4Addr>,
-    /// Those that are the kernel's, and answer for our addresses too.
+    /// The interfaces that are the kernel's. They answer for our addresses too.
     pub kernel: Vec<(Guid, Qpn)>,
 }
 
@@ -190,7 +194,7 @@ pub enum PathOutcome {
     Found(AddressVector),
     /// The SA has none.
     Refused,
-    /// The SA did not say. An old path stays in use.
+    /// The SA did not answer. An old path stays in use.
     Unanswered,
 }
 

@@ -1,5 +1,5 @@
-//! What can be learnt from a frame or a datagram alone. None of it needs the forwarder's tables,
-//! so workers do it side by side.
+//! Parses frames and datagrams. This needs none of the forwarder's tables, so workers do it in
+//! parallel, outside its lock.
 
 use fabric::raw::Completion;
 use offload::{AdapterChecksums, Segmenter, VnetHeader};
@@ -15,7 +15,7 @@ use crate::limits::{MAX_SEGMENTS, SEGMENT_HEADER_BYTES};
 /// Where a frame's ARP or IP packet starts, after the virtio-net and Ethernet headers.
 pub const PACKET_START: usize = VnetHeader::LEN + ethernet::Header::LEN;
 
-/// A shorter packet is summed sooner than the adapter fetches it, and may go inline instead.
+/// Software sums a shorter packet faster than the adapter fetches it, and it can then go inline.
 const SHORTEST_FOR_ADAPTER: usize = 256;
 
 /// The headers that precede a packet on the TAP.
@@ -30,7 +30,7 @@ pub fn frame_head(offloads: VnetHeader, header: ethernet::Header) -> [u8; PACKET
 /// A frame from the TAP.
 #[derive(Clone, Copy, Debug)]
 pub struct Outbound {
-    /// What is still to be done to the packet.
+    /// The segmentation and checksum that the packet still needs.
     pub offloads: VnetHeader,
     pub header: ethernet::Header,
     /// This is `None` for ARP.
@@ -64,7 +64,7 @@ impl Outbound {
             && ip.is_some_and(|ip| ip.kind == Kind::Data)
             && adapter.can_finish(&offloads, packet)
         {
-            // A frame that has to wait keeps its header, and is judged anew when it leaves.
+            // The header stays, so that a frame which has to wait is checked again when it leaves.
             len
         } else {
             offload::finish_checksum(&offloads, packet).map_err(|_| TxMalformed)?;
@@ -86,9 +86,9 @@ fn largest_segment(offloads: &VnetHeader, packet: &[u8]) -> Result<usize, Counte
     Ok(segments.largest_packet())
 }
 
-/// What the fabric says about a datagram.
+/// What a datagram's completion and GRH say about its sender and destination.
 #[derive(Clone, Copy, Debug)]
-pub struct Envelope {
+pub struct ReceiveInfo {
     pub lid: Lid,
     pub qpn: Qpn,
     /// Only a datagram with a GRH names its sender's port.
@@ -97,9 +97,9 @@ pub struct Envelope {
     pub group: Option<Gid>,
 }
 
-impl Envelope {
+impl ReceiveInfo {
     #[inline]
-    pub fn open(completion: &Completion, buffer: &[u8]) -> Self {
+    pub fn parse(completion: &Completion, buffer: &[u8]) -> Self {
         let grh = completion.has_grh.then(|| Grh::parse(buffer).ok()).flatten();
         Self {
             lid: completion.source_lid,

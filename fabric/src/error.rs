@@ -1,4 +1,4 @@
-//! Failures of an adapter or of the way to it.
+//! Failures of an adapter, its device files or its libraries.
 
 use std::io;
 

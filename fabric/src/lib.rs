@@ -1,7 +1,8 @@
 //! What an InfiniBand port can do, and safe rings on top of it.
 //!
-//! A back end implements [`Fabric`], [`Port`], [`SaChannel`] and the traits of [`raw`].
-//! Nothing blocks: each source of news has a descriptor that becomes readable.
+//! A back end implements [`Fabric`], [`Port`], [`SaChannel`] and the traits of [`raw`]. Nothing
+//! waits for the fabric: events, replies and completions each have a descriptor that becomes
+//! readable.
 
 mod error;
 pub mod memory;

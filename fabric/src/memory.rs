@@ -31,7 +31,7 @@ impl Region {
         // SAFETY: with no address given, the new mapping overlaps nothing.
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) }
             .map_err(|cause| Error::system("map the rings", cause))?;
-        // Copy-on-write after a fork would part us from the pages that the adapter has pinned.
+        // A copy-on-write after a fork would move us off the pages that the adapter has pinned.
         // SAFETY: the range is the mapping just made, and the advice changes no byte of it.
         let _ = unsafe { mm::madvise(base, size, Advice::LinuxDontFork) };
         let base = NonNull::new(base.cast())

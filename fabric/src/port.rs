@@ -1,4 +1,4 @@
-//! Ports: finding them, their attributes and events, and the way to the SA.
+//! Ports: finding them, their attributes and events, and their channel to the SA.
 
 use std::fmt;
 use std::os::fd::BorrowedFd;
@@ -33,10 +33,11 @@ pub trait Port: Send {
     /// The oldest event of this port or of the queues made from it.
     fn next_event(&mut self) -> Option<Event>;
 
-    /// Opens a way to the SA, which need not be running.
+    /// Opens a channel to the SA, which need not be running.
     fn open_sa(&self) -> Result<Box<dyn SaChannel>>;
 
-    /// Makes one UD QP, in RESET, with one CQ for both of its queues, and registers `memory`.
+    /// Makes one UD QP, in RESET, with one CQ for both of its queues, and registers `memory`. It
+    /// follows those `hints` that the adapter can.
     fn create_qp(
         &self,
         memory: Arc<Region>,
@@ -51,13 +52,13 @@ pub trait Port: Send {
     /// The name that the device has now, if it can be renamed and is still there.
     fn present_name(&self) -> Option<String>;
 
-    /// One number for each interface of the kernel's IPoIB on the adapter, whatever its port and
-    /// its namespace: how many objects its protection domain has. Each group and each path that
-    /// it uses adds one. That goes within a second of its end, but may stay if the interface stops.
+    /// For each interface of the kernel's IPoIB on the adapter, in any port and namespace, how many
+    /// objects its protection domain has. Each group and each path in use adds one. The object goes
+    /// within a second of its last use, but may stay if the interface is set down.
     fn kernel_ipoib_objects(&mut self) -> Result<Vec<u64>>;
 
-    /// The queue pairs of those interfaces, and whether each is up. Enhanced IPoIB shows none.
-    /// This takes the longer, the more queue pairs all programs have.
+    /// The queue pairs of those interfaces, and whether each is up. Enhanced IPoIB shows none. The
+    /// time that this takes grows with the number of queue pairs of all programs.
     fn kernel_ipoib_queue_pairs(&mut self) -> Result<Vec<(Qpn, bool)>>;
 }
 
@@ -185,7 +186,7 @@ impl PortInfo {
     }
 }
 
-/// News from the adapter. Port events carry no values: read [`Port::info`] again.
+/// An asynchronous event of the adapter. Port events carry no values: read [`Port::info`] again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Event {
     /// The port became active.

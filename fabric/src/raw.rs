@@ -100,12 +100,12 @@ pub struct QueueSizes {
     pub receive: u32,
 }
 
-/// Wishes for a new QP, which an adapter may ignore.
+/// Preferences for a new QP, which an adapter may ignore.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QpHints {
     /// The processor of the thread that waits for completions. It chooses the CQ's interrupt.
     pub cpu: Option<usize>,
-    /// Whether the QP would rather not receive the multicast that it sends itself.
+    /// Whether to block the loopback of the QP's own multicast.
     pub block_own_multicast: bool,
 }
 
@@ -215,7 +215,7 @@ pub struct PostError {
 /// rest only for a receive.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Completion {
-    /// The request's.
+    /// The identifier of the request.
     pub id: u64,
     /// How it ended.
     pub status: CompletionStatus,

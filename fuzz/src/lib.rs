@@ -5,23 +5,23 @@ use std::ops::Range;
 use etherparse::checksum::Sum16BitWords;
 
 /// The input as it came, and with its lengths and checksums repaired.
-pub fn raw_and_mended(input: &[u8]) -> [Vec<u8>; 2] {
-    [input.to_vec(), mended(input)]
+pub fn raw_and_repaired(input: &[u8]) -> [Vec<u8>; 2] {
+    [input.to_vec(), repaired(input)]
 }
 
 /// Sets the lengths and checksums of an IP packet, as far as it is one.
-pub fn mended(input: &[u8]) -> Vec<u8> {
+pub fn repaired(input: &[u8]) -> Vec<u8> {
     let mut packet = input.to_vec();
-    mend(&mut packet);
+    repair(&mut packet);
     packet
 }
 
-/// Whether mending would change nothing.
-pub fn is_sound(packet: &[u8]) -> bool {
-    mended(packet) == packet
+/// Whether its lengths and checksums are right already.
+pub fn is_valid(packet: &[u8]) -> bool {
+    repaired(packet) == packet
 }
 
-fn mend(packet: &mut [u8]) -> Option<()> {
+fn repair(packet: &mut [u8]) -> Option<()> {
     let len = u16::try_from(packet.len()).ok()?;
     match *packet.first()? {
         first @ 0x45..=0x4f => {
@@ -29,7 +29,7 @@ fn mend(packet: &mut [u8]) -> Option<()> {
             let header = packet.get_mut(..header_len)?;
             header[2..4].copy_from_slice(&len.to_be_bytes());
             set_checksum(header, 10, Sum16BitWords::new())?;
-            mend_transport(packet, packet[9], header_len, 12..20)
+            repair_transport(packet, packet[9], header_len, 12..20)
         }
         0x60..=0x6f => {
             let payload_len = len.checked_sub(40)?;
@@ -38,13 +38,13 @@ fn mend(packet: &mut [u8]) -> Option<()> {
                 0 => (*packet.get(40)?, 48 + usize::from(*packet.get(41)?) * 8),
                 protocol => (protocol, 40),
             };
-            mend_transport(packet, protocol, start, 8..40)
+            repair_transport(packet, protocol, start, 8..40)
         }
         _ => None,
     }
 }
 
-fn mend_transport(
+fn repair_transport(
     packet: &mut [u8],
     protocol: u8,
     start: usize,

@@ -11,13 +11,13 @@ struct Ack {
     timestamps: Option<(u32, u32)>,
     damage: Option<(u8, u8)>,
     cut: Option<u8>,
-    mend: bool,
+    repair: bool,
 }
 
 libfuzzer_sys::fuzz_target!(|acks: [Ack; 2]| {
     let [earlier, later] = acks.map(|ack| ack.build());
     if offload::supersedes(&later, &earlier) {
-        assert_eq!(ipoibd_fuzz::mended(&later), later);
+        assert_eq!(ipoibd_fuzz::repaired(&later), later);
         let [(old_flow, old), (new_flow, new)] = [earlier, later].map(|ack| read_bare(&ack));
         assert_eq!(old_flow, new_flow);
         assert!((1..1 << 31).contains(&new.wrapping_sub(old)));
@@ -42,7 +42,7 @@ impl Ack {
             packet[at] = value;
         }
         packet.truncate(self.cut.map_or(usize::MAX, usize::from));
-        if self.mend { ipoibd_fuzz::mended(&packet) } else { packet }
+        if self.repair { ipoibd_fuzz::repaired(&packet) } else { packet }
     }
 }
 

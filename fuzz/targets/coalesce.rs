@@ -12,7 +12,7 @@ struct Arrival {
     payload_len: u8,
     damage: Option<(u8, u8)>,
     cut: Option<u8>,
-    mend: bool,
+    repair: bool,
 }
 
 libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Arrival>)| {
@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Arrival>)| {
     let mut sequences = [u32::MAX - 300; 4];
     let packets: Vec<_> = arrivals.iter().map(|arrival| arrival.build(&mut sequences)).collect();
     let mut coalescer = Coalescer::new(16, udp);
-    packets.iter().enumerate().for_each(|(index, packet)| coalescer.push(index, packet));
+    packets.iter().enumerate().for_each(|(index, packet)| coalescer.push(index, packet, false));
 
     let mut seen: Vec<_> = coalescer.runs().flat_map(|run| check(run, &packets)).collect();
     seen.sort_unstable();
@@ -48,7 +48,7 @@ impl Arrival {
             packet[at] = value;
         }
         packet.truncate(self.cut.map_or(usize::MAX, usize::from));
-        if self.mend { ipoibd_fuzz::mended(&packet) } else { packet }
+        if self.repair { ipoibd_fuzz::repaired(&packet) } else { packet }
     }
 }
 

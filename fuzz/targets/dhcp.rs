@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use ipoibd_fuzz::{is_sound, mended, raw_and_mended};
+use ipoibd_fuzz::{is_valid, raw_and_repaired, repaired};
 use translate::dhcp::{self, ClientId, Identity, ToFabric, ToHost, Translator};
 use wire::{Guid, Mac};
 
@@ -11,14 +11,14 @@ const GUEST: Mac = Mac([2, 0, 0, 0, 0, 2]);
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let now = Instant::now();
-    let (mut near, mut far) = (Translator::new(), Translator::new());
+    let (mut near, mut far) = (Translator::default(), Translator::default());
     near.set_identity(HOST, Identity::Fixed(ClientId::mellanox(Guid(1))));
-    for packet in raw_and_mended(input) {
+    for packet in raw_and_repaired(input) {
         assert!(dhcp::client_of_request(&packet).is_none() || dhcp::is_request(&packet));
         let mut out = Vec::new();
         match near.to_host(now, &packet, &mut out) {
             Ok(ToHost::Unchanged) | Err(_) => assert_eq!(out, []),
-            Ok(_) => assert!(is_sound(&out)),
+            Ok(_) => assert!(is_valid(&out)),
         }
         for client in [HOST, GUEST] {
             exchange(now, &mut near, &mut far, client, &packet);
@@ -39,7 +39,7 @@ fn exchange(now: Instant, near: &mut Translator, far: &mut Translator, client: M
     assert!(matches!(verdict, Ok(ToFabric::Rewritten | ToFabric::Broadcast)));
     assert_eq!(near.to_host(now, &answered, &mut delivered), Ok(ToHost::ForClient(client)));
 
-    assert!([&sent, &served, &answered, &delivered].into_iter().all(|packet| is_sound(packet)));
+    assert!([&sent, &served, &answered, &delivered].into_iter().all(|packet| is_valid(packet)));
     let htype_to_chaddr = |packet: &[u8]| packet[bootp_start(packet)..][1..44].to_vec();
     assert_eq!(htype_to_chaddr(&delivered), htype_to_chaddr(packet));
 }
@@ -52,5 +52,5 @@ fn echo(request: &[u8]) -> Vec<u8> {
     let (mut reply, start) = (request.to_vec(), bootp_start(request));
     reply[start - 8..start - 4].rotate_left(2);
     reply[start] = 2;
-    mended(&reply)
+    repaired(&reply)
 }

@@ -15,7 +15,7 @@ const LINK: Partition = Partition::new(PKey::DEFAULT);
 const MAX_OUTPUTS: usize = 100_000;
 
 #[derive(Arbitrary, Debug)]
-enum Step<'a> {
+enum Input<'a> {
     /// Answers a recent request, with some bytes overwritten and perhaps cut off.
     Reply {
         age: u8,
@@ -44,45 +44,45 @@ struct Harness {
     handles: Vec<Handle>,
 }
 
-libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
+libfuzzer_sys::fuzz_target!(|inputs: Vec<Input>| {
     let now = Instant::now();
     let mut engine = Engine::new(now, 1, Config::default());
     let port = Port { gid: gid(1), sm_lid: SM, active_mtu: Mtu::B4096, pkeys: vec![LINK.pkey()] };
     engine.set_port(now, Some(port));
     let mut harness = Harness { engine, now, requests: Vec::new(), handles: Vec::new() };
-    for step in steps {
-        harness.take(step);
+    for input in inputs {
+        harness.take(input);
         harness.drain();
     }
 });
 
 impl Harness {
-    fn take(&mut self, step: Step) {
+    fn take(&mut self, input: Input) {
         let Self { engine, now, .. } = self;
-        match step {
-            Step::Reply { age, damage, cut } => {
+        match input {
+            Input::Reply { age, damage, cut } => {
                 let Some(request) = self.requests.iter().nth_back(age.into()) else { return };
                 let mut reply = answer(request);
                 damage.into_iter().for_each(|(at, value)| reply[usize::from(at)] = value);
                 engine.handle_mad(*now, SM, &reply[..cut.map_or(reply.len(), usize::from)]);
             }
-            Step::Noise(bytes) => engine.handle_mad(*now, SM, bytes),
-            Step::JoinBroadcast => self.join(JoinRequest::broadcast(LINK)),
-            Step::Join { group, send_only } => {
+            Input::Noise(bytes) => engine.handle_mad(*now, SM, bytes),
+            Input::JoinBroadcast => self.join(JoinRequest::broadcast(LINK)),
+            Input::Join { group, send_only } => {
                 let named = |group| LINK.group(Ipv4Addr::new(239, 0, 0, group % 4).into());
                 let link = engine.default_record(LINK.pkey()).expect("the port is up");
                 let request = if send_only { JoinRequest::sender } else { JoinRequest::listener };
                 self.join(request(group.map_or(Mgid::ZERO, named), &link));
             }
-            Step::Release(index) => {
+            Input::Release(index) => {
                 if let Some(&handle) = self.handles.get(usize::from(index)) {
                     engine.release(*now, handle);
                 }
             }
-            Step::Path(peer) => _ = engine.resolve_path(*now, gid(peer), LINK.pkey(), 0),
-            Step::Adopt => engine.adopt(*now, LINK.pkey()),
-            Step::Reregister => engine.handle_event(*now, PortEvent::Reregister),
-            Step::Wait { tenths } => {
+            Input::Path(peer) => _ = engine.resolve_path(*now, gid(peer), LINK.pkey(), 0),
+            Input::Adopt => engine.adopt(*now, LINK.pkey()),
+            Input::Reregister => engine.handle_event(*now, PortEvent::Reregister),
+            Input::Wait { tenths } => {
                 *now += Duration::from_millis(100) * u32::from(tenths);
                 engine.handle_timeout(*now);
             }

@@ -8,7 +8,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(header) = Header::parse(input) {
         assert_eq!(header.to_bytes(), input[..Header::LEN]);
     }
-    for packet in ipoibd_fuzz::raw_and_mended(input) {
+    for packet in ipoibd_fuzz::raw_and_repaired(input) {
         let summary = Summary::parse(ethernet::IPV4, &packet)
             .or_else(|_| Summary::parse(ethernet::IPV6, &packet));
         assert!(!summary.is_ok_and(|summary| summary.len > packet.len()));

@@ -8,7 +8,7 @@ const PEER: LinkAddr =
     LinkAddr { qpn: Qpn(0x48), gid: Gid::new(Gid::DEFAULT_PREFIX, Guid(1 << 16)) };
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    for packet in ipoibd_fuzz::raw_and_mended(input) {
+    for packet in ipoibd_fuzz::raw_and_repaired(input) {
         for origin in [None, Some(Origin { qpn: PEER.qpn, gid: None })] {
             cross::<LinkAddr, _>(&packet, origin, Some(Mac([2, 0, 0, 0, 0, 1])));
         }
@@ -21,7 +21,7 @@ fn cross<From: Hardware, To: Hardware>(packet: &[u8], origin: Option<Origin>, ad
     let Ok(before) = Message::<From>::parse(packet, origin) else { return };
     let mut rewritten = Vec::new();
     before.rewrite(address, 2044, &mut rewritten);
-    assert!(ipoibd_fuzz::is_sound(&rewritten));
+    assert!(ipoibd_fuzz::is_valid(&rewritten));
 
     let after = Message::<To>::parse(&rewritten, None).expect("a rewritten message is valid");
     assert_eq!(after.address, before.address.and(address));

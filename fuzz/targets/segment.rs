@@ -5,7 +5,7 @@ use offload::{Segmenter, VnetHeader, finish_checksum};
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((header, input)) = input.split_first_chunk() else { return };
     let header = VnetHeader::parse(header);
-    for mut packet in ipoibd_fuzz::raw_and_mended(input) {
+    for mut packet in ipoibd_fuzz::raw_and_repaired(input) {
         if let Ok(segmenter) = Segmenter::new(&header, &packet) {
             check(&segmenter, &packet);
         }
@@ -26,7 +26,7 @@ fn check(segmenter: &Segmenter, packet: &[u8]) {
         covered = payload.end;
         segment.extend(&packet[payload]);
         assert!(segment.len() <= segmenter.largest_packet());
-        assert!(!is_plain || ipoibd_fuzz::is_sound(&segment));
+        assert!(!is_plain || ipoibd_fuzz::is_valid(&segment));
     }
     let length = |at: usize| usize::from(u16::from_be_bytes([packet[at], packet[at + 1]]));
     assert_eq!(covered, if packet[0] >> 4 == 4 { length(2) } else { length(4) + 40 });

@@ -17,7 +17,7 @@ struct Attachment {
     priority: Priority,
     state: AttachState,
     /// Its place in [`Qp::failed`].
-    turn: Option<Turn>,
+    turn: Option<RetryOrder>,
     /// The group that was detached to make room for it, until it is attached.
     displaced: Option<Mgid>,
     /// [`Qp::freed`] when the attachment was last asked for.
@@ -32,13 +32,13 @@ impl Attachment {
     }
 }
 
-type Turn = (Priority, u64);
+type RetryOrder = (Priority, u64);
 
 #[derive(Debug, Default)]
 struct Qp {
     groups: BTreeMap<Mgid, Attachment>,
-    /// The failed groups, by their turn to try again.
-    failed: BTreeMap<Turn, Mgid>,
+    /// The groups that failed to attach, in the order in which to retry them.
+    failed: BTreeMap<RetryOrder, Mgid>,
     failures: u64,
     freed: u64,
 }
@@ -66,7 +66,8 @@ impl Attachments {
         outputs: &mut Outputs,
     ) {
         self.update(id, mgid, outputs, |attachment| {
-            (attachment.mlid, attachment.priority) = (Some(mlid), priority);
+            attachment.mlid = Some(mlid);
+            attachment.priority = priority;
         });
     }
 
@@ -85,7 +86,8 @@ impl Attachments {
         let has_found_room = attachment.retried.take().is_some() && result.is_ok();
         match result {
             Ok(()) => {
-                (attachment.state, attachment.displaced) = (AttachState::Attached(mlid), None)
+                attachment.state = AttachState::Attached(mlid);
+                attachment.displaced = None;
             }
             // Room was made after this attempt, so the failure is out of date.
             Err(_) if attachment.freed_before != qp.freed => {
@@ -120,7 +122,8 @@ impl Attachments {
         mgids.sort_unstable();
         for (_, mgid) in mgids {
             self.update(id, mgid, outputs, |attachment| {
-                (attachment.state, attachment.retried) = (AttachState::Waiting, None);
+                attachment.state = AttachState::Waiting;
+                attachment.retried = None;
                 attachment.displaced = None;
             });
         }
@@ -183,23 +186,24 @@ impl Qp {
         } else if attachment.count == 0 {
             self.groups.remove(&mgid);
             if detached {
-                self.offer_room(qp, outputs);
+                self.retry_after_detach(qp, outputs);
             }
         }
     }
 
-    /// Has an ordinary group make room for an essential one, once. If that does not help, lack of
-    /// room was not the cause, and the ordinary group is attached again.
+    /// Detaches one ordinary group in favour of an essential one. If that does not help, the
+    /// adapter's limit was not the cause, and the ordinary group is attached again.
     fn attach_failed(&mut self, qp: QpId, mgid: Mgid, reason: String, outputs: &mut Outputs) {
         let Some(&Attachment { priority, displaced, count, .. }) = self.groups.get(&mgid) else {
             return;
         };
-        let is_entitled = priority != Priority::Ordinary && count > 0 && displaced.is_none();
-        if let Some((victim, mlid)) = is_entitled.then(|| self.last_ordinary()).flatten() {
+        let may_displace = priority != Priority::Ordinary && count > 0 && displaced.is_none();
+        if let Some((victim, mlid)) = may_displace.then(|| self.last_ordinary()).flatten() {
             outputs.push_back(Output::Detach { qp, mgid: victim, mlid });
             self.fail(victim, DISPLACED.into());
             if let Some(attachment) = self.groups.get_mut(&mgid) {
-                (attachment.state, attachment.displaced) = (AttachState::Waiting, Some(victim));
+                attachment.state = AttachState::Waiting;
+                attachment.displaced = Some(victim);
             }
         } else {
             self.fail(mgid, reason);
@@ -220,11 +224,12 @@ impl Qp {
         let Some(attachment) = self.groups.get_mut(&mgid) else { return };
         self.failures += 1;
         let turn = (attachment.priority, self.failures);
-        (attachment.state, attachment.turn) = (AttachState::Failed(reason), Some(turn));
+        attachment.state = AttachState::Failed(reason);
+        attachment.turn = Some(turn);
         self.failed.insert(turn, mgid);
     }
 
-    fn offer_room(&mut self, qp: QpId, outputs: &mut Outputs) {
+    fn retry_after_detach(&mut self, qp: QpId, outputs: &mut Outputs) {
         self.freed += 1;
         if let Some((_, &mgid)) = self.failed.first_key_value() {
             self.try_again(qp, mgid, outputs);

@@ -15,7 +15,7 @@ use crate::{GroupState, JoinError, JoinRequest, Loss};
 
 /// What a group needs next.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Step {
+pub(crate) enum GroupOp {
     Join(JoinRequest, JoinState),
     /// Join again in the states that are held, to make sure of them.
     Confirm(JoinRequest, JoinState),
@@ -30,12 +30,12 @@ pub(crate) struct Group {
     pub record: Option<McMemberRecord>,
     /// The states that the SA confirmed, and that no leave has been sent for.
     pub held: JoinState,
-    /// The states that the SA may hold besides.
-    pub maybe: JoinState,
+    /// The further states that the SA may hold, because a request's outcome is unknown.
+    pub maybe_held: JoinState,
     /// Whether `held` must be confirmed.
-    pub doubted: bool,
+    pub needs_confirmation: bool,
     /// The last request, until it is answered.
-    pub open: Option<Step>,
+    pub open: Option<GroupOp>,
     /// The last join that went unanswered.
     pub unanswered_join: Option<(JoinRequest, JoinState)>,
     pub answered_at: Option<Instant>,
@@ -44,7 +44,7 @@ pub(crate) struct Group {
     /// How many other groups were left to find it an MLID, since it last had one.
     pub displaced: u32,
     /// Whether an earlier leave was given up, so that the next is the last.
-    pub is_left_again: bool,
+    pub is_last_leave: bool,
     /// The state that was last logged.
     pub logged_state: Option<GroupState>,
 }
@@ -96,10 +96,10 @@ impl Group {
         !self.is_joined() && self.members.iter().any(|m| m.is_ready_to_ask() && m.refusals == 0)
     }
 
-    /// Tells each member what follows from the group's state, with no request.
-    pub fn settle(&mut self, context: &mut Context<'_>) {
-        if self.doubted && !self.is_joined() {
-            self.distrust();
+    /// Updates each member from the group's state, which takes no request to the SA.
+    pub fn reconcile(&mut self, context: &mut Context<'_>) {
+        if self.needs_confirmation && !self.is_joined() {
+            self.mark_unconfirmed();
         }
         for member in &mut self.members {
             if !self.held.contains(member.state) {
@@ -132,25 +132,27 @@ impl Group {
             }
         }
         if context.shared {
-            // What is forgotten is never left, not even when the sharing ends.
-            (self.held, self.maybe) = (self.counted(), JoinState::NONE);
+            // States that nobody here counts may be the other user's. They are forgotten, and so
+            // are not left even when the sharing ends.
+            self.held = self.counted();
+            self.maybe_held = JoinState::NONE;
         }
     }
 
     /// Joins go before leaves, so that a state which changes hands is never dropped between.
-    pub fn next_step(&self, sender_state: Option<JoinState>, link_is_ready: bool) -> Option<Step> {
-        if self.doubted
+    pub fn next_op(&self, sender_state: Option<JoinState>, link_is_ready: bool) -> Option<GroupOp> {
+        if self.needs_confirmation
             && let Some(member) = self.members.iter().find(|member| member.is_joined())
         {
-            return link_is_ready.then(|| Step::Confirm(member.request, self.counted()));
+            return link_is_ready.then(|| GroupOp::Confirm(member.request, self.counted()));
         }
         if let Some(member) = self.members.iter().find(|member| member.is_ready_to_ask()) {
             return link_is_ready.then(|| match member.wanted_state(sender_state) {
-                Some(state) => Step::Join(member.request, state),
-                None => Step::LearnSenderState,
+                Some(state) => GroupOp::Join(member.request, state),
+                None => GroupOp::LearnSenderState,
             });
         }
-        self.next_leave().map(Step::Leave)
+        self.next_leave().map(GroupOp::Leave)
     }
 
     /// A leave must never leave the port a send-only full member without full membership. If
@@ -162,44 +164,44 @@ impl Group {
             return None;
         }
         // A whole leave is refused if one of its states is not held, so uncertain ones go singly.
-        let uncertain = self.maybe.without(self.held);
+        let uncertain = self.maybe_held.without(self.held);
         let first = [uncertain & SEND_ONLY_FULL, self.held.without(counted)];
         let rest = JoinState::EACH.into_iter().rev().map(|state| state & uncertain);
         first.into_iter().chain(rest).find(|state| !state.is_empty())
     }
 
-    /// The request for `step`, which is about to be sent.
-    pub fn begin(&mut self, step: Step, key: Key, port_gid: Gid) -> Option<SaRequest> {
-        let request = match step {
-            Step::Join(request, state) => SaRequest::join(&request, port_gid, state),
-            Step::Confirm(request, state) => {
-                self.doubted = false;
+    /// The request for `op`, which is about to be sent.
+    pub fn begin(&mut self, op: GroupOp, key: Key, port_gid: Gid) -> Option<SaRequest> {
+        let request = match op {
+            GroupOp::Join(request, state) => SaRequest::join(&request, port_gid, state),
+            GroupOp::Confirm(request, state) => {
+                self.needs_confirmation = false;
                 SaRequest::join(&request, port_gid, state)
             }
-            Step::Leave(state) => {
+            GroupOp::Leave(state) => {
                 self.held = self.held.without(state);
-                self.maybe = self.maybe | state;
+                self.maybe_held = self.maybe_held | state;
                 SaRequest::leave(key.mgid(), port_gid, state)
             }
-            Step::LearnSenderState => return None,
+            GroupOp::LearnSenderState => return None,
         };
-        self.open = Some(step);
+        self.open = Some(op);
         Some(request)
     }
 
     /// The open request may or may not have been carried out.
     pub fn unanswered(&mut self) {
         // The reply would also have shown which of the other states the SA still has.
-        self.doubted |= self.open.is_some();
-        if let Some(Step::Join(request, state)) = self.open {
-            self.maybe = self.maybe | state;
+        self.needs_confirmation |= self.open.is_some();
+        if let Some(GroupOp::Join(request, state)) = self.open {
+            self.maybe_held = self.maybe_held | state;
             self.unanswered_join = Some((request, state));
         }
     }
 
     pub fn accepted(&mut self, reply: McMemberRecord, context: &mut Context<'_>) {
         match self.open.take() {
-            Some(Step::Join(request, state)) => {
+            Some(GroupOp::Join(request, state)) => {
                 self.joined(state, reply, context);
                 // A lenient SA lets in a joiner whom the group does not suit.
                 if let Some(field) = request.mismatch(&reply) {
@@ -209,48 +211,48 @@ impl Group {
                     }
                 }
             }
-            Some(Step::Confirm(_, state)) => self.joined(state, reply, context),
-            Some(Step::Leave(state)) => {
+            Some(GroupOp::Confirm(_, state)) => self.joined(state, reply, context),
+            Some(GroupOp::Leave(state)) => {
                 self.held = self.held & reply.join_state;
-                self.maybe = self.maybe & reply.join_state;
+                self.maybe_held = self.maybe_held & reply.join_state;
                 self.left(state);
             }
-            Some(Step::LearnSenderState) | None => {}
+            Some(GroupOp::LearnSenderState) | None => {}
         }
     }
 
     pub fn refused(&mut self, status: Status, context: &mut Context<'_>) {
         match self.open.take() {
-            Some(Step::Join(request, _)) => self.join_refused(&request, status, context),
-            Some(Step::Confirm(..)) => self.lose(Loss::Dropped, context),
-            Some(Step::Leave(state)) => {
+            Some(GroupOp::Join(request, _)) => self.join_refused(&request, status, context),
+            Some(GroupOp::Confirm(..)) => self.lose(Loss::Dropped, context),
+            Some(GroupOp::Leave(state)) => {
                 // The SA did not hold all that we thought, or this was a repeat.
-                self.doubted = true;
+                self.needs_confirmation = true;
                 if JoinState::EACH.contains(&state) {
                     self.left(state);
                 }
             }
-            Some(Step::LearnSenderState) | None => {}
+            Some(GroupOp::LearnSenderState) | None => {}
         }
     }
 
-    /// Takes the open leave as done. Returns its states, unless this was their last chance.
+    /// Takes the open leave as done. Returns its states, unless this leave was already a repeat.
     pub fn abandon_leave(&mut self) -> JoinState {
-        let Some(Step::Leave(state)) = self.open.take() else { return JoinState::NONE };
-        self.doubted = true;
+        let Some(GroupOp::Leave(state)) = self.open.take() else { return JoinState::NONE };
+        self.needs_confirmation = true;
         self.left(state);
-        if self.is_left_again { JoinState::NONE } else { state }
+        if self.is_last_leave { JoinState::NONE } else { state }
     }
 
     /// Presumes the membership gone, while knowing that the SA may have kept it.
     pub fn lose(&mut self, loss: Loss, context: &mut Context<'_>) {
         self.unanswered();
         self.open = None;
-        self.distrust();
+        self.mark_unconfirmed();
         self.members.iter_mut().for_each(|member| member.lose(loss, context));
     }
 
-    /// Takes the SA's word for the group's attributes, and says whether they changed.
+    /// Stores the group's attributes from the SA, and returns whether they changed.
     pub fn learn(&mut self, record: McMemberRecord, context: &mut Context<'_>) -> bool {
         let essentials = |r: &McMemberRecord| (r.address_vector(), r.qkey, r.mtu.value, r.pkey);
         let changed =
@@ -263,17 +265,19 @@ impl Group {
         changed
     }
 
-    /// Takes on whatever the SA holds for the port, so that what nobody wants is left.
+    /// Treats whatever the SA holds for the port as ours, so that the states nobody wants are left.
     pub fn adopt(&mut self) {
         match self.record.filter(|_| !self.held.is_empty()) {
-            Some(record) => self.maybe = self.maybe | record.join_state.without(self.held),
-            None => self.maybe = EVERY_STATE,
+            Some(record) => {
+                self.maybe_held = self.maybe_held | record.join_state.without(self.held)
+            }
+            None => self.maybe_held = EVERY_STATE,
         }
     }
 
-    fn distrust(&mut self) {
-        self.maybe = self.maybe | mem::take(&mut self.held);
-        self.doubted = false;
+    fn mark_unconfirmed(&mut self) {
+        self.maybe_held = self.maybe_held | mem::take(&mut self.held);
+        self.needs_confirmation = false;
     }
 
     fn joined(&mut self, state: JoinState, reply: McMemberRecord, context: &mut Context<'_>) {
@@ -287,28 +291,29 @@ impl Group {
             waiting.filter(|m| m.request.mismatch(&reply).is_none()).for_each(Member::end_back_off);
         }
         // The reply shows all the port's states. Those that we never asked for are not ours.
-        self.held = state | (reply.join_state & (self.held | mem::take(&mut self.maybe)));
-        (self.displaced, self.is_left_again) = (0, false);
+        self.held = state | (reply.join_state & (self.held | mem::take(&mut self.maybe_held)));
+        self.displaced = 0;
+        self.is_last_leave = false;
         self.learn(reply, context);
     }
 
     fn join_refused(&mut self, request: &JoinRequest, status: Status, context: &mut Context<'_>) {
-        let in_our_own_way = !self.held.is_empty() && !self.is_joined();
+        let blocked_by_own_membership = !self.held.is_empty() && !self.is_joined();
         for member in self.members.iter_mut().filter(|m| m.request == *request && !m.is_joined()) {
             member.back_off(context);
-            member.retry_after_leave = !(self.held | self.maybe).is_empty();
-            if !in_our_own_way {
+            member.retry_after_leave = !(self.held | self.maybe_held).is_empty();
+            if !blocked_by_own_membership {
                 member.fail(member.explain(status, context.port), context);
             }
         }
     }
 
     fn left(&mut self, state: JoinState) {
-        self.maybe = self.maybe.without(state);
+        self.maybe_held = self.maybe_held.without(state);
         if let Some(record) = &mut self.record {
             record.join_state = record.join_state.without(state);
         }
-        if (self.held | self.maybe).is_empty() {
+        if (self.held | self.maybe_held).is_empty() {
             for member in &mut self.members {
                 if mem::take(&mut member.retry_after_leave) {
                     member.retry_at = None;

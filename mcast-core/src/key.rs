@@ -30,7 +30,7 @@ impl Key {
     }
 }
 
-/// Which groups go first, and get what room there is. The first is the least.
+/// Which groups go first, and get scarce MLIDs and attachments. The highest priority sorts lowest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Priority {
     Broadcast,

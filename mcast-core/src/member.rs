@@ -20,7 +20,7 @@ use crate::{Event, Handle, JoinError, JoinRequest, Loss, Output, Port, QpId, Rol
 const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 const BROADCAST_BACK_OFF: (Duration, Duration) =
     (Duration::from_millis(250), Duration::from_millis(2500));
-/// After this many refusals nobody is about to mend the cause, and the wait is so much longer.
+/// After this many refusals the cause is unlikely to be mended soon, and the wait is multiplied.
 const LASTING_REFUSALS: u32 = 40;
 const LASTING_FACTOR: u32 = 6;
 
@@ -38,7 +38,7 @@ pub(crate) struct Context<'a> {
 
 /// What is particular to one handle.
 #[derive(Debug, Default)]
-struct Claim {
+struct HandleState {
     qps: Vec<QpId>,
     is_essential: bool,
     ever_joined: bool,
@@ -51,9 +51,9 @@ pub(crate) struct Member {
     pub request: JoinRequest,
     /// Whether it asked for MGID 0. It then has only one handle.
     pub any_mgid: bool,
-    claims: BTreeMap<Handle, Claim>,
+    handle_states: BTreeMap<Handle, HandleState>,
     /// Handles after this one have not heard of the present `state` or `error`.
-    told_through: Option<Handle>,
+    notified_through: Option<Handle>,
     /// How many of the handles want each QP attached.
     qps: BTreeMap<QpId, usize>,
     essential_handles: usize,
@@ -65,7 +65,8 @@ pub(crate) struct Member {
     pub blocked: bool,
     pub refusals: u32,
     pub retry_at: Option<Instant>,
-    /// Whether the port's own membership may be what keeps a conflicting group alive.
+    /// Whether to retry as soon as the port has left the group, since the port's own membership may
+    /// be what keeps a conflicting group alive.
     pub retry_after_leave: bool,
 }
 
@@ -74,8 +75,8 @@ impl Member {
         Self {
             request,
             any_mgid: request.record.mgid == Mgid::ZERO,
-            claims: BTreeMap::from([(handle, Claim::default())]),
-            told_through: None,
+            handle_states: BTreeMap::from([(handle, HandleState::default())]),
+            notified_through: None,
             qps: BTreeMap::new(),
             essential_handles: 0,
             state: JoinState::NONE,
@@ -90,28 +91,32 @@ impl Member {
 
     /// Oldest first.
     pub fn handles(&self) -> impl ExactSizeIterator<Item = Handle> {
-        self.claims.keys().copied()
+        self.handle_states.keys().copied()
     }
 
     pub fn has(&self, handle: Handle) -> bool {
-        self.claims.contains_key(&handle)
+        self.handle_states.contains_key(&handle)
     }
 
     /// Takes a handle newer than all others. An earlier refusal may be out of date, so the SA is
     /// asked again for it.
     pub fn add(&mut self, handle: Handle) {
-        self.claims.insert(handle, Claim::default());
+        self.handle_states.insert(handle, HandleState::default());
         self.retry_at = None;
     }
 
     /// Drops a handle, and returns the QPs that it wanted attached.
     pub fn remove(&mut self, handle: Handle) -> Vec<QpId> {
         self.set_essential(handle, false);
-        let qps = self.claims.get(&handle).map(|claim| claim.qps.clone()).unwrap_or_default();
+        let qps = self
+            .handle_states
+            .get(&handle)
+            .map(|handle_state| handle_state.qps.clone())
+            .unwrap_or_default();
         for qp in &qps {
             self.detach(handle, *qp);
         }
-        self.claims.remove(&handle);
+        self.handle_states.remove(&handle);
         qps
     }
 
@@ -122,18 +127,24 @@ impl Member {
 
     /// Returns whether the handle did not want it yet.
     pub fn attach(&mut self, handle: Handle, qp: QpId) -> bool {
-        let claim = self.claims.get_mut(&handle).filter(|claim| !claim.qps.contains(&qp));
-        let Some(claim) = claim else { return false };
-        claim.qps.push(qp);
+        let handle_state = self
+            .handle_states
+            .get_mut(&handle)
+            .filter(|handle_state| !handle_state.qps.contains(&qp));
+        let Some(handle_state) = handle_state else { return false };
+        handle_state.qps.push(qp);
         *self.qps.entry(qp).or_default() += 1;
         true
     }
 
     /// Returns whether the handle wanted it.
     pub fn detach(&mut self, handle: Handle, qp: QpId) -> bool {
-        let claim = self.claims.get_mut(&handle).filter(|claim| claim.qps.contains(&qp));
-        let Some(claim) = claim else { return false };
-        claim.qps.retain(|wanted| *wanted != qp);
+        let handle_state = self
+            .handle_states
+            .get_mut(&handle)
+            .filter(|handle_state| handle_state.qps.contains(&qp));
+        let Some(handle_state) = handle_state else { return false };
+        handle_state.qps.retain(|wanted| *wanted != qp);
         if let Some(count @ 2..) = self.qps.remove(&qp) {
             self.qps.insert(qp, count - 1);
         }
@@ -141,10 +152,10 @@ impl Member {
     }
 
     pub fn set_essential(&mut self, handle: Handle, is_essential: bool) {
-        if let Some(claim) = self.claims.get_mut(&handle) {
-            self.essential_handles -= usize::from(claim.is_essential);
+        if let Some(handle_state) = self.handle_states.get_mut(&handle) {
+            self.essential_handles -= usize::from(handle_state.is_essential);
             self.essential_handles += usize::from(is_essential);
-            claim.is_essential = is_essential;
+            handle_state.is_essential = is_essential;
         }
     }
 
@@ -162,7 +173,8 @@ impl Member {
 
     /// Whether every handle knows of this failure, or need not.
     pub fn has_reported(&self, error: JoinError) -> bool {
-        self.error == Some(error) && self.claims.keys().next_back() <= self.told_through.as_ref()
+        self.error == Some(error)
+            && self.handle_states.keys().next_back() <= self.notified_through.as_ref()
     }
 
     pub fn wanted_state(&self, sender_state: Option<JoinState>) -> Option<JoinState> {
@@ -183,16 +195,19 @@ impl Member {
     }
 
     pub fn join(&mut self, state: JoinState, record: McMemberRecord, context: &mut Context<'_>) {
-        (self.state, self.ever_joined) = (state, true);
-        (self.error, self.told_through) = (None, None);
+        self.state = state;
+        self.ever_joined = true;
+        self.error = None;
+        self.notified_through = None;
         self.end_back_off();
         self.report_joined(record, context);
     }
 
     /// Tells the handles that have come since the member was joined.
     pub fn report_joined(&mut self, record: McMemberRecord, context: &mut Context<'_>) {
-        self.tell_new_handles(context, |claim| {
-            (claim.ever_joined, claim.reported) = (true, None);
+        self.notify_new_handles(context, |handle_state| {
+            handle_state.ever_joined = true;
+            handle_state.reported = None;
             Some(Event::Joined(record))
         });
     }
@@ -200,19 +215,20 @@ impl Member {
     pub fn lose(&mut self, loss: Loss, context: &mut Context<'_>) {
         self.end_back_off();
         if self.is_joined() {
-            (self.state, self.told_through) = (JoinState::NONE, None);
-            self.tell_new_handles(context, |_| Some(Event::Lost(loss)));
+            self.state = JoinState::NONE;
+            self.notified_through = None;
+            self.notify_new_handles(context, |_| Some(Event::Lost(loss)));
         }
     }
 
     pub fn fail(&mut self, error: JoinError, context: &mut Context<'_>) {
         if self.error.replace(error) != Some(error) {
-            self.told_through = None;
+            self.notified_through = None;
         }
-        self.tell_new_handles(context, |claim| {
-            // One that was joined has been told that it is lost, and silence adds nothing to that.
-            let is_news = !(claim.ever_joined && error == JoinError::NoAnswer);
-            (is_news && claim.reported.replace(error) != Some(error))
+        self.notify_new_handles(context, |handle_state| {
+            // A handle that was joined has already had `Lost`, so it need not hear of time-outs.
+            let is_news = !(handle_state.ever_joined && error == JoinError::NoAnswer);
+            (is_news && handle_state.reported.replace(error) != Some(error))
                 .then_some(Event::Failed(error))
         });
     }
@@ -246,18 +262,22 @@ impl Member {
     }
 
     pub fn end_back_off(&mut self) {
-        (self.refusals, self.retry_at, self.retry_after_leave) = (0, None, false);
+        self.refusals = 0;
+        self.retry_at = None;
+        self.retry_after_leave = false;
     }
 
-    fn tell_new_handles(
+    fn notify_new_handles(
         &mut self,
         context: &mut Context<'_>,
-        mut event_for: impl FnMut(&mut Claim) -> Option<Event>,
+        mut event_for: impl FnMut(&mut HandleState) -> Option<Event>,
     ) {
-        let new = (self.told_through.map_or(Unbounded, Excluded), Unbounded);
-        for (&handle, claim) in self.claims.range_mut(new) {
-            context.outputs.extend(event_for(claim).map(|event| Output::Event { handle, event }));
-            self.told_through = Some(handle);
+        let new = (self.notified_through.map_or(Unbounded, Excluded), Unbounded);
+        for (&handle, handle_state) in self.handle_states.range_mut(new) {
+            context
+                .outputs
+                .extend(event_for(handle_state).map(|event| Output::Event { handle, event }));
+            self.notified_through = Some(handle);
         }
     }
 }

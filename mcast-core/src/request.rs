@@ -33,7 +33,8 @@ pub struct JoinRequest {
 impl JoinRequest {
     /// Full membership of an IPoIB link's broadcast group. It cannot create the group.
     pub fn broadcast(partition: Partition) -> Self {
-        let (mgid, pkey) = (partition.broadcast(), partition.pkey());
+        let mgid = partition.broadcast();
+        let pkey = partition.pkey();
         Self {
             record: McMemberRecord { mgid, pkey, ..McMemberRecord::default() },
             mask: mask::JOIN_EXISTING,

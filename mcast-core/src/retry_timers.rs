@@ -20,7 +20,7 @@ pub(crate) struct RetryTimers {
     /// No ordinary group asks again before this.
     next_turn: Option<Instant>,
     /// The retries of ordinary groups since one last succeeded.
-    fruitless: u32,
+    failed_retries: u32,
 }
 
 impl RetryTimers {
@@ -39,17 +39,19 @@ impl RetryTimers {
         self.essential.first().copied().into_iter().chain(self.ordinary.first().map(spaced)).min()
     }
 
-    /// The cause of the refusals may have gone, so the next retry need not wait its turn.
+    /// Notes a successful retry. The cause of the refusals may have gone, so the next need not
+    /// wait.
     pub fn one_succeeded(&mut self) {
-        (self.next_turn, self.fruitless) = (None, 0);
+        self.next_turn = None;
+        self.failed_retries = 0;
     }
 
     /// Notes that an ordinary group asks again.
     pub fn take_turn(&mut self, now: Instant) {
         let (first, longest) = SPACING;
-        let doublings = (self.fruitless / RETRIES_PER_DOUBLING).min(8);
+        let doublings = (self.failed_retries / RETRIES_PER_DOUBLING).min(8);
         self.next_turn = Some(now + longest.min(first * (1 << doublings)));
-        self.fruitless = self.fruitless.saturating_add(1);
+        self.failed_retries = self.failed_retries.saturating_add(1);
     }
 
     /// The essential groups that wait, by their turn.

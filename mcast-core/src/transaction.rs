@@ -31,7 +31,7 @@ pub(crate) enum SaReply {
     Groups(Vec<McMemberRecord>),
     Records(Records),
     Refused(Status),
-    /// Says no more than silence does.
+    /// The SA is busy or absent, which is treated as no reply.
     Busy,
 }
 
@@ -95,7 +95,8 @@ impl SaRequest {
 
     /// What `reply` says, unless it is about something else or impossible.
     pub fn read(&self, reply: &Message<'_>) -> Option<SaReply> {
-        let (asked, got) = (self.header(0), reply.header);
+        let asked = self.header(0);
+        let got = reply.header;
         if got.attribute != asked.attribute {
             return None;
         }

@@ -1,4 +1,4 @@
-//! InfiniBand and IPoIB formats, and nothing else.
+//! The wire formats of InfiniBand and IPoIB.
 //!
 //! Values are in host order; `parse` and `to_bytes` convert. No input makes a parser panic.
 //! Identifiers print as the InfiniBand tools print them.

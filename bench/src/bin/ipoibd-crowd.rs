@@ -31,7 +31,8 @@ fn main() -> Result<()> {
         bail!("usage: ipoibd-crowd NAMESPACE NAMESPACE");
     };
     let mut signals = Signals::new([SIGTERM])?;
-    let (subnet, sockets) = (Subnet::default(), tempfile::tempdir()?);
+    let subnet = Subnet::default();
+    let sockets = tempfile::tempdir()?;
     let adapters = [(); 2].map(|()| subnet.add_adapter(AdapterConfig::default()));
     let daemon = start(&adapters[0], crowded, 1, sockets.path())?;
     let _other = start(&adapters[1], other, 2, sockets.path())?;
@@ -97,8 +98,8 @@ fn introduce_peers(adapter: &Adapter, daemon: &Embedded) -> Result<()> {
         let gid = Gid::new(Gid::DEFAULT_PREFIX, Guid(0x0277_0000_0000_0000 + u64::from(number)));
         let sender = LinkAddr { qpn: Qpn(0x48), gid };
         let [high, low] = number.to_be_bytes();
-        let (sender_ip, target_ip) =
-            (Ipv4Addr::new(10, 78, high, low), Ipv4Addr::new(10, 79, 0, 1));
+        let sender_ip = Ipv4Addr::new(10, 78, high, low);
+        let target_ip = Ipv4Addr::new(10, 79, 0, 1);
         let mut payload = ipoib::header(ethernet::ARP).to_vec();
         Arp { operation: Operation::Request, sender, sender_ip, target: None, target_ip }
             .write(&mut payload);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{Trial, iperf, results};
-use crate::link::Link;
+use crate::link::MeasuredLink;
 use crate::process::Process;
 
 pub(super) fn udp(trial: &Trial, size: usize) -> Result<f64> {
@@ -14,7 +14,8 @@ pub(super) fn udp(trial: &Trial, size: usize) -> Result<f64> {
 }
 
 pub(super) fn multicast(trial: &Trial, size: usize) -> Result<f64> {
-    let (Link { sender, receiver, .. }, seconds) = (trial.link, trial.seconds);
+    let MeasuredLink { sender, receiver, .. } = trial.link;
+    let seconds = trial.seconds;
     let command = format!("multicast-receive {} {size} {seconds}", receiver.ipv4);
     let mut listener = receiver.host.spawn_probe(&command)?;
     let group = listener.line("ready")?;
@@ -26,7 +27,8 @@ pub(super) fn multicast(trial: &Trial, size: usize) -> Result<f64> {
 
 /// Returns once datagrams of `size` bytes are on their way.
 pub(super) fn start_flood(trial: &Trial, size: usize) -> Result<Flood> {
-    let (Link { sender, receiver, .. }, seconds) = (trial.link, trial.seconds);
+    let MeasuredLink { sender, receiver, .. } = trial.link;
+    let seconds = trial.seconds;
     // Incomplete datagrams would otherwise fill the reassembly memory for the next round too.
     receiver.host.tune(&format!("net.ipv4.ipfrag_time={seconds}"))?;
     let command = format!("flood-receive {} {size} {seconds}", receiver.ipv4);

@@ -10,7 +10,8 @@ use crate::system::{process_cpu_seconds, resident_mebibytes};
 
 pub(super) fn cost(trial: &Trial) -> Result<Samples> {
     let &pid = trial.link.forwarders.last().context("no process forwards for this link")?;
-    let (before, start) = (process_cpu_seconds(pid)?, Instant::now());
+    let before = process_cpu_seconds(pid)?;
+    let start = Instant::now();
     sleep(trial.time())?;
     let share = (process_cpu_seconds(pid)? - before) / start.elapsed().as_secs_f64();
     Ok(vec![

@@ -7,13 +7,14 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::Trial;
-use crate::link::Link;
-use crate::process::{PATIENCE, Process};
+use crate::link::MeasuredLink;
+use crate::process::{GRACE_TIME, Process};
 
 pub(super) fn start(trial: &Trial, to: IpAddr, arguments: &str) -> Result<Iperf> {
-    let (Link { sender, receiver, .. }, seconds) = (trial.link, trial.seconds);
+    let MeasuredLink { sender, receiver, .. } = trial.link;
+    let seconds = trial.seconds;
     // Ending ssh does not end its command, so a server must end by itself.
-    let limit = (trial.time() + PATIENCE).as_secs();
+    let limit = (trial.time() + GRACE_TIME).as_secs();
     let command = format!("timeout {limit} iperf3 --server --one-off --forceflush --bind {to}");
     let mut server = receiver.host.spawn(&command)?;
     server.line("Server listening")?;

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
-use crate::link::Link;
+use crate::link::MeasuredLink;
 use crate::process::Process;
 
 const UDP_IPV4_HEADERS: usize = 28;
@@ -113,7 +113,7 @@ impl Test {
 
     pub fn measure(
         self,
-        link: &Link,
+        link: &MeasuredLink,
         seconds: Option<u32>,
         congestion: Option<&str>,
     ) -> Result<Samples> {
@@ -165,7 +165,7 @@ impl fmt::Display for Test {
 
 /// One run of a test.
 struct Trial<'a> {
-    link: &'a Link,
+    link: &'a MeasuredLink,
     seconds: u32,
     congestion: Option<&'a str>,
 }

@@ -31,11 +31,13 @@ pub(super) fn redis(trial: &Trial) -> Result<Samples> {
     // On a real fabric, others can reach the server.
     let password = format!("{:032x}", fastrand::u128(..));
     let (_server, address) = serve(trial, &format!("redis {password}"))?;
-    let (ip, port) = (address.ip(), address.port());
+    let ip = address.ip();
+    let port = address.port();
     let command = format!("redis-benchmark -h {ip} -p {port} -a {password} -c 50 -t get --csv");
     let run = |requests: f64| redis_rate(&client(trial, &format!("{command} -n {requests}"))?);
 
-    let (mut requests, mut rate) = (REDIS_FEWEST_REQUESTS, run(REDIS_FEWEST_REQUESTS)?);
+    let mut requests = REDIS_FEWEST_REQUESTS;
+    let mut rate = run(REDIS_FEWEST_REQUESTS)?;
     while requests / rate < REDIS_WARM_UP_SECONDS {
         requests *= 4.0;
         rate = run(requests)?;
@@ -66,7 +68,9 @@ pub(super) fn http(trial: &Trial) -> Result<f64> {
 /// Returns how often in each second a message of `size` goes there and back.
 pub(super) fn exchanges(trial: &Trial, size: &str) -> Result<f64> {
     let (_server, address) = serve(trial, "qperf")?;
-    let (ip, port, seconds) = (address.ip(), address.port(), trial.seconds);
+    let ip = address.ip();
+    let port = address.port();
+    let seconds = trial.seconds;
     let runs = format!("-t 1 tcp_lat -t {seconds} tcp_lat");
     qperf_rate(&client(trial, &format!("qperf {ip} -lp {port} -uu -m {size} {runs}"))?)
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::iperf::Iperf;
 use super::{Samples, Trial, datagrams, results, sample};
-use crate::link::Link;
+use crate::link::MeasuredLink;
 use crate::report::quantile;
 
 const FLOOD_PAYLOAD: usize = 30_000;
@@ -15,7 +15,7 @@ pub(super) fn beside(
     names: [&'static str; 2],
     start_load: impl FnOnce() -> Result<Option<Iperf>>,
 ) -> Result<Samples> {
-    let Link { sender, receiver, .. } = trial.link;
+    let MeasuredLink { sender, receiver, .. } = trial.link;
     let mut echo = receiver.host.spawn_probe(&format!("echo {}", receiver.ipv4))?;
     let command = format!("round-trips {} {}", echo.line("ready")?, trial.seconds);
     let load = start_load()?;
@@ -26,8 +26,9 @@ pub(super) fn beside(
 
 /// This uses ping, which keeps its pace when an answer is lost.
 pub(super) fn beside_flood(trial: &Trial) -> Result<Samples> {
-    let Link { sender, receiver, .. } = trial.link;
-    let (count, pause) = (trial.seconds * PINGS_PER_SECOND, 1.0 / f64::from(PINGS_PER_SECOND));
+    let MeasuredLink { sender, receiver, .. } = trial.link;
+    let count = trial.seconds * PINGS_PER_SECOND;
+    let pause = 1.0 / f64::from(PINGS_PER_SECOND);
     let command = format!("env LC_ALL=C ping -n -c {count} -i {pause} -W 1 {}", receiver.ipv4);
     let flood = datagrams::start_flood(trial, FLOOD_PAYLOAD)?;
     let pings = Pings::parse(&sender.host.spawn(&command)?.output(trial.time())?)?;

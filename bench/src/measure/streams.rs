@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 
 use super::iperf::{self, Iperf, Received};
 use super::{Samples, Trial, results, sample};
-use crate::link::{End, Link};
-use crate::process::PATIENCE;
+use crate::link::{End, MeasuredLink};
+use crate::process::GRACE_TIME;
 use crate::stages::Stages;
 use crate::system::{CpuClock, process_cpu_seconds};
 
@@ -80,9 +80,9 @@ pub(super) fn intact(trial: &Trial) -> Result<Samples> {
     let transfer = |from: &End, to: &End| {
         let mut checker = to.host.spawn_probe(&format!("stream-check {}", to.ipv4))?;
         let _sender = from.host.spawn_probe(&format!("stream-send {}", checker.line("ready")?))?;
-        results(checker, PATIENCE).map(|[bytes]| bytes)
+        results(checker, GRACE_TIME).map(|[bytes]| bytes)
     };
-    let Link { sender, receiver, .. } = trial.link;
+    let MeasuredLink { sender, receiver, .. } = trial.link;
     let bytes = transfer(sender, receiver)? + transfer(receiver, sender)?;
     Ok(vec![sample("intact", "MiB", bytes / f64::from(1 << 20))])
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
 
-use crate::link::{End, Host, Link};
+use crate::link::{End, Host, MeasuredLink};
 use crate::measure::Test::{self, Idle, Retransmits, Stages, Tcp, TcpBack, TcpBusy, Udp};
 use crate::options::{Daemon, Options};
 use crate::process::Process;
@@ -118,18 +118,19 @@ impl Site {
         End::numbered(&self.name(number), 0, number)
     }
 
-    fn link(&self) -> Result<Link> {
-        Ok(Link::new([self.end(1)?, self.end(2)?], self.mtu))
+    fn link(&self) -> Result<MeasuredLink> {
+        Ok(MeasuredLink::new([self.end(1)?, self.end(2)?], self.mtu))
     }
 
-    fn link_with_namespaces(&self) -> Result<Link> {
+    fn link_with_namespaces(&self) -> Result<MeasuredLink> {
         let mut link = self.link()?;
         link.keep([Namespace::add(self.name(1))?, Namespace::add(self.name(2))?]);
         Ok(link)
     }
 
-    fn demo(&self, daemon: &Daemon, more: &str) -> Result<Link> {
-        let (prefix, ib_mtu) = (&self.prefix, self.mtu + 4);
+    fn demo(&self, daemon: &Daemon, more: &str) -> Result<MeasuredLink> {
+        let prefix = &self.prefix;
+        let ib_mtu = self.mtu + 4;
         let arguments = format!("demo --keep --hosts 2 --prefix {prefix} --ib-mtu {ib_mtu} {more}");
         let mut demo = Process::spawn(&daemon.command(&arguments)?)?;
         demo.line("ready")?;
@@ -138,7 +139,7 @@ impl Site {
         Ok(link)
     }
 
-    fn crowded(&self) -> Result<Link> {
+    fn crowded(&self) -> Result<MeasuredLink> {
         let mut link = self.link_with_namespaces()?;
         let program = std::env::current_exe()?.with_file_name("ipoibd-crowd");
         let mut crowd =
@@ -148,7 +149,7 @@ impl Site {
         Ok(link)
     }
 
-    fn veth(&self, features: Option<&str>) -> Result<Link> {
+    fn veth(&self, features: Option<&str>) -> Result<MeasuredLink> {
         let link = self.link_with_namespaces()?;
         let peer = self.name(2);
         link.sender.host.run(&format!("ip link add eth0 type veth peer name eth0 netns {peer}"))?;
@@ -161,7 +162,7 @@ impl Site {
         Ok(link)
     }
 
-    fn socat(&self) -> Result<Link> {
+    fn socat(&self) -> Result<MeasuredLink> {
         let mut link = self.link_with_namespaces()?;
         let host = &link.sender.host;
         let tap = |name| format!("TUN,tun-type=tap,iff-no-pi,tun-name={name}");
@@ -175,7 +176,7 @@ impl Site {
         configured.map(|()| link)
     }
 
-    fn bare_loop(&self) -> Result<Link> {
+    fn bare_loop(&self) -> Result<MeasuredLink> {
         let mut link = self.link_with_namespaces()?;
         let mut bare_loop = link.sender.host.spawn_probe("bare-loop")?;
         bare_loop.line("ready")?;
@@ -184,14 +185,18 @@ impl Site {
     }
 
     /// Gives the sender's `tap1` its addresses, and moves its `tap2` to the receiver.
-    fn configure_taps(&self, link: &Link) -> Result<()> {
+    fn configure_taps(&self, link: &MeasuredLink) -> Result<()> {
         link.sender.host.run(&format!("ip link set tap2 netns {}", self.name(2)))?;
         link.sender.configure("tap1", self.mtu)?;
         link.receiver.configure("tap2", self.mtu)
     }
 
     /// A link whose sender is a guest behind ipoibd. `attach` gives the guest its `eth0`.
-    fn guest(&self, daemon: &Daemon, attach: fn(&Self, &Host) -> Result<()>) -> Result<Link> {
+    fn guest(
+        &self,
+        daemon: &Daemon,
+        attach: fn(&Self, &Host) -> Result<()>,
+    ) -> Result<MeasuredLink> {
         let mut link = self.demo(daemon, "")?;
         link.keep(Namespace::add(self.name(3))?);
         attach(self, &link.sender.host)?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::link::{End, Link};
+use crate::link::{End, MeasuredLink};
 use crate::measure::Test::{self, Idle, Tcp};
 use crate::options::{Daemon, Options};
 use crate::process::Process;
@@ -74,7 +74,7 @@ pub fn run(options: &Options, daemon: &Daemon) -> Result<()> {
         let adapters = [2 * number + 1, 2 * number + 2];
         let end = |adapter| End::numbered(&format!("host{adapter}"), number, adapter);
         let ends = [end(adapters[0])?, end(adapters[1])?];
-        let mut link = Link::new(ends.clone(), mtu);
+        let mut link = MeasuredLink::new(ends.clone(), mtu);
         for ((driver, adapter), end) in drivers.into_iter().zip(adapters).zip(&ends) {
             match (driver, &previous) {
                 (Kernel, _) => start_kernel(adapter, end, mtu)?,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use serde_json::Value;
 
-use crate::link::{End, Host, Link};
+use crate::link::{End, Host, MeasuredLink};
 use crate::measure::Test;
 use crate::options::Options;
 use crate::report::Setting;
@@ -51,7 +51,7 @@ pub fn run(options: &Options, hosts: &Hosts) -> Result<()> {
         return rounds::list(&plans);
     }
     rounds::run(&SETTING, options, &plans, |_, ends| {
-        Ok(Link::new(ends.clone(), mtu(&ends[0])?.min(mtu(&ends[1])?)))
+        Ok(MeasuredLink::new(ends.clone(), mtu(&ends[0])?.min(mtu(&ends[1])?)))
     })
 }
 

@@ -5,18 +5,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::timeout::in_time;
-use crate::process::PATIENCE;
+use super::timeout::unless_timed_out;
+use crate::process::GRACE_TIME;
 
 pub const GREETING: &[u8] = b"?";
 /// How long a read waits before its caller looks at the clock.
-pub const QUIET: Duration = Duration::from_millis(50);
+pub const READ_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub fn greet(socket: &UdpSocket, to: SocketAddr) -> Result<()> {
-    socket.set_read_timeout(Some(QUIET))?;
+    socket.set_read_timeout(Some(READ_TIMEOUT))?;
     let start = Instant::now();
-    while in_time(socket.send_to(GREETING, to).and_then(|_| socket.recv(&mut [0])))?.is_none() {
-        ensure!(start.elapsed() < PATIENCE / 2, "nobody answers at {to}");
+    while unless_timed_out(socket.send_to(GREETING, to).and_then(|_| socket.recv(&mut [0])))?
+        .is_none()
+    {
+        ensure!(start.elapsed() < GRACE_TIME / 2, "nobody answers at {to}");
     }
     Ok(())
 }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use socket2::SockRef;
 
-use super::greeting::{GREETING, QUIET, greet};
-use super::timeout::in_time;
-use crate::process::PATIENCE;
+use super::greeting::{GREETING, READ_TIMEOUT, greet};
+use super::timeout::unless_timed_out;
+use crate::process::GRACE_TIME;
 
 fn payload(size: usize) -> Vec<u8> {
     (0..251).cycle().take(size).collect()
@@ -21,13 +21,18 @@ pub fn receive(local: Ipv4Addr, size: usize, time: Duration) -> Result<()> {
     let group = Ipv4Addr::new(239, 77, subnet, host);
     let socket = UdpSocket::bind((group, 0))?;
     socket.join_multicast_v4(&group, &local)?;
-    socket.set_read_timeout(Some(QUIET))?;
+    socket.set_read_timeout(Some(READ_TIMEOUT))?;
     println!("ready {}", socket.local_addr()?);
 
-    let (expected, mut buffer) = (payload(size), vec![0; size + 1]);
-    let (mut deadline, mut start, mut datagrams) = (Instant::now() + PATIENCE, None, 0);
+    let expected = payload(size);
+    let mut buffer = vec![0; size + 1];
+    let mut deadline = Instant::now() + GRACE_TIME;
+    let mut start = None;
+    let mut datagrams = 0;
     while Instant::now() < deadline {
-        let Some((len, sender)) = in_time(socket.recv_from(&mut buffer))? else { continue };
+        let Some((len, sender)) = unless_timed_out(socket.recv_from(&mut buffer))? else {
+            continue;
+        };
         if buffer[..len] == *GREETING {
             socket.send_to(GREETING, sender)?;
         } else {
@@ -46,7 +51,8 @@ pub fn send(local: Ipv4Addr, group: SocketAddr, size: usize, time: Duration) -> 
     SockRef::from(&socket).set_multicast_if_v4(&local)?;
     socket.set_multicast_loop_v4(false)?;
     greet(&socket, group)?;
-    let (payload, start) = (payload(size), Instant::now());
+    let payload = payload(size);
+    let start = Instant::now();
     while start.elapsed() < time {
         socket.send_to(&payload, group)?;
     }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::timeout::in_time;
-use crate::process::PATIENCE;
+use super::timeout::unless_timed_out;
+use crate::process::GRACE_TIME;
 use crate::report::quantile;
 
 const PAUSE: Duration = Duration::from_millis(1);
@@ -16,10 +16,10 @@ const TIMEOUT: Duration = Duration::from_millis(200);
 
 pub fn echo(local: Ipv4Addr) -> Result<()> {
     let socket = UdpSocket::bind((local, 0))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(GRACE_TIME))?;
     println!("ready {}", socket.local_addr()?);
     let mut buffer = [0; 64];
-    while let Some((len, sender)) = in_time(socket.recv_from(&mut buffer))? {
+    while let Some((len, sender)) = unless_timed_out(socket.recv_from(&mut buffer))? {
         socket.send_to(&buffer[..len], sender)?;
     }
     Ok(())
@@ -30,13 +30,16 @@ pub fn measure(echo: SocketAddr, time: Duration) -> Result<()> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     socket.connect(echo)?;
     socket.set_read_timeout(Some(TIMEOUT))?;
-    let (start, mut times, mut answers) = (Instant::now(), Vec::new(), 0);
+    let start = Instant::now();
+    let mut times = Vec::new();
+    let mut answers = 0;
     while start.elapsed() < time {
         thread::sleep(PAUSE);
-        let (request, sent) = (times.len().to_be_bytes(), Instant::now());
+        let request = times.len().to_be_bytes();
+        let sent = Instant::now();
         socket.send(&request)?;
         let mut reply = request;
-        while in_time(socket.recv(&mut reply))?.is_some() {
+        while unless_timed_out(socket.recv(&mut reply))?.is_some() {
             // Any other is a late answer to an earlier request.
             if reply == request {
                 answers += 1;

@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::Result;
 use clap::Subcommand;
 
-use crate::process::{PATIENCE, Process, catch_signals, sleep, words};
+use crate::process::{GRACE_TIME, Process, catch_signals, sleep, words};
 
 #[derive(Subcommand)]
 pub enum Server {
@@ -23,7 +23,8 @@ impl Server {
         let folder = tempfile::tempdir()?;
         // With a new port, no connection meets one of the last round's in TIME_WAIT.
         let address = TcpListener::bind((local, 0))?.local_addr()?;
-        let (ip, port) = (address.ip(), address.port());
+        let ip = address.ip();
+        let port = address.port();
         let command = match self {
             Self::Redis { password } => {
                 format!("redis-server --bind {ip} --port {port} --requirepass {password} --save")
@@ -42,7 +43,7 @@ impl Server {
         })?;
         server.wait_until(|_| is_listening(port).then_some(()))?;
         println!("ready {address}");
-        sleep(2 * (time + PATIENCE))
+        sleep(2 * (time + GRACE_TIME))
     }
 }
 

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use anyhow::{Context, Result, ensure};
 use socket2::SockRef;
 
-use crate::process::PATIENCE;
+use crate::process::GRACE_TIME;
 
 const BLOCK: usize = 1 << 16;
 const BLOCKS: usize = 1 << 10;
@@ -21,8 +21,8 @@ fn blocks() -> impl Iterator<Item = Vec<u8>> {
 }
 
 pub fn send(checker: SocketAddr) -> Result<()> {
-    let mut stream = TcpStream::connect_timeout(&checker, PATIENCE)?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    let mut stream = TcpStream::connect_timeout(&checker, GRACE_TIME)?;
+    stream.set_write_timeout(Some(GRACE_TIME))?;
     Ok(blocks().try_for_each(|block| stream.write_all(&block))?)
 }
 
@@ -30,14 +30,15 @@ pub fn send(checker: SocketAddr) -> Result<()> {
 pub fn check(local: Ipv4Addr) -> Result<()> {
     let listener = TcpListener::bind((local, 0))?;
     // This limits the wait for a connection, and the connection inherits it.
-    SockRef::from(&listener).set_read_timeout(Some(PATIENCE))?;
+    SockRef::from(&listener).set_read_timeout(Some(GRACE_TIME))?;
     println!("ready {}", listener.local_addr()?);
     println!("{}", compare(listener.accept().context("no connection came")?.0)?);
     Ok(())
 }
 
 fn compare(mut stream: impl Read) -> Result<usize> {
-    let (mut block, mut bytes) = (vec![0; BLOCK], 0);
+    let mut block = vec![0; BLOCK];
+    let mut bytes = 0;
     for expected in blocks() {
         stream.read_exact(&mut block).with_context(|| format!("cut off after {bytes} bytes"))?;
         ensure!(block == expected, "damaged within the {BLOCK} bytes after {bytes}");

@@ -34,7 +34,8 @@ pub fn render(report: &Report) -> Result<String, Error> {
             None => {}
         }
     }
-    let (body, height) = (chart.body, chart.y + ROW);
+    let body = chart.body;
+    let height = chart.y + ROW;
     Ok(format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}">
 <style>{STYLE}</style>
@@ -65,10 +66,12 @@ impl Chart {
 
     fn bar(&mut self, series: &Series, largest: f64) -> Result<(), Error> {
         self.y += ROW;
-        let (top, middle) = (self.y - 12, self.y - 4);
+        let top = self.y - 12;
+        let middle = self.y - 4;
         let length = |value: f64| (value / largest * BARS_WIDTH).round();
         let width = length(series.median);
-        let (least, most) = (BARS_START + length(series.min), BARS_START + length(series.max));
+        let least = BARS_START + length(series.min);
+        let most = BARS_START + length(series.max);
         let is_ours = ["ipoibd", "guest", "crowded"].iter().any(|word| series.link.contains(word));
         let class = if is_ours { "ours" } else { "baseline" };
         self.text(BARS_START - 8.0, r#"text-anchor="end""#, &series.link)?;

@@ -73,7 +73,8 @@ impl Report {
             // The series of a metric stay together.
             let last = self.series.iter().rposition(|series| series.metric == metric);
             let index = last.map_or(self.series.len(), |last| last + 1);
-            let (metric, link) = (metric.into(), link.into());
+            let metric = metric.into();
+            let link = link.into();
             self.series.insert(index, Series { metric, link, unit, ..Series::default() });
             index
         });
@@ -100,7 +101,8 @@ impl Report {
                 Change::between(&self.series[previous].samples, &self.series[index].samples)
             });
             let series = &mut self.series[index];
-            (series.ratio, series.change) = (ratio.filter(|ratio| ratio.is_finite()), change);
+            series.ratio = ratio.filter(|ratio| ratio.is_finite());
+            series.change = change;
         }
         let median = |metric: &str, link: &str| self.median(metric, link);
         let Setting { targets, baseline, .. } = self.setting;
@@ -138,7 +140,8 @@ pub fn quantile(samples: &[f64], share: f64) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     let rank = share * (sorted.len() - 1) as f64;
-    let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
+    let below = sorted[rank.floor() as usize];
+    let above = sorted[rank.ceil() as usize];
     below + (above - below) * rank.fract()
 }
 

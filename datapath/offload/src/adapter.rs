@@ -16,9 +16,9 @@ const KINDS: [(Version, Transport, &str); 4] = [
     (Version::V6, Transport::Udp, "udp6"),
 ];
 
-/// It is odd, so that the adapter must pad the last word.
+/// The payload's length is odd, so that the adapter must pad the last word.
 const PROBE_PAYLOAD: usize = 301;
-/// As with the timestamp option.
+/// The length of a TCP header with the timestamp option.
 const PROBE_TCP_WORDS: u8 = 8;
 
 /// The kinds of packet whose checksums an adapter fills in. The default is none.
@@ -101,7 +101,8 @@ impl Probe {
     fn new(version: Version, transport: Transport, is_segment: bool) -> Self {
         let (mut packet, layout) = probe_headers(version, transport);
         packet.extend((1..=u8::MAX).cycle().take(PROBE_PAYLOAD));
-        let (len, field) = (packet.len(), layout.checksum_field());
+        let len = packet.len();
+        let field = layout.checksum_field();
         layout.set_length(&mut packet, len);
         let partial = layout.partial_checksum(&packet, len);
         put16(&mut packet, field, partial);

@@ -175,7 +175,8 @@ fn parse_ipv4(packet: &[u8]) -> Option<(u8, usize, usize)> {
 #[inline]
 fn parse_ipv6(packet: &[u8]) -> Option<(u8, usize, usize)> {
     let header = packet.get(..ipv6::LEN)?;
-    let (mut protocol, mut start) = (header[ipv6::NEXT_HEADER], ipv6::LEN);
+    let mut protocol = header[ipv6::NEXT_HEADER];
+    let mut start = ipv6::LEN;
     while ipv6::EXTENSIONS.contains(&protocol) {
         let &[next, units] = packet.get(start..)?.first_chunk()?;
         protocol = next;

@@ -8,7 +8,8 @@ use crate::packets::{Outbound, PACKET_START, frame_head};
 
 /// The frames to send in its place, or `None` if it must not be fragmented.
 pub fn of(frame: &Outbound, bytes: &[u8], mtu: usize) -> Option<Vec<Vec<u8>>> {
-    let (packet, mut fragments) = (&bytes[PACKET_START..], Vec::new());
+    let packet = &bytes[PACKET_START..];
+    let mut fragments = Vec::new();
     if frame.offloads.is_gso() {
         let segments = Segmenter::new(&frame.offloads, packet).ok()?;
         for index in 0..segments.count() {

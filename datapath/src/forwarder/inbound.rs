@@ -1,4 +1,4 @@
-//! What becomes of a packet from the fabric.
+//! Gives a packet from the fabric its Ethernet header, and translates it if it needs that.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
@@ -9,14 +9,14 @@ use translate::ip::Kind;
 use translate::{FlaggedLinkAddr, Origin, ethernet, ndp};
 use wire::Mac;
 
-use super::names::NOBODY;
+use super::local::arp_senders::DUMMY_ADDRESS;
+use super::local::stations::Stations;
 use super::outbox::Outbox;
-use super::router::Router;
-use super::stations::Stations;
+use super::peers::prober::Prober;
+use super::peers::router::Router;
+use super::peers::waiting::Awaited;
 use crate::Counter::{self, RxMacCollision, RxMalformed, RxStandby};
-use crate::machines::prober::Prober;
-use crate::machines::waiting::Awaited;
-use crate::packets::{Envelope, Inbound};
+use crate::packets::{Inbound, ReceiveInfo};
 use crate::{LinkConfig, ProbeReply, macs};
 
 /// The header for a packet, or `None` if the packet goes no further.
@@ -25,7 +25,7 @@ type Delivery = Result<Option<ethernet::Header>, Counter>;
 /// The tables that a packet from the fabric may touch.
 pub struct Ingress<'a, A> {
     pub now: Instant,
-    pub envelope: &'a Envelope,
+    pub info: &'a ReceiveInfo,
     pub router: &'a mut Router<A>,
     pub stations: &'a mut Stations,
     pub dhcp: &'a mut dhcp::Translator,
@@ -44,7 +44,7 @@ impl<A> Ingress<'_, A> {
         let ip = inbound.ip?.destination;
         let destination = if ip.is_multicast() {
             Mac::of_group(ip)
-        } else if self.envelope.group.is_some() {
+        } else if self.info.group.is_some() {
             Mac::BROADCAST
         } else {
             // The host may be a router for an address that nobody here has.
@@ -60,8 +60,8 @@ impl<A> Ingress<'_, A> {
         ether_type: u16,
         packets: usize,
     ) -> Option<ethernet::Header> {
-        let source = self.router.peers.sender(self.now, (self.envelope.lid, self.envelope.qpn));
-        if self.keeps_out(destination, packets) {
+        let source = self.router.peers.sender(self.now, (self.info.lid, self.info.qpn));
+        if self.is_filtered(destination, packets) {
             return None;
         }
         self.out.counters[Counter::RxUnknownSender] += u64::from(source.is_none());
@@ -70,16 +70,16 @@ impl<A> Ingress<'_, A> {
     }
 
     #[inline]
-    fn keeps_out(&mut self, destination: Mac, packets: usize) -> bool {
-        let keeps_out = self.stations.guests_only && destination == self.stations.host.mac;
-        if keeps_out {
+    fn is_filtered(&mut self, destination: Mac, packets: usize) -> bool {
+        let is_filtered = self.stations.guests_only && destination == self.stations.host.mac;
+        if is_filtered {
             self.out.counters[Counter::RxGuestsOnly] += packets as u64;
         }
-        let is_a_copy = self.stations.host.is_muted && self.envelope.group.is_some();
-        if is_a_copy {
+        let is_duplicate = self.stations.host.is_muted && self.info.group.is_some();
+        if is_duplicate {
             self.out.counters[RxStandby] += packets as u64;
         }
-        keeps_out || is_a_copy
+        is_filtered || is_duplicate
     }
 
     /// Appends the Ethernet form of ARP, neighbour discovery or DHCP to `translated`.
@@ -107,44 +107,47 @@ impl<A> Ingress<'_, A> {
     ) -> Delivery {
         let arp = Arp::<FlaggedLinkAddr>::parse(packet).map_err(|_| RxMalformed)?;
         let Arp { operation, sender_ip, target_ip, .. } = arp;
-        let named =
-            |ip: Ipv4Addr| (!ip.is_unspecified() && ip != NOBODY).then_some(IpAddr::from(ip));
-        let is_kernels = self
+        let named = |ip: Ipv4Addr| {
+            (!ip.is_unspecified() && ip != DUMMY_ADDRESS).then_some(IpAddr::from(ip))
+        };
+        let is_from_kernel = self
             .stations
             .host
             .rails
             .kernel
             .contains(&(arp.sender.address.gid.guid(), arp.sender.address.qpn));
-        let is_borrowed = is_kernels && self.stations.is_hosts(sender_ip) && !arp.is_gratuitous();
-        let sender = self.learn_sender(arp.sender, named(sender_ip).filter(|_| !is_borrowed))?;
-        if is_borrowed {
-            self.stations.take_back(self.now, sender_ip.into());
-            // The host would take its own request for a rival's.
+        let uses_our_address =
+            is_from_kernel && self.stations.is_host_address(sender_ip) && !arp.is_gratuitous();
+        let sender =
+            self.learn_sender(arp.sender, named(sender_ip).filter(|_| !uses_our_address))?;
+        if uses_our_address {
+            self.stations.reannounce(self.now, sender_ip.into());
+            // The host would take this request for another node's claim to its address.
             return Ok(None);
         }
         if operation == Operation::Request {
-            self.stations.names.handle_peers_question(target_ip, sender_ip);
+            self.stations.arp_senders.handle_peer_request(target_ip, sender_ip);
         }
         let addressee = named(target_ip);
-        let asker = self.stations.askers.find(self.now, sender_ip.into(), addressee);
-        let asker = asker.filter(|_| operation == Operation::Reply);
-        let destination = match (asker, addressee) {
-            _ if self.envelope.group.is_some() => Mac::BROADCAST,
-            (Some(asker), _) => asker,
-            // A guest that we have not met yet hears a broadcast, and its answer introduces it.
+        let requester = self.stations.recent_requests.find(self.now, sender_ip.into(), addressee);
+        let requester = requester.filter(|_| operation == Operation::Reply);
+        let destination = match (requester, addressee) {
+            _ if self.info.group.is_some() => Mac::BROADCAST,
+            (Some(requester), _) => requester,
+            // An unknown guest receives a broadcast, and its answer tells us its MAC.
             (None, Some(ip)) => {
                 self.stations.find_owner(self.now, ip, self.out).unwrap_or(Mac::BROADCAST)
             }
-            // With no prober on record, the question was our own.
+            // No station behind the TAP sent such a probe, so this answers one of ours.
             (None, None) => return Ok(None),
         };
-        if self.keeps_out(destination, 1) {
+        if self.is_filtered(destination, 1) {
             return Ok(None);
         }
         let target = match arp.target.map(|target| target.address) {
             Some(target) if target == arp.sender.address => Some(sender),
             Some(target) if target == link.address => {
-                asker.or_else(|| self.stations.owner(addressee?))
+                requester.or_else(|| self.stations.owner(addressee?))
             }
             _ => None,
         };
@@ -158,7 +161,7 @@ impl<A> Ingress<'_, A> {
         inbound: &Inbound<'_>,
         translated: &mut Vec<u8>,
     ) -> Delivery {
-        let Envelope { lid, qpn, sender: gid, .. } = *self.envelope;
+        let ReceiveInfo { lid, qpn, sender: gid, .. } = *self.info;
         let message =
             ndp::Message::<FlaggedLinkAddr>::parse(inbound.packet, Some(Origin { qpn, gid }));
         let message = message.map_err(|_| RxMalformed)?;
@@ -181,7 +184,7 @@ impl<A> Ingress<'_, A> {
                 None
             }
         };
-        if message.destination == self.out.service.ip() {
+        if message.destination == self.out.daemon.ip() {
             return Ok(None);
         }
         message.rewrite(mac, link.mtu, translated);
@@ -195,7 +198,7 @@ impl<A> Ingress<'_, A> {
         translated: &mut Vec<u8>,
     ) -> Delivery {
         let is_routed = dhcp::is_request(inbound.packet)
-            && self.envelope.group.is_none()
+            && self.info.group.is_none()
             && to != Ipv4Addr::BROADCAST
             && self.stations.holder(to).is_none();
         let verdict = if is_routed {
@@ -217,15 +220,16 @@ impl<A> Ingress<'_, A> {
         named: FlaggedLinkAddr,
         claimed: Option<IpAddr>,
     ) -> Result<Mac, Counter> {
-        let (mac, address) = (self.learn_peer(named, claimed)?, named.address);
-        // A proxy speaks for others, and its LID says nothing about them.
-        if address.qpn == self.envelope.qpn
-            && self.envelope.sender.is_none_or(|gid| gid.guid() == address.gid.guid())
+        let mac = self.learn_peer(named, claimed)?;
+        let address = named.address;
+        // A proxy sends on behalf of other ports, so its LID is not theirs.
+        if address.qpn == self.info.qpn
+            && self.info.sender.is_none_or(|gid| gid.guid() == address.gid.guid())
         {
-            self.router.peers.confirm(self.now, mac, self.envelope.lid);
+            self.router.peers.confirm(self.now, mac, self.info.lid);
         }
         if let Some(ip) = claimed {
-            self.stations.handle_peers_claim(self.now, ip, (address, mac), self.out);
+            self.stations.handle_peer_claim(self.now, ip, (address, mac), self.out);
             self.prober.handle_claim(ip, address);
         }
         Ok(mac)

@@ -1,20 +1,23 @@
-//! An IPoIB node with an Ethernet host behind it: what becomes of each packet.
+//! Decides what happens to each packet, as an IPoIB node with an Ethernet host behind it.
 //!
-//! The [`Forwarder`] sees no descriptor, clock or adapter, and makes no pass over a payload. Its
-//! calls are short, so several workers can share it. After a call, drain
-//! [`Forwarder::poll_output`]; before sleeping, read [`Forwarder::next_deadline`].
+//! The [`Forwarder`] does no I/O, reads no clock and makes no pass over a payload. Its calls are
+//! short, so several workers can share it. After a call, drain [`Forwarder::poll_output`]; before
+//! sleeping, read [`Forwarder::next_deadline`].
+//!
+//! The tables are in `peers` for the fabric's side and in `local` for the TAP's. Each is bounded.
+//! One that has timers offers `next_deadline`, and `poll`, which yields what has become due.
 
+mod daemon_station;
+mod deadlines;
 mod fragments;
 mod inbound;
-mod listeners;
-mod names;
+mod local;
 mod outbound;
 mod outbox;
-mod router;
-mod service;
-mod stations;
+mod peers;
 #[cfg(test)]
 mod tests;
+mod throttle;
 
 use std::net::IpAddr;
 use std::time::Instant;
@@ -24,29 +27,31 @@ use translate::membership::{self, Interest};
 use translate::{dhcp, ethernet};
 use wire::{AddressVector, Lid, LinkAddr, Mgid};
 
-use crate::machines::dad::DadProbes;
-use crate::machines::port_claims::PortClaims;
-use crate::machines::prober::{self, Prober};
-use crate::machines::throttle::Throttle;
-use crate::machines::{STEPS_PER_TURN, earliest};
-use crate::packets::{Envelope, Inbound, Outbound};
+use crate::packets::{Inbound, Outbound, ReceiveInfo};
 use crate::{
     Counter, Host, LinkConfig, LocalAddresses, Neighbour, PathOutcome, ProbeError, ProbeReply,
     Report, Stats,
 };
+use daemon_station::DaemonStation;
+use deadlines::ITEMS_PER_TURN;
+pub use deadlines::earliest;
 use inbound::Ingress;
+use local::dad::DadProbes;
+use local::port_claims::PortClaims;
+use local::stations::Stations;
 use outbound::Egress;
-pub use outbound::{Provenance, Transmission};
+pub use outbound::{FrameOrigin, Transmission};
 use outbox::Outbox;
 pub use outbox::{AddressRequest, Output};
-use router::Router;
-use service::Service;
-use stations::Stations;
+use peers::prober::{ProbeAction, Prober};
+use peers::router::Router;
+pub use peers::table::Peers;
+use throttle::Throttle;
 
 /// `A` is an address handle, which the forwarder only keeps and lends.
 pub struct Forwarder<A> {
     link: Option<LinkConfig>,
-    /// The last link, which says what a new one has changed.
+    /// The last link, even after it has ended, to find what a new one changes.
     last_link: Option<LinkConfig>,
     router: Router<A>,
     stations: Stations,
@@ -62,19 +67,18 @@ pub struct Forwarder<A> {
 
 impl<A> Default for Forwarder<A> {
     fn default() -> Self {
-        let (router, stations, dhcp, dad_probes, prober, translated, out) = Default::default();
         Self {
             link: None,
             last_link: None,
-            router,
-            stations,
-            dhcp,
-            dad_probes,
+            router: Router::default(),
+            stations: Stations::default(),
+            dhcp: dhcp::Translator::default(),
+            dad_probes: DadProbes::default(),
             port_claims: PortClaims::default(),
-            prober,
+            prober: Prober::default(),
             port_leaves: Throttle::default(),
-            translated,
-            out,
+            translated: Vec::new(),
+            out: Outbox::default(),
         }
     }
 }
@@ -92,7 +96,7 @@ impl<A> Forwarder<A> {
     pub fn route_frame(
         &mut self,
         now: Instant,
-        from: Provenance,
+        from: FrameOrigin,
         frame: &Outbound,
         buffer: &mut [u8],
     ) -> Option<Transmission<'_, A>> {
@@ -122,22 +126,23 @@ impl<A> Forwarder<A> {
     pub fn header_for(
         &mut self,
         now: Instant,
-        envelope: &Envelope,
+        info: &ReceiveInfo,
         inbound: &Inbound<'_>,
         packets: usize,
     ) -> Option<ethernet::Header> {
         if inbound.ip.is_some_and(|ip| ip.kind == Kind::Membership) {
-            self.overhear(now, envelope, inbound.packet);
+            self.snoop_port_leaves(now, info, inbound.packet);
         }
-        self.ingress(now, envelope).header_for(inbound, packets)
+        self.ingress(now, info).header_for(inbound, packets)
     }
 
-    /// The SA tells nobody when the kernel leaves a group on our port, but IGMP and MLD do.
+    /// Reports the groups that another QP of our port leaves, which ends our membership too. The SA
+    /// does not report that, but the leaver's IGMP or MLD shows it.
     #[cold]
-    fn overhear(&mut self, now: Instant, envelope: &Envelope, report: &[u8]) {
+    fn snoop_port_leaves(&mut self, now: Instant, info: &ReceiveInfo, report: &[u8]) {
         let is_own_port =
             |(gid, link): (wire::Gid, LinkConfig)| gid.guid() == link.address.gid.guid();
-        if envelope.sender.zip(self.link).is_some_and(is_own_port) {
+        if info.sender.zip(self.link).is_some_and(is_own_port) {
             for (group, interest) in membership::parse(report).into_iter().flatten() {
                 if interest == Interest::MaybeLeft && self.port_leaves.admit(now, group) {
                     self.out.report(Report::PortLeaves(group));
@@ -151,30 +156,30 @@ impl<A> Forwarder<A> {
     pub fn translate(
         &mut self,
         now: Instant,
-        envelope: &Envelope,
+        info: &ReceiveInfo,
         inbound: &Inbound<'_>,
         translated: &mut Vec<u8>,
     ) -> Option<ethernet::Header> {
         let link = self.out.counters.count(self.link.ok_or(Counter::RxNoLink))?;
         translated.clear();
-        let delivery = self.ingress(now, envelope).translate(&link, inbound, translated);
+        let delivery = self.ingress(now, info).translate(&link, inbound, translated);
         self.out.counters.count(delivery)?
     }
 
     #[inline]
-    fn ingress<'a>(&'a mut self, now: Instant, envelope: &'a Envelope) -> Ingress<'a, A> {
+    fn ingress<'a>(&'a mut self, now: Instant, info: &'a ReceiveInfo) -> Ingress<'a, A> {
         let Self { router, stations, dhcp, prober, out, .. } = self;
-        Ingress { now, envelope, router, stations, dhcp, prober, out }
+        Ingress { now, info, router, stations, dhcp, prober, out }
     }
 
     /// Who sent a datagram. The GID is zero where it is unknown.
-    pub fn sender_of(&self, envelope: &Envelope) -> LinkAddr {
-        let known = || Some(self.router.peers.address_of_source((envelope.lid, envelope.qpn))?.gid);
-        LinkAddr { qpn: envelope.qpn, gid: envelope.sender.or_else(known).unwrap_or_default() }
+    pub fn sender_of(&self, info: &ReceiveInfo) -> LinkAddr {
+        let known = || Some(self.router.peers.address_of_source((info.lid, info.qpn))?.gid);
+        LinkAddr { qpn: info.qpn, gid: info.sender.or_else(known).unwrap_or_default() }
     }
 }
 
-/// News from the control plane and the queue pair.
+/// Inputs from the control plane and the queue pair.
 impl<A> Forwarder<A> {
     /// Starts or changes the link, once the QP has its keys.
     pub fn start_link(&mut self, now: Instant, link: LinkConfig) {
@@ -188,7 +193,7 @@ impl<A> Forwarder<A> {
             // The LID, SL or traffic class of any path may have changed with ours.
             self.router.peers.refresh_paths();
         }
-        self.out.service = Service::of(link.address);
+        self.out.daemon = DaemonStation::of(link.address);
         let before = self.link.replace(link);
         if before.is_none_or(|before| (before.address, before.lid) != (link.address, link.lid)) {
             self.stations
@@ -222,8 +227,8 @@ impl<A> Forwarder<A> {
         self.stations.set_host(now, host);
     }
 
-    pub fn expect(&mut self, now: Instant, local_addresses: LocalAddresses) {
-        self.stations.expect(now, local_addresses);
+    pub fn restore(&mut self, now: Instant, local_addresses: LocalAddresses) {
+        self.stations.restore(now, local_addresses);
     }
 
     pub fn local_addresses(&self) -> LocalAddresses {
@@ -295,16 +300,16 @@ impl<A> Forwarder<A> {
         let Self { router, out, .. } = self;
         router.handle_timeout(now, out);
         self.stations.handle_timeout(now, out, |frame, out| router.send(frame, out));
-        for frame in std::iter::from_fn(|| self.dad_probes.poll(now)).take(STEPS_PER_TURN) {
+        for frame in std::iter::from_fn(|| self.dad_probes.poll(now)).take(ITEMS_PER_TURN) {
             router.send(frame, out);
         }
-        while let Some(step) = self.prober.poll(now) {
-            match step {
-                prober::Step::Ask(ip) => {
-                    let name = self.stations.names.local_for(ip);
-                    router.send(out.service.question(ip, name, None), out);
+        while let Some(action) = self.prober.poll(now) {
+            match action {
+                ProbeAction::Ask(ip) => {
+                    let sender_ip = self.stations.arp_senders.local_for(ip);
+                    router.send(out.daemon.address_request(ip, sender_ip, None), out);
                 }
-                prober::Step::Finish(reply, answers) => reply(Ok(answers)),
+                ProbeAction::Finish(reply, answers) => reply(Ok(answers)),
             }
         }
     }

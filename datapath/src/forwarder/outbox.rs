@@ -1,10 +1,10 @@
-//! What the forwarder wants done. It is the only way in which its parts affect the world.
+//! The forwarder's outputs and counters. Its tables have no other effect on the outside.
 
 use std::collections::VecDeque;
 
 use wire::{AddressVector, Mac, Mgid, Qpn};
 
-use super::service::Service;
+use super::daemon_station::DaemonStation;
 use crate::{Counters, Report};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub enum Output {
 pub struct Outbox {
     pub outputs: VecDeque<Output>,
     pub counters: Counters,
-    pub service: Service,
+    pub daemon: DaemonStation,
 }
 
 impl Outbox {

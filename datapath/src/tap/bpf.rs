@@ -147,7 +147,8 @@ impl Program {
         struct Request(u32, u32, u64, u64);
         let count = u32::try_from(self.0.len()).map_err(io::Error::other)?;
         // No helper that the program calls asks for a certain licence.
-        let (code, licence) = (self.0.as_ptr() as u64, c"".as_ptr() as u64);
+        let code = self.0.as_ptr() as u64;
+        let licence = c"".as_ptr() as u64;
         // SAFETY: the command reads so many instructions and the string, which outlive the call.
         unsafe { bpf(PROG_LOAD, &Request(SOCKET_FILTER, count, code, licence)) }
     }
@@ -157,7 +158,8 @@ impl Program {
 pub fn shared_memory(bytes: u32) -> io::Result<OwnedFd> {
     const MAP_CREATE: u32 = 0;
     const ARRAY: u32 = 2;
-    let (key_bytes, entries) = (4, 1);
+    let key_bytes = 4;
+    let entries = 1;
     // SAFETY: the request holds no pointer.
     unsafe { bpf(MAP_CREATE, &[ARRAY, key_bytes, bytes, entries]) }
 }

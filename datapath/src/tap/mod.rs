@@ -81,7 +81,7 @@ pub enum Offloads {
 /// The daemon's end of an Ethernet interface.
 #[derive(Debug)]
 pub struct Tap {
-    /// The first also takes the writes and the ioctls.
+    /// The first queue also takes the writes and the ioctls.
     queues: Vec<OwnedFd>,
     offloads: Offloads,
     has_carrier_control: bool,
@@ -189,7 +189,7 @@ impl Tap {
         let on = c_int::from(on);
         // SAFETY: the request reads one int, which outlives the call.
         match check(unsafe { libc::ioctl(self.raw(), libc::TUNSETCARRIER, &raw const on) }) {
-            // The driver answers so to any request that it does not know.
+            // The driver answers EINVAL to any request that it does not know.
             Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
                 Err(io::ErrorKind::Unsupported.into())
             }

@@ -26,9 +26,9 @@ const CONTROL: u32 = 0;
 const TCP_LANES: Range<u32> = 1..2;
 const OTHER_LANES: Range<u32> = 2..LANES;
 
-/// A first fragment leaves its queue in one of 2^13 notes, for the fragments that follow it.
-const NOTE_BITS: u32 = 13;
-const NOTE_BYTES: u32 = 2;
+/// A first fragment stores its queue in a table of 2^13 entries, for the fragments that follow it.
+const FRAGMENT_TABLE_BITS: u32 = 13;
+const FRAGMENT_ENTRY_BYTES: u32 = 2;
 /// 2^32 over the golden ratio, whose multiples spread evenly (Knuth, volume 3, section 6.4).
 const SPREAD: u32 = 0x9e37_79b9;
 
@@ -38,7 +38,7 @@ const FRAME: Register = Register(6);
 /// The flow's hash, and at last its queue.
 const FLOW: Register = Register(7);
 const PROTOCOL: Register = Register(8);
-/// Where the header in hand starts.
+/// Where the header that is being read starts.
 const HEADER: Register = Register(9);
 
 /// The slots of the stack.
@@ -59,13 +59,13 @@ const ICMPV6: u32 = 58;
 pub fn program() -> Result<&'static OwnedFd, &'static io::Error> {
     static PROGRAM: OnceLock<io::Result<OwnedFd>> = OnceLock::new();
     let load = || {
-        let notes = shared_memory(NOTE_BYTES << NOTE_BITS)?;
-        assemble(&notes).load()
+        let fragment_table = shared_memory(FRAGMENT_ENTRY_BYTES << FRAGMENT_TABLE_BITS)?;
+        assemble(&fragment_table).load()
     };
     PROGRAM.get_or_init(load).as_ref()
 }
 
-fn assemble(notes: &OwnedFd) -> Program {
+fn assemble(fragment_table: &OwnedFd) -> Program {
     let mut program = Program::default();
     let p = &mut program;
     p.compute(MovePointer, FRAME, Register(1));
@@ -90,7 +90,7 @@ fn assemble(notes: &OwnedFd) -> Program {
     p.restore(SCRATCH, FRAGMENT_OFFSET);
     p.unless((SCRATCH, Unequal, 0), choose_queue);
     p.restore(SCRATCH, IS_FRAGMENT);
-    p.unless((SCRATCH, Equal, 0), |p| follow_first_fragment(p, notes));
+    p.unless((SCRATCH, Equal, 0), |p| follow_first_fragment(p, fragment_table));
     p.exit_with(FLOW);
     program
 }
@@ -172,15 +172,15 @@ fn choose_queue(p: &mut Program) {
     }
 }
 
-fn follow_first_fragment(p: &mut Program, notes: &OwnedFd) {
-    p.look_up(notes, ZERO);
+fn follow_first_fragment(p: &mut Program, fragment_table: &OwnedFd) {
+    p.look_up(fragment_table, ZERO);
     p.unless((READ, Equal, 0), |p| {
         p.restore(SCRATCH, IDENTIFICATION);
         p.compute(Multiply, SCRATCH, SPREAD);
-        p.compute(ShiftRight, SCRATCH, u32::BITS - NOTE_BITS);
+        p.compute(ShiftRight, SCRATCH, u32::BITS - FRAGMENT_TABLE_BITS);
         // Old verifiers learn a number's bounds only from a mask.
-        p.compute(And, SCRATCH, (1 << NOTE_BITS) - 1);
-        p.compute(Multiply, SCRATCH, NOTE_BYTES);
+        p.compute(And, SCRATCH, (1 << FRAGMENT_TABLE_BITS) - 1);
+        p.compute(Multiply, SCRATCH, FRAGMENT_ENTRY_BYTES);
         p.compute(AddToPointer, READ, SCRATCH);
         p.restore(SCRATCH, FRAGMENT_OFFSET);
         p.unless((SCRATCH, Unequal, 0), |p| p.store_at(Half, READ, FLOW));

@@ -1,50 +1,57 @@
-//! The first worker's other job: the control plane's orders, and the answers of QP control.
+//! Handles the control plane's commands and QP control's results, on the first worker.
 
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use super::mailbox::{Answer, Epoch, Job, Maintenance};
+use super::jobs::{Epoch, Job, JobResult, Maintenance};
 use super::shared::{Shared, State};
 use crate::{Command, Counter, LinkConfig, Offloads, Report};
 
-/// The most orders, and the most answers, between two batches of packets.
+/// The most commands, and the most results, between two batches of packets.
 const BATCH: usize = 32;
 
 pub struct Dispatcher {
-    orders: Receiver<Command>,
-    answers: Receiver<(Epoch, Answer)>,
-    /// While the QP takes new keys, later orders wait: they are meant for the new link. They also
-    /// wait for a repair, so that they never meet a QP that is half reset.
+    commands: Receiver<Command>,
+    results: Receiver<(Epoch, JobResult)>,
+    /// While the QP takes new keys, later commands wait, because they are meant for the new link.
+    /// They also wait for a repair, so that they never find a QP that is half reset.
     awaits_keys: bool,
 }
 
 impl Dispatcher {
-    pub fn new(orders: Receiver<Command>, answers: Receiver<(Epoch, Answer)>) -> Self {
-        Self { orders, answers, awaits_keys: false }
+    pub fn new(commands: Receiver<Command>, results: Receiver<(Epoch, JobResult)>) -> Self {
+        Self { commands, results, awaits_keys: false }
     }
 
     /// Takes a batch of each, and returns whether more may be waiting.
     pub fn run(&mut self, now: Instant, shared: &Shared, state: &mut State) -> bool {
-        let (mut answers, mut orders) = (0, 0);
-        while answers < BATCH
-            && let Ok((epoch, answer)) = self.answers.try_recv()
+        let mut results = 0;
+        let mut commands = 0;
+        while results < BATCH
+            && let Ok((epoch, result)) = self.results.try_recv()
         {
-            self.handle_answer(now, epoch, answer, shared, state);
-            answers += 1;
+            self.handle_result(now, epoch, result, shared, state);
+            results += 1;
         }
-        while orders < BATCH
+        while commands < BATCH
             && !self.awaits_keys
             && state.maintenance != Some(Maintenance::Repair)
-            && let Ok(command) = self.orders.try_recv()
+            && let Ok(command) = self.commands.try_recv()
         {
-            self.obey(now, command, shared, state);
+            self.handle_command(now, command, shared, state);
             shared.drain_outputs(state);
-            orders += 1;
+            commands += 1;
         }
-        answers == BATCH || orders == BATCH
+        results == BATCH || commands == BATCH
     }
 
-    fn obey(&mut self, now: Instant, command: Command, shared: &Shared, state: &mut State) {
+    fn handle_command(
+        &mut self,
+        now: Instant,
+        command: Command,
+        shared: &Shared,
+        state: &mut State,
+    ) {
         let forwarder = &mut state.forwarder;
         match command {
             Command::SetQueuePair(new) => shared.replace_queue_pair(state, new, None),
@@ -54,24 +61,24 @@ impl Dispatcher {
                     forwarder.end_link();
                 }
                 if shared.tap.offloads() != Offloads::Off && shared.adapter_checksums().is_empty() {
-                    state.start(Job::ProveChecksums(link));
+                    state.start_job(Job::ProveChecksums(link));
                 }
                 self.awaits_keys = true;
-                state.start(Job::SetKeys(link));
+                state.start_job(Job::SetKeys(link));
             }
             Command::SetLink(None) => forwarder.end_link(),
             Command::SetHost(host) => forwarder.set_host(now, host),
-            Command::Attach(mgid, mlid) => state.start(Job::Attach(mgid, mlid)),
-            Command::Detach(mgid, mlid) => state.start(Job::Detach(mgid, mlid)),
+            Command::Attach(mgid, mlid) => state.start_job(Job::Attach(mgid, mlid)),
+            Command::Detach(mgid, mlid) => state.start_job(Job::Detach(mgid, mlid)),
             Command::GroupRoute(mgid, vector) => forwarder.handle_group_route(now, mgid, vector),
             Command::ForgetGroup(mgid) => forwarder.forget_group(mgid),
             Command::Path(peer, outcome) => forwarder.handle_path(now, peer, outcome),
             Command::RefreshPaths => forwarder.refresh_paths(),
             Command::RestoreLocalAddresses(local_addresses) => {
-                forwarder.expect(now, local_addresses)
+                forwarder.restore(now, local_addresses)
             }
             Command::LocalAddresses(reply) => reply(forwarder.local_addresses()),
-            Command::CheckQueuePair => state.start(Job::NoteError),
+            Command::CheckQueuePair => state.start_job(Job::NoteError),
             Command::Observe(observer) => shared.observers.add(observer),
             Command::SetGuestsOnly(guests_only) => forwarder.set_guests_only(guests_only),
             Command::ResolvePortClaims { is_ours } => forwarder.resolve_port_claims(is_ours),
@@ -85,40 +92,42 @@ impl Dispatcher {
         }
     }
 
-    fn handle_answer(
+    fn handle_result(
         &mut self,
         now: Instant,
         epoch: Epoch,
-        answer: Answer,
+        result: JobResult,
         shared: &Shared,
         state: &mut State,
     ) {
         let is_current = epoch == state.epoch;
-        match answer {
-            Answer::Destroyed(report) => state.report(report),
-            Answer::KeysSet(link, outcome) => {
+        match result {
+            JobResult::Destroyed(report) => state.report(report),
+            JobResult::KeysSet(link, outcome) => {
                 let outcome = if is_current { outcome } else { Err(fabric::Error::DeviceGone) };
                 self.start_link(now, link, outcome, shared, state);
             }
-            Answer::Attached(mgid, mlid, outcome) => {
+            JobResult::Attached(mgid, mlid, outcome) => {
                 if is_current && outcome.is_ok() {
                     state.forwarder.attached(now, mgid, mlid);
                 }
                 state.report(Report::Attached(mgid, mlid, outcome));
             }
             _ if !is_current => {}
-            Answer::Detached(mgid, mlid) => state.forwarder.detached(mgid, mlid),
-            Answer::AddressMade(request, made) => {
+            JobResult::Detached(mgid, mlid) => state.forwarder.detached(mgid, mlid),
+            JobResult::AddressMade(request, made) => {
                 state.forwarder.handle_address(now, request, made);
             }
-            Answer::ChecksumsProven(proven) => shared.set_adapter_checksums(proven),
-            Answer::ErrorNoted => {}
-            Answer::Maintained(Ok(was_repaired)) => {
+            JobResult::ChecksumsProven(proven) => shared.set_adapter_checksums(proven),
+            JobResult::ErrorNoted => {}
+            JobResult::Maintained(Ok(was_repaired)) => {
                 state.counters[Counter::QpRepairs] += u64::from(was_repaired);
                 state.maintenance = None;
                 shared.wake_all();
             }
-            Answer::Maintained(Err(cause)) => shared.replace_queue_pair(state, None, Some(cause)),
+            JobResult::Maintained(Err(cause)) => {
+                shared.replace_queue_pair(state, None, Some(cause))
+            }
         }
     }
 

@@ -1,4 +1,4 @@
-//! Gets a worker's attention. Only a sleeping worker costs a system call.
+//! Wakes a worker. It takes a system call only if the worker is asleep.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,7 +15,7 @@ const RUNG: u8 = 2;
 #[repr(align(128))]
 pub struct Doorbell {
     state: AtomicU8,
-    /// It is watched by its edges, and so is never read.
+    /// epoll watches it edge-triggered, so it is never read.
     event: OwnedFd,
 }
 
@@ -34,7 +34,7 @@ impl Doorbell {
 
     /// Whether it has been rung since this last returned true.
     #[inline]
-    pub fn answer(&self) -> bool {
+    pub fn take_ring(&self) -> bool {
         self.state.load(Relaxed) == RUNG && self.state.swap(AWAKE, AcqRel) == RUNG
     }
 
@@ -42,7 +42,7 @@ impl Doorbell {
     pub fn unless_rung<T>(&self, sleep: impl FnOnce() -> T) -> Option<T> {
         self.state.compare_exchange(AWAKE, ASLEEP, AcqRel, Acquire).ok()?;
         let outcome = sleep();
-        // A ring must stay for `answer`.
+        // If it was rung meanwhile, that state must stay for `take_ring`.
         let _ = self.state.compare_exchange(ASLEEP, AWAKE, AcqRel, Acquire);
         Some(outcome)
     }
@@ -68,9 +68,9 @@ mod tests {
         let has_event = || rustix::io::read(&doorbell, &mut [0; 8]).is_ok();
         doorbell.ring();
         assert_eq!((has_event(), doorbell.unless_rung(|| ())), (false, None));
-        assert!(doorbell.answer() && !doorbell.answer());
+        assert!(doorbell.take_ring() && !doorbell.take_ring());
 
         assert_eq!(doorbell.unless_rung(|| doorbell.ring()), Some(()));
-        assert!(has_event() && doorbell.answer());
+        assert!(has_event() && doorbell.take_ring());
     }
 }

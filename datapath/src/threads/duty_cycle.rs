@@ -1,7 +1,8 @@
 //! Keeps the forwarder's timers to a third of a worker's time.
 //!
-//! The machines pace themselves by the clock. On a slow processor their next burst is due before
-//! the last has ended, and a worker that never sleeps keeps every ordinary process from its core.
+//! The forwarder's timers send bursts at fixed intervals. On a slow processor the next burst is due
+//! before the last has ended, and a worker that never sleeps keeps every ordinary process from its
+//! core.
 
 use std::time::{Duration, Instant};
 
@@ -29,7 +30,7 @@ impl DutyCycle {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::machines::clock::at;
+    use crate::clock::at;
 
     /// The starts of four bursts that each take `cost` ms, and want to be 10 ms apart.
     fn starts(cost: u64) -> [u128; 4] {

@@ -7,7 +7,6 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 
 use super::dispatcher::Dispatcher;
-
 use super::options::PacketOptions;
 use super::qp_control::{Activity, ControlThread};
 use super::scheduling;
@@ -39,9 +38,9 @@ impl SpawnError {
 /// One interface's workers and QP control. Dropping it ends them and destroys the queue pair.
 pub struct PacketThread {
     // QP control ends when the workers' state has gone, so the order of these fields matters.
-    workers: Vec<Joined>,
+    workers: Vec<JoinOnDrop>,
     shared: Arc<Shared>,
-    control: Joined,
+    control: JoinOnDrop,
     activity: Arc<Activity>,
     commands: Sender<Command>,
     /// QP control calls what is sent here as its last act.
@@ -82,16 +81,17 @@ impl PacketThread {
         let (jobs, job_queue) = mpsc::channel();
         let (rings, old_rings) = mpsc::channel();
         let (commands, command_queue) = mpsc::channel();
-        let (answers, answer_queue) = mpsc::channel();
+        let (results, result_queue) = mpsc::channel();
         let (on_end, end_callbacks) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-        let shared = Arc::new(Shared::new(tap, workers, (jobs, rings), report)?);
-        let (activity, doorbell) = (Arc::default(), Arc::clone(&shared.seats[0].doorbell));
-        let control = ControlThread::new(old_rings, Arc::clone(&activity), move |epoch, answer| {
-            // Nobody needs an answer once the workers have ended.
-            let _ = answers.send((epoch, answer));
+        let shared = Arc::new(Shared::new(tap, workers, jobs, rings, report)?);
+        let activity = Arc::default();
+        let doorbell = Arc::clone(&shared.workers[0].doorbell);
+        let control = ControlThread::new(old_rings, Arc::clone(&activity), move |epoch, result| {
+            // Nobody needs a result once the workers have ended.
+            let _ = results.send((epoch, result));
             doorbell.ring();
         });
-        let control = Joined::spawn("qp-control".into(), move || {
+        let control = JoinOnDrop::spawn("qp-control".into(), move || {
             control.run(&job_queue);
             end_callbacks.try_iter().for_each(|on_end| on_end());
         })?;
@@ -105,7 +105,7 @@ impl PacketThread {
             heartbeat: AtomicU64::new(0),
             nice: 0,
         };
-        Ok((handle, Dispatcher::new(command_queue, answer_queue)))
+        Ok((handle, Dispatcher::new(command_queue, result_queue)))
     }
 
     fn start_worker(
@@ -115,9 +115,10 @@ impl PacketThread {
         options: &PacketOptions,
     ) -> Result<(), SpawnError> {
         let name = if number == 0 { "packets".into() } else { format!("packets-{number}") };
-        let (cpu, nice) = (options.cpu_of(number), options.nice);
+        let cpu = options.cpu_of(number);
+        let nice = options.nice;
         let (placed, outcome) = mpsc::sync_channel(1);
-        let thread = Joined::spawn(name, move || {
+        let thread = JoinOnDrop::spawn(name, move || {
             let priority = scheduling::Priority::take(nice);
             let pin = |cpu| scheduling::pin_to(cpu).map_err(|_| SpawnError::Cpu(cpu));
             let _ = placed.send(cpu.map_or(Ok(()), pin).map(|()| priority.usual()));
@@ -131,15 +132,15 @@ impl PacketThread {
 
     /// Queues a command, and wakes the first worker.
     pub fn send(&self, command: Command) {
-        // A worker that has ended shows in the heartbeat.
+        // If the worker has ended, the watchdog finds that out from the heartbeat.
         let _ = self.commands.send(command);
-        self.shared.seats[0].doorbell.ring();
+        self.shared.workers[0].doorbell.ring();
     }
 
     /// A number that changes from one call to the next, unless a thread has work and has not moved
     /// meanwhile. An idle thread is not woken for it.
     pub fn heartbeat(&self) -> u64 {
-        let stuck = self.shared.seats.iter().filter(|seat| !seat.is_alive()).count();
+        let stuck = self.shared.workers.iter().filter(|handle| !handle.is_alive()).count();
         let step = u64::from(self.activity.is_alive() && stuck == 0);
         self.heartbeat.fetch_add(step, Ordering::Relaxed) + step
     }
@@ -171,9 +172,9 @@ impl Drop for PacketThread {
 }
 
 /// A thread that is waited for when this is dropped.
-struct Joined(Option<JoinHandle<()>>);
+struct JoinOnDrop(Option<JoinHandle<()>>);
 
-impl Joined {
+impl JoinOnDrop {
     fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         Ok(Self(Some(thread::Builder::new().name(name).spawn(body)?)))
     }
@@ -184,7 +185,7 @@ impl Joined {
     }
 }
 
-impl Drop for Joined {
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
         if let Some(thread) = self.0.take() {
             // A panic has been printed already.

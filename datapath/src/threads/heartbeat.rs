@@ -14,7 +14,7 @@ impl Heartbeat {
         self.0.store(true, Relaxed);
     }
 
-    /// Whether the thread has moved since the last call.
+    /// Whether the thread has made progress since the last call.
     pub fn has_beaten(&self) -> bool {
         self.0.swap(false, Relaxed)
     }

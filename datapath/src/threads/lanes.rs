@@ -8,27 +8,27 @@ const _: () = assert!(LANES <= LaneSet::BITS as usize);
 
 /// How much may be read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Quota {
+pub struct Budget {
     pub frames: usize,
     pub bytes: usize,
 }
 
 #[derive(Debug, Default)]
 pub struct Lanes {
-    /// Those that had frames at the last look, and at the one before.
+    /// The lanes that were readable at the last poll, and at the one before.
     seen: [LaneSet; 2],
-    /// Those of the last look that have not had their share yet.
+    /// The readable lanes that have not had their share yet.
     due: LaneSet,
-    /// The lane in hand. A turn may end early, so the next one goes on from here.
+    /// The lane that is being read. A turn may end early, so the next one goes on from here.
     lane: u32,
     /// What is left of its share.
-    left: Option<Quota>,
-    is_taken_for_alone: bool,
+    left: Option<Budget>,
+    expects_one_frame: bool,
     has_cut_short: bool,
 }
 
 impl Lanes {
-    /// Starts a round of the lanes that a look has found readable.
+    /// Starts a round of the lanes that a poll has found readable.
     #[inline]
     pub fn start_round(&mut self, readable: LaneSet) {
         let seen = [readable, self.seen[0]];
@@ -37,19 +37,20 @@ impl Lanes {
 
     /// The lane to read now, until the round is over.
     ///
-    /// Unless a batch is expected, the first frame after a pause is taken to be alone. It then
-    /// does not wait for a read that finds nothing.
+    /// Unless a batch is expected, only one frame is read after a pause, so that it is not held up
+    /// by a second read that finds nothing.
     #[inline]
-    pub fn next(&mut self, round: Quota, expects_batch: bool) -> Option<usize> {
+    pub fn next(&mut self, round: Budget, expects_batch: bool) -> Option<usize> {
         if self.left.is_none() {
             let later = self.due & (LaneSet::MAX << self.lane << 1);
             let lane = if later == 0 { self.due } else { later }.trailing_zeros();
             let bit = LaneSet::checked_shl(1, lane)?;
-            (self.due, self.lane) = (self.due & !bit, lane);
-            self.is_taken_for_alone = !expects_batch && self.seen[1] & bit == 0;
-            let sharers = self.seen[0].count_ones() as usize;
-            let frames = if self.is_taken_for_alone { 1 } else { round.frames.div_ceil(sharers) };
-            self.left = Some(Quota { frames, bytes: round.bytes / sharers });
+            self.due &= !bit;
+            self.lane = lane;
+            self.expects_one_frame = !expects_batch && self.seen[1] & bit == 0;
+            let busy_lanes = self.seen[0].count_ones() as usize;
+            let frames = if self.expects_one_frame { 1 } else { round.frames.div_ceil(busy_lanes) };
+            self.left = Some(Budget { frames, bytes: round.bytes / busy_lanes });
         }
         Some(self.lane as usize)
     }
@@ -57,12 +58,12 @@ impl Lanes {
     /// Notes the length of the frame that the lane gave, or that it had none.
     #[inline]
     pub fn note_read(&mut self, len: Option<usize>) {
-        let left = self.left.zip(len).map(|(left, len)| Quota {
+        let left = self.left.zip(len).map(|(left, len)| Budget {
             frames: left.frames - 1,
             bytes: left.bytes.saturating_sub(len),
         });
         self.left = left.filter(|left| left.frames > 0 && left.bytes > 0);
-        self.has_cut_short |= len.is_some() && self.left.is_none() && !self.is_taken_for_alone;
+        self.has_cut_short |= len.is_some() && self.left.is_none() && !self.expects_one_frame;
     }
 
     /// Whether the round has probably left frames behind.
@@ -76,7 +77,7 @@ impl Lanes {
 mod tests {
     use super::*;
 
-    const ROUND: Quota = Quota { frames: 4, bytes: 100_000 };
+    const ROUND: Budget = Budget { frames: 4, bytes: 100_000 };
 
     /// The lanes of the frames that a round reads, until it ends or has read `most`.
     fn round(lanes: &mut Lanes, queues: &mut [Vec<usize>], most: usize) -> Vec<usize> {

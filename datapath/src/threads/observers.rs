@@ -1,4 +1,4 @@
-//! Those who are shown every datagram, such as `ipoibd capture`.
+//! The observers that see every datagram, such as `ipoibd capture`.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::{Datagram, Observer};
 
-/// How often an observer of a silent link is given the chance to resign.
+/// How often the observers are asked whether they have finished, in case the link is silent.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -40,9 +40,9 @@ impl Observers {
         self.lock().observers.retain_mut(|observer| observer(Some(datagram)));
     }
 
-    /// Dismisses those that have finished, if it is time to. Returns when to call it again.
+    /// Removes the observers that have finished, if a check is due. Returns when the next one is.
     #[inline]
-    pub fn check_on(&self, now: Instant) -> Option<Instant> {
+    pub fn remove_finished(&self, now: Instant) -> Option<Instant> {
         if self.is_empty() {
             return None;
         }

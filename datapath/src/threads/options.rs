@@ -56,7 +56,8 @@ impl PacketOptions {
     /// Makes a queue pair for these workers, with rings no longer than the adapter has. While the
     /// limit on locked memory refuses it, the rings whose size was left open are halved.
     pub fn create_queue_pair(&self, port: &dyn Port) -> fabric::Result<QueuePair> {
-        let (mut halvings, mut longest) = (0, u32::MAX);
+        let mut halvings = 0;
+        let mut longest = u32::MAX;
         loop {
             let options = self.queue_options(halvings, longest);
             let error = match QueuePair::new(port, &options) {
@@ -83,7 +84,8 @@ impl PacketOptions {
         let size = |chosen: Option<u32>, usual: u32, most: u32, allowed: RangeInclusive<u32>| {
             chosen.unwrap_or(usual >> halvings).min(most).clamp(*allowed.start(), *allowed.end())
         };
-        let (usual, workers) = (RING_SIZES.queues, u32::try_from(self.workers).unwrap_or(u32::MAX));
+        let usual = RING_SIZES.queues;
+        let workers = u32::try_from(self.workers).unwrap_or(u32::MAX);
         let send = size(self.tx_buffers, usual.send, longest / workers.max(1), Self::TX_BUFFERS);
         let receive = size(self.rx_buffers, usual.receive, longest, Self::RX_BUFFERS);
         let send_bytes = RING_SIZES.send_bytes / usual.send as usize * send as usize;

@@ -5,7 +5,7 @@
 
 #![allow(unsafe_code)]
 
-/// How many datagrams ahead of the one in hand to ask for.
+/// How many datagrams ahead of the current one to prefetch.
 pub const AHEAD: usize = 2;
 
 /// Starts to load `bytes` into the second-level cache.

@@ -13,9 +13,9 @@ use std::sync::mpsc::TryRecvError::{Disconnected, Empty};
 use fabric::Error::DeviceGone;
 use fabric::{QpControl, Rings};
 
+use super::checksum_proof::prove_checksums;
 use super::heartbeat::Heartbeat;
-use super::mailbox::{Answer, Epoch, Job, Maintenance};
-use super::proof::prove_checksums;
+use super::jobs::{Epoch, Job, JobResult, Maintenance};
 
 /// What the watchdog sees of the thread.
 #[derive(Default)]
@@ -34,9 +34,10 @@ pub struct ControlThread {
     control: Option<Box<QpControl>>,
     epoch: Epoch,
     attachments: VecDeque<Job>,
-    /// The last part of a queue pair to be dropped destroys it, so workers hand in their rings.
+    /// The last part of a queue pair to be dropped destroys it, which may sleep. So the workers
+    /// return their rings to this thread.
     old_rings: Receiver<Rings>,
-    answer: Box<dyn Fn(Epoch, Answer) + Send>,
+    result: Box<dyn Fn(Epoch, JobResult) + Send>,
     activity: Arc<Activity>,
 }
 
@@ -44,10 +45,11 @@ impl ControlThread {
     pub fn new(
         old_rings: Receiver<Rings>,
         activity: Arc<Activity>,
-        answer: impl Fn(Epoch, Answer) + Send + 'static,
+        result: impl Fn(Epoch, JobResult) + Send + 'static,
     ) -> Self {
-        let (attachments, answer) = (VecDeque::new(), Box::new(answer));
-        Self { control: None, epoch: 0, attachments, old_rings, answer, activity }
+        let attachments = VecDeque::new();
+        let result = Box::new(result);
+        Self { control: None, epoch: 0, attachments, old_rings, result, activity }
     }
 
     /// Runs until nobody can send it a job.
@@ -55,76 +57,77 @@ impl ControlThread {
         loop {
             self.activity.heartbeat.beat();
             match jobs.try_recv() {
-                Ok(job) => self.accept(job),
+                Ok(job) => self.execute_or_queue(job),
                 Err(Disconnected) => return,
                 Err(Empty) => match self.attachments.pop_front() {
-                    Some(job) => self.carry_out(job),
+                    Some(job) => self.execute(job),
                     None => {
                         self.activity.is_busy.store(false, Relaxed);
                         let Ok(job) = jobs.recv() else { return };
                         self.activity.is_busy.store(true, Relaxed);
-                        self.accept(job);
+                        self.execute_or_queue(job);
                     }
                 },
             }
         }
     }
 
-    fn accept(&mut self, job: Job) {
+    fn execute_or_queue(&mut self, job: Job) {
         match job {
             Job::Attach(..) | Job::Detach(..) => self.attachments.push_back(job),
-            _ => self.carry_out(job),
+            _ => self.execute(job),
         }
     }
 
-    fn carry_out(&mut self, job: Job) {
+    fn execute(&mut self, job: Job) {
         let control = self.control.as_deref_mut().ok_or(DeviceGone);
-        let answer = match job {
-            Job::Replace { successor, epoch, rings, obituary } => {
+        let result = match job {
+            Job::Replace { replacement, epoch, rings, failure_report } => {
                 self.destroy(rings);
-                (self.control, self.epoch) = (successor, epoch);
-                let Some(report) = obituary else { return };
-                Answer::Destroyed(report)
+                self.control = replacement;
+                self.epoch = epoch;
+                let Some(report) = failure_report else { return };
+                JobResult::Destroyed(report)
             }
             Job::ProveChecksums(link) => {
                 let Ok(qp) = control else { return };
-                Answer::ChecksumsProven(prove_checksums(qp, &link))
+                JobResult::ChecksumsProven(prove_checksums(qp, &link))
             }
             Job::SetKeys(link) => {
-                Answer::KeysSet(link, control.and_then(|qp| qp.set_keys(link.keys)))
+                JobResult::KeysSet(link, control.and_then(|qp| qp.set_keys(link.keys)))
             }
             Job::MakeAddress(request) => {
                 let made = control.and_then(|qp| qp.create_address(&request.vector, request.qpn));
-                Answer::AddressMade(request, made.ok())
+                JobResult::AddressMade(request, made.ok())
             }
             Job::NoteError => {
                 let Ok(qp) = control else { return };
                 qp.note_error();
-                Answer::ErrorNoted
+                JobResult::ErrorNoted
             }
             Job::Maintain(Maintenance::Repair) => {
-                Answer::Maintained(control.and_then(QpControl::repair))
+                JobResult::Maintained(control.and_then(QpControl::repair))
             }
-            Job::Maintain(Maintenance::DestroyAddresses) => {
-                Answer::Maintained(control.map(QpControl::destroy_unused_addresses).map(|()| false))
-            }
+            Job::Maintain(Maintenance::DestroyAddresses) => JobResult::Maintained(
+                control.map(QpControl::destroy_unused_addresses).map(|()| false),
+            ),
             Job::Attach(mgid, mlid) => {
-                Answer::Attached(mgid, mlid, control.and_then(|qp| qp.attach(mgid, mlid)))
+                JobResult::Attached(mgid, mlid, control.and_then(|qp| qp.attach(mgid, mlid)))
             }
             Job::Detach(mgid, mlid) => {
                 // This fails only where there is nothing to detach.
                 let _ = control.and_then(|qp| qp.detach(mgid, mlid));
-                Answer::Detached(mgid, mlid)
+                JobResult::Detached(mgid, mlid)
             }
         };
-        (self.answer)(self.epoch, answer);
+        (self.result)(self.epoch, result);
     }
 
     fn destroy(&mut self, rings: usize) {
         let control = self.control.take();
         // Every attach is answered, in its order, although it now fails.
         while let Some(job) = self.attachments.pop_front() {
-            self.carry_out(job);
+            self.execute(job);
         }
         self.old_rings.iter().take(rings).for_each(drop);
         let Some(mut control) = control else { return };

@@ -15,7 +15,7 @@ use super::prefetch::{AHEAD, prefetch};
 use super::shared::Shared;
 use crate::Counter::{self, RxMalformed, RxNoLink, RxOwnMulticast, RxTapRefused};
 use crate::limits::RING_SIZES;
-use crate::packets::{Envelope, Inbound, frame_head};
+use crate::packets::{Inbound, ReceiveInfo, frame_head};
 use crate::{Counters, Datagram, LinkConfig, Offloads, Tap};
 
 /// Where a receive buffer's ARP or IP packet starts.
@@ -49,7 +49,8 @@ impl Receiver {
         shared: &Shared,
         counters: &mut Counters,
     ) -> usize {
-        let (count, tap) = (batch.completions().len(), &*shared.tap);
+        let count = batch.completions().len();
+        let tap = &*shared.tap;
         let Some(link) = shared.lock().forwarder.link() else {
             counters[RxNoLink] += count as u64;
             return 0;
@@ -63,25 +64,26 @@ impl Receiver {
                 prefetch(batch.bytes(index + AHEAD));
             }
             let buffer = batch.bytes(index);
-            let envelope = Envelope::open(&batch.completions()[index], buffer);
-            let admitted = admit(&link, &envelope, buffer, shared, counters);
+            let info = ReceiveInfo::parse(&batch.completions()[index], buffer);
+            let admitted = admit(&link, &info, buffer, shared, counters);
             let Some(inbound) = counters.count(admitted) else { continue };
             let outcome = if inbound.needs_translation() {
                 let out = &mut self.translated;
-                let header = shared.lock().forwarder.translate(now, &envelope, &inbound, out);
+                let header = shared.lock().forwarder.translate(now, &info, &inbound, out);
                 write_packet(tap, header, out)
             } else if coalescing {
                 let is_verified = batch.completions()[index].checksums_hold;
-                self.coalescer.push_verified(index, inbound.packet, is_verified);
+                self.coalescer.push(index, inbound.packet, is_verified);
                 Ok(())
             } else {
-                let header = shared.lock().forwarder.header_for(now, &envelope, &inbound, 1);
+                let header = shared.lock().forwarder.header_for(now, &info, &inbound, 1);
                 let len = inbound.packet.len();
                 write_in_place(tap, header, batch.bytes_mut(index), len)
             };
             counters.count(outcome);
         }
-        let (mut runs, mut frames) = (self.coalescer.runs().peekable(), count);
+        let mut runs = self.coalescer.runs().peekable();
+        let mut frames = count;
         while let Some(run) = runs.next() {
             frames -= run.packets() - 1;
             let packet = |run: &Run<'_>| &batch.bytes(run.first())[PACKET_START..];
@@ -104,21 +106,21 @@ impl Receiver {
 #[inline]
 fn admit<'a>(
     link: &LinkConfig,
-    envelope: &Envelope,
+    info: &ReceiveInfo,
     buffer: &'a [u8],
     shared: &Shared,
     counters: &mut Counters,
 ) -> Result<Inbound<'a>, Counter> {
-    if envelope.is_from(link.address) {
+    if info.is_from(link.address) {
         return Err(RxOwnMulticast);
     }
     let datagram = buffer.get(Grh::LEN..).ok_or(RxMalformed)?;
     counters[Counter::RxPackets] += 1;
     counters[Counter::RxBytes] += datagram.len() as u64;
     if !shared.observers.is_empty() {
-        let source = shared.lock().forwarder.sender_of(envelope);
+        let source = shared.lock().forwarder.sender_of(info);
         let destination =
-            envelope.group.map_or(link.address, |gid| LinkAddr { qpn: Qpn::MULTICAST, gid });
+            info.group.map_or(link.address, |gid| LinkAddr { qpn: Qpn::MULTICAST, gid });
         let parts = [datagram, &[]];
         shared.observers.show(&Datagram { outbound: false, source, destination, parts });
     }
@@ -158,15 +160,16 @@ fn write_run(
 ) -> Result<(), Counter> {
     let tap = &*shared.tap;
     let first = batch.bytes(run.first());
-    let envelope = Envelope::open(&batch.completions()[run.first()], first);
+    let info = ReceiveInfo::parse(&batch.completions()[run.first()], first);
     let inbound = Inbound::parse(&first[Grh::LEN..], link.mtu)?;
-    let header = shared.lock().forwarder.header_for(now, &envelope, &inbound, run.packets());
+    let header = shared.lock().forwarder.header_for(now, &info, &inbound, run.packets());
     let (Some(header), 2..) = (header, run.packets()) else {
         let len = inbound.packet.len();
         return write_in_place(tap, header, batch.bytes_mut(run.first()), len);
     };
     let packet = PACKET_START..PACKET_START + inbound.packet.len();
-    let (mut own_headers, saved) = ([0; MAX_HEADERS], MAX_HEADERS.min(packet.len()));
+    let mut own_headers = [0; MAX_HEADERS];
+    let saved = MAX_HEADERS.min(packet.len());
     own_headers[..saved].copy_from_slice(&inbound.packet[..saved]);
     let head = frame_head(run.finish(&mut batch.bytes_mut(run.first())[packet.clone()]), header);
 

@@ -1,4 +1,4 @@
-//! A worker's place with the kernel's scheduler.
+//! A worker's CPU affinity, scheduling policy and priority.
 //!
 //! A kernel driver moves packets ahead of every process. A worker has to compete with them, and
 //! packets wait while it does.
@@ -30,7 +30,7 @@ pub fn pin_to(cpu: usize) -> io::Result<()> {
 #[derive(Debug)]
 pub struct Priority {
     usual: i32,
-    /// The daemon's own value, unless that is the stronger.
+    /// The nice value while polling: the daemon's own, or `usual` if that is the lower priority.
     ordinary: i32,
     /// `None` if the operator has chosen a scheduling policy, which then stays.
     rank: Option<Rank>,

@@ -14,29 +14,29 @@ use wire::Qpn;
 use super::doorbell::Doorbell;
 use super::duty_cycle::DutyCycle;
 use super::heartbeat::Heartbeat;
-use super::mailbox::{Epoch, Job, Maintenance};
+use super::jobs::{Epoch, Job, Maintenance};
 use super::observers::Observers;
 use super::sleep::{Poller, Source, Timer};
+use crate::forwarder::earliest;
 use crate::forwarder::{Forwarder, Output};
-use crate::machines::earliest;
 use crate::{Counter, Counters, Report, Tap};
 
 pub type Reporter = Box<dyn Fn(Report) + Send>;
 
 pub struct Shared {
     pub tap: Arc<Tap>,
-    pub seats: Box<[Seat]>,
+    pub workers: Box<[WorkerHandle]>,
     pub observers: Observers,
     pub is_stopping: AtomicBool,
     pub old_rings: Sender<Rings>,
-    /// What the present queue pair's adapter has proven. It changes only under the lock, so a worker
-    /// that reads it and then finds its epoch current has read its own adapter's.
+    /// The checksums that the present adapter has proven it fills in. This changes only under the
+    /// lock, so a worker that reads it and then finds its epoch current has read the right value.
     adapter_checksums: AtomicU8,
     state: Mutex<State>,
 }
 
 /// What other threads see of a worker.
-pub struct Seat {
+pub struct WorkerHandle {
     pub doorbell: Arc<Doorbell>,
     pub poller: Poller,
     pub heartbeat: Heartbeat,
@@ -54,7 +54,7 @@ pub struct State {
     /// What QP control has been asked for, and has yet to answer.
     pub maintenance: Option<Maintenance>,
     /// For each worker, whether it knows of the frames that are ready for it.
-    is_told: Box<[bool]>,
+    is_notified: Box<[bool]>,
     timer: Timer,
     duty_cycle: DutyCycle,
     jobs: Sender<Job>,
@@ -64,13 +64,15 @@ pub struct State {
 impl Shared {
     pub fn new(
         tap: Arc<Tap>,
-        workers: usize,
-        (jobs, old_rings): (Sender<Job>, Sender<Rings>),
+        worker_count: usize,
+        jobs: Sender<Job>,
+        old_rings: Sender<Rings>,
         report: Reporter,
     ) -> io::Result<Self> {
-        let seats: Box<[_]> = (0..workers).map(|_| Seat::new()).collect::<io::Result<_>>()?;
+        let workers: Box<[_]> =
+            (0..worker_count).map(|_| WorkerHandle::new()).collect::<io::Result<_>>()?;
         let timer = Timer::new()?;
-        seats[0].poller.watch(Source::Timer, &timer.fd)?;
+        workers[0].poller.watch(Source::Timer, &timer.fd)?;
         let state = Mutex::new(State {
             forwarder: Forwarder::default(),
             counters: Counters::default(),
@@ -78,14 +80,21 @@ impl Shared {
             queue_pair: None,
             new_rings: Vec::new(),
             maintenance: None,
-            is_told: vec![false; workers].into(),
+            is_notified: vec![false; worker_count].into(),
             timer,
             duty_cycle: DutyCycle::default(),
             jobs,
             report,
         });
-        let (observers, is_stopping, adapter_checksums) = Default::default();
-        Ok(Self { tap, seats, observers, is_stopping, old_rings, adapter_checksums, state })
+        Ok(Self {
+            tap,
+            workers,
+            observers: Observers::default(),
+            is_stopping: AtomicBool::new(false),
+            old_rings,
+            adapter_checksums: AtomicU8::new(0),
+            state,
+        })
     }
 
     #[inline]
@@ -103,7 +112,7 @@ impl Shared {
     }
 
     pub fn wake_all(&self) {
-        self.seats.iter().for_each(|seat| seat.doorbell.ring());
+        self.workers.iter().for_each(|handle| handle.doorbell.ring());
     }
 
     /// Does what the forwarder asks for.
@@ -112,7 +121,7 @@ impl Shared {
         while let Some(output) = state.forwarder.poll_output() {
             match output {
                 Output::Report(report) => state.report(report),
-                Output::MakeAddress(request) => state.start(Job::MakeAddress(request)),
+                Output::MakeAddress(request) => state.start_job(Job::MakeAddress(request)),
                 Output::ToHost(frame) => {
                     let written = self.tap.write(&frame);
                     state.counters.count(written.map_err(|_| Counter::RxTapRefused));
@@ -121,25 +130,26 @@ impl Shared {
         }
     }
 
-    /// Follows up whatever a worker has done with the forwarder, and runs the timers that are due.
-    /// Returns when the next one is.
+    /// Runs the forwarder's timers that are due, handles its outputs, and wakes the workers that
+    /// have frames ready. Returns the next deadline.
     #[inline]
-    pub fn settle(&self, now: Instant, state: &mut State, worker: usize) -> Option<Instant> {
+    pub fn follow_up(&self, now: Instant, state: &mut State, worker: usize) -> Option<Instant> {
         let mut deadline = state.next_deadline();
         if deadline.is_some_and(|due| due <= now) {
             self.run_timers(now, state);
             deadline = state.next_deadline();
         }
         self.drain_outputs(state);
-        for (queue, seat) in self.seats.iter().enumerate() {
+        for (queue, handle) in self.workers.iter().enumerate() {
             let has_waiting = state.forwarder.has_waiting(queue);
-            // A worker is told once. Two that cannot send would otherwise wake each other for ever.
-            let was_told = std::mem::replace(&mut state.is_told[queue], has_waiting);
-            if has_waiting && !was_told && queue != worker {
-                seat.doorbell.ring();
+            // A worker is woken only once. Two that cannot send would otherwise wake each other for
+            // ever.
+            let was_notified = std::mem::replace(&mut state.is_notified[queue], has_waiting);
+            if has_waiting && !was_notified && queue != worker {
+                handle.doorbell.ring();
             }
         }
-        let deadline = earliest([deadline, self.observers.check_on(now)]);
+        let deadline = earliest([deadline, self.observers.remove_finished(now)]);
         state.timer.fire_by(now, deadline);
         deadline
     }
@@ -153,48 +163,52 @@ impl Shared {
         state.duty_cycle.note_run(start, Instant::now());
     }
 
-    /// Ends the link, gives QP control the present queue pair to destroy, and the workers the new.
+    /// Ends the link, gives QP control the present queue pair to destroy, and leaves the new one's
+    /// rings for the workers.
     pub fn replace_queue_pair(
         &self,
         state: &mut State,
-        successor: Option<Box<QueuePair>>,
+        replacement: Option<Box<QueuePair>>,
         failure: Option<fabric::Error>,
     ) {
         state.forwarder.lose_queue_pair();
         self.drain_outputs(state);
-        let (successor, rings) = successor.map(|parts| (parts.control, parts.rings)).unzip();
+        let (replacement, rings) = replacement.map(|parts| (parts.control, parts.rings)).unzip();
         let rings: Vec<_> = rings.into_iter().flatten().map(Some).collect();
-        let new = successor.as_ref().map(|control| (control.qpn(), rings.len()));
+        let new = replacement.as_ref().map(|control| (control.qpn(), rings.len()));
         let old = std::mem::replace(&mut state.queue_pair, new);
         for untaken in std::mem::replace(&mut state.new_rings, rings).into_iter().flatten() {
-            self.hand_in(untaken);
+            self.return_rings(untaken);
         }
         state.epoch += 1;
         self.set_adapter_checksums(AdapterChecksums::default());
         state.maintenance = None;
-        state.start(Job::Replace {
-            successor: successor.map(Box::new),
+        state.start_job(Job::Replace {
+            replacement: replacement.map(Box::new),
             epoch: state.epoch,
             rings: old.map_or(0, |(_, rings)| rings),
-            obituary: old.zip(failure).map(|((qpn, _), cause)| Report::QueuePairFailed(qpn, cause)),
+            failure_report: old
+                .zip(failure)
+                .map(|((qpn, _), cause)| Report::QueuePairFailed(qpn, cause)),
         });
         self.wake_all();
     }
 
-    pub fn hand_in(&self, rings: Rings) {
+    pub fn return_rings(&self, rings: Rings) {
         // QP control outlives the workers.
         let _ = self.old_rings.send(rings);
     }
 }
 
-impl Seat {
+impl WorkerHandle {
     fn new() -> io::Result<Self> {
-        let (doorbell, poller) = (Arc::new(Doorbell::new()?), Poller::new()?);
+        let doorbell = Arc::new(Doorbell::new()?);
+        let poller = Poller::new()?;
         poller.watch(Source::Doorbell, &doorbell)?;
         Ok(Self { doorbell, poller, heartbeat: Heartbeat::default() })
     }
 
-    /// Whether the worker has moved since the last call, or sleeps with nothing to wake for.
+    /// Whether the worker has made progress since the last call, or is asleep with no work waiting.
     pub fn is_alive(&self) -> bool {
         self.heartbeat.has_beaten() || self.doorbell.is_asleep() && !self.poller.has_work()
     }
@@ -210,7 +224,7 @@ impl State {
         (self.report)(report);
     }
 
-    pub fn start(&self, job: Job) {
+    pub fn start_job(&self, job: Job) {
         // QP control outlives the workers.
         let _ = self.jobs.send(job);
     }

@@ -54,7 +54,7 @@ impl Poller {
 
     pub fn watch(&self, source: Source, fd: impl AsFd) -> io::Result<()> {
         let flags = match source {
-            // Nobody reads these two, so only their edges tell.
+            // Nobody reads these two, so they are edge-triggered.
             Source::Doorbell | Source::Timer => EventFlags::IN | EventFlags::ET,
             Source::Completions | Source::Lane(_) => EventFlags::IN,
         };
@@ -70,7 +70,7 @@ impl Poller {
         let mut events = [MaybeUninit::uninit(); Source::COUNT];
         let timeout = at_most.and_then(|time| Timespec::try_from(time).ok());
         let mut ready = Ready::default();
-        // An interrupted sleep is only a short one.
+        // A signal only ends the sleep early.
         let Ok((events, _)) = epoll::wait(&self.0, &mut events, timeout.as_ref()) else {
             return ready;
         };
@@ -104,7 +104,8 @@ impl Timer {
         Ok(Self { fd: timerfd_create(TimerfdClockId::Monotonic, flags)?, due: None })
     }
 
-    /// A deadline that has moved away leaves the timer as it is, which spares a system call.
+    /// Sets the timer if `deadline` is sooner. A later one leaves it as it is, to save a system
+    /// call.
     #[inline]
     pub fn fire_by(&mut self, now: Instant, deadline: Option<Instant>) {
         self.due.take_if(|due| *due <= now);

@@ -10,11 +10,11 @@ use fabric::{Address, SendSpace};
 use offload::{AdapterChecksums, Segmenter, VnetHeader};
 use wire::ipoib;
 
-use super::mailbox::Epoch;
+use super::jobs::Epoch;
 use super::observers::Observers;
 use super::shared::Shared;
 use crate::Counter::{self, TxMalformed};
-use crate::forwarder::{Provenance, Transmission};
+use crate::forwarder::{FrameOrigin, Transmission};
 use crate::limits::{FRAME_BYTES, MAX_SEGMENTS};
 use crate::packets::{Outbound, PACKET_START};
 use crate::{Counters, Datagram};
@@ -42,7 +42,7 @@ impl Transmitter {
     ) -> bool {
         let Some(frame) = shared.lock().forwarder.next_waiting(self.queue) else { return false };
         space.bytes()[..frame.len()].copy_from_slice(&frame);
-        let from = Provenance { queue: self.queue, has_waited: true };
+        let from = FrameOrigin { queue: self.queue, has_waited: true };
         forward(now, epoch, from, space, frame.len(), shared, counters);
         true
     }
@@ -58,7 +58,7 @@ impl Transmitter {
         shared: &Shared,
         counters: &mut Counters,
     ) -> bool {
-        let from = Provenance { queue: self.queue, has_waited: false };
+        let from = FrameOrigin { queue: self.queue, has_waited: false };
         forward(now, epoch, from, space, len, shared, counters)
     }
 }
@@ -66,7 +66,7 @@ impl Transmitter {
 fn forward(
     now: Instant,
     epoch: Epoch,
-    from: Provenance,
+    from: FrameOrigin,
     space: &mut SendSpace<'_>,
     len: usize,
     shared: &Shared,
@@ -88,10 +88,12 @@ fn forward(
     let Some(to) = state.forwarder.route_frame(now, from, &frame, buffer) else {
         return state.forwarder.has_waiting(from.queue);
     };
-    let (observers, ipoib_header) = (&shared.observers, ipoib::header(frame.header.ether_type));
+    let observers = &shared.observers;
+    let ipoib_header = ipoib::header(frame.header.ether_type);
     if frame.offloads.is_gso() {
         // The other workers may route their frames while this one is checksummed.
-        let (address, Transmission { source, remote, len, .. }) = (&to.address.clone(), to);
+        let address = &to.address.clone();
+        let Transmission { source, remote, len, .. } = to;
         drop(state);
         let to = Transmission { address, source, remote, len };
         let outcome = Sender { counters, observers, space, to, ipoib_header }
@@ -129,7 +131,8 @@ impl Sender<'_, '_> {
         let segments = Segmenter::new(offloads, &frame[PACKET_START..]).map_err(|_| TxMalformed)?;
         let segments = segments.for_adapter(adapter);
         let needs_checksum = segments.leaves_checksums();
-        let (count, stride) = (segments.count(), ipoib::HEADER_LEN + segments.header_len());
+        let count = segments.count();
+        let stride = ipoib::HEADER_LEN + segments.header_len();
         let mut payloads = [const { 0..0 }; MAX_SEGMENTS];
         for (index, out) in headers.chunks_exact_mut(stride).take(count).enumerate() {
             let (ipoib_header, out) = out.split_at_mut(ipoib::HEADER_LEN);
@@ -152,7 +155,8 @@ impl Sender<'_, '_> {
         if !self.observers.is_empty() {
             let bytes = &*self.space.bytes();
             let parts = parts.clone().map(|part| &bytes[part]);
-            let (source, destination) = (self.to.source, self.to.remote);
+            let source = self.to.source;
+            let destination = self.to.remote;
             self.observers.show(&Datagram { outbound: true, source, destination, parts });
         }
         self.space.send(self.to.address, parts, needs_checksum);

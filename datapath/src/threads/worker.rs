@@ -1,5 +1,5 @@
-//! A worker's turns. How it waits between them is the policy's business, and what becomes of a
-//! packet is the forwarder's.
+//! A worker's loop. The policy decides how it waits between turns, and the forwarder decides what
+//! happens to each packet.
 
 use std::mem;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use fabric::Rings;
 use rustix::io::Errno;
 
 use super::dispatcher::Dispatcher;
+use super::jobs::{Epoch, Job, Maintenance};
 use super::lanes::Lanes;
-use super::mailbox::{Epoch, Job, Maintenance};
 use super::options::PacketOptions;
 use super::policy::{Policy, Turn, Wait};
 use super::receive::{Receiver, flow_of};
@@ -38,12 +38,12 @@ enum Notification {
 
 /// What a turn did in one direction.
 #[derive(Clone, Copy, Default)]
-struct Moved {
+struct Progress {
     datagrams: usize,
     frames: usize,
-    /// It may have given the forwarder something to follow up.
+    /// Whether the forwarder may have outputs or new deadlines.
     has_worked: bool,
-    /// There may be more to do at once.
+    /// Whether there may be more to do at once.
     has_more: bool,
 }
 
@@ -60,8 +60,8 @@ pub struct Worker {
     receiver: Receiver,
     policy: Policy,
     lanes: Lanes,
-    /// Whether the lanes have been looked at since the worker last did anything that takes time.
-    has_looked: bool,
+    /// Whether the lanes have been polled since the worker last did anything that takes time.
+    lanes_are_current: bool,
     /// What this turn has counted.
     counters: Counters,
     /// The forwarder's next deadline, as this worker last saw it.
@@ -92,7 +92,7 @@ impl Worker {
             receiver: Receiver::new(&shared.tap, options.drops_superseded_acks),
             policy: Policy::new(options, Instant::now()),
             lanes: Lanes::default(),
-            has_looked: false,
+            lanes_are_current: false,
             counters: Counters::default(),
             deadline: None,
             has_waiting: false,
@@ -105,15 +105,15 @@ impl Worker {
 
     pub fn run(mut self, mut priority: Priority) {
         let shared = Arc::clone(&self.shared);
-        let seat = &shared.seats[self.number];
+        let handle = &shared.workers[self.number];
         loop {
-            seat.heartbeat.beat();
+            handle.heartbeat.beat();
             let now = Instant::now();
-            if seat.doorbell.answer() {
+            if handle.doorbell.take_ring() {
                 if shared.is_stopping.load(SeqCst) {
-                    return self.hand_in_rings();
+                    return self.return_rings();
                 }
-                self.attend(now, &mut shared.lock());
+                self.handle_doorbell(now, &mut shared.lock());
             }
             let outcome = self.turn(now, &shared).and_then(|turn| {
                 let (rank, wait) = self.policy.after(&turn);
@@ -122,59 +122,63 @@ impl Worker {
                     Wait::Nothing => {}
                     Wait::Yield => std::thread::yield_now(),
                     Wait::Nap(length) => std::thread::sleep(length),
-                    Wait::Sleep(longest) => self.rest(turn.end, longest)?,
+                    Wait::Sleep(longest) => self.sleep(turn.end, longest)?,
                 }
                 Ok(())
             });
             if let Err(cause) = outcome {
-                self.give_up(cause, &mut shared.lock());
+                self.fail_queue_pair(cause, &mut shared.lock());
             }
         }
     }
 
-    /// Finds out why the doorbell rang.
-    fn attend(&mut self, now: Instant, state: &mut State) {
+    /// Does whatever the doorbell may have rung for: commands, results, new rings and timers.
+    fn handle_doorbell(&mut self, now: Instant, state: &mut State) {
         if let Some(dispatcher) = &mut self.dispatcher
             && dispatcher.run(now, &self.shared, state)
         {
-            self.shared.seats[self.number].doorbell.ring();
+            self.shared.workers[self.number].doorbell.ring();
         }
         if self.epoch != state.epoch
             && let Err(cause) = self.take_new_rings(state)
         {
-            self.give_up(fabric::Error::system("watch the completion channel", cause), state);
+            self.fail_queue_pair(
+                fabric::Error::system("watch the completion channel", cause),
+                state,
+            );
         }
-        self.settle(now, state);
+        self.follow_up(now, state);
     }
 
     #[inline]
-    fn settle(&mut self, now: Instant, state: &mut State) {
+    fn follow_up(&mut self, now: Instant, state: &mut State) {
         state.counters += &mem::take(&mut self.counters);
-        self.deadline = self.shared.settle(now, state, self.number);
+        self.deadline = self.shared.follow_up(now, state, self.number);
         self.has_waiting = state.forwarder.has_waiting(self.number);
     }
 
     fn take_new_rings(&mut self, state: &mut State) -> std::io::Result<()> {
-        self.hand_in_rings();
+        self.return_rings();
         self.rings = state.new_rings.get_mut(self.number).and_then(Option::take);
-        (self.epoch, self.stalled_since) = (state.epoch, None);
+        self.epoch = state.epoch;
+        self.stalled_since = None;
         self.notification = Notification::Unarmed;
         match &self.rings {
             Some((_, receives)) if self.number == 0 => {
-                self.shared.seats[0].poller.watch(Source::Completions, receives.notification_fd())
+                self.shared.workers[0].poller.watch(Source::Completions, receives.notification_fd())
             }
             _ => Ok(()),
         }
     }
 
-    fn hand_in_rings(&mut self) {
+    fn return_rings(&mut self) {
         if let Some(rings) = self.rings.take() {
-            self.shared.seats[self.number].poller.ignore(rings.1.notification_fd());
-            self.shared.hand_in(rings);
+            self.shared.workers[self.number].poller.ignore(rings.1.notification_fd());
+            self.shared.return_rings(rings);
         }
     }
 
-    fn give_up(&self, cause: fabric::Error, state: &mut State) {
+    fn fail_queue_pair(&self, cause: fabric::Error, state: &mut State) {
         // Another worker may have been the first to notice.
         if self.epoch == state.epoch {
             self.shared.replace_queue_pair(state, None, Some(cause));
@@ -185,13 +189,13 @@ impl Worker {
     fn turn(&mut self, now: Instant, shared: &Shared) -> fabric::Result<Turn> {
         let received = self.receive(now)?;
         // The host's stack runs inside a write to the TAP, and has often answered by its end.
-        if !mem::take(&mut self.has_looked) || received.datagrams > 0 {
+        if !mem::take(&mut self.lanes_are_current) || received.datagrams > 0 {
             self.watch_tap(self.watches_tap || self.wants_tap())?;
-            self.note(shared.seats[self.number].poller.sleep(Some(Duration::ZERO)))?;
+            self.handle_ready(shared.workers[self.number].poller.sleep(Some(Duration::ZERO)))?;
         }
         let sent = self.transmit(now);
         if received.has_worked || sent.has_worked || self.deadline.is_some_and(|due| due <= now) {
-            self.settle(now, &mut shared.lock());
+            self.follow_up(now, &mut shared.lock());
         }
         let narrow = |count| u32::try_from(count).unwrap_or(u32::MAX);
         let datagrams = [sent.datagrams, received.datagrams].map(narrow);
@@ -206,12 +210,13 @@ impl Worker {
         })
     }
 
-    fn receive(&mut self, now: Instant) -> fabric::Result<Moved> {
-        let Some((_, receives)) = &mut self.rings else { return Ok(Moved::default()) };
+    fn receive(&mut self, now: Instant) -> fabric::Result<Progress> {
+        let Some((_, receives)) = &mut self.rings else { return Ok(Progress::default()) };
         let polled = receives.poll(flow_of)?;
-        let (mut datagrams, mut frames) = (0, 0);
-        for seat in polled.wake.filter_map(|n| self.shared.seats.get(n)) {
-            seat.doorbell.ring();
+        let mut datagrams = 0;
+        let mut frames = 0;
+        for handle in polled.wake.filter_map(|n| self.shared.workers.get(n)) {
+            handle.doorbell.ring();
             // Sorting for other workers is work too, and gains as much from batches.
             datagrams = polled.completions;
         }
@@ -235,22 +240,26 @@ impl Worker {
             if self.epoch == state.epoch && state.maintenance.is_none() {
                 let need = if repair { Maintenance::Repair } else { Maintenance::DestroyAddresses };
                 state.maintenance = Some(need);
-                state.start(Job::Maintain(need));
+                state.start_job(Job::Maintain(need));
             }
         }
-        Ok(Moved { datagrams, frames, has_worked, has_more: !polled.is_drained })
+        Ok(Progress { datagrams, frames, has_worked, has_more: !polled.is_drained })
     }
 
     /// Reads frames straight into registered memory, and posts their datagrams.
-    fn transmit(&mut self, now: Instant) -> Moved {
-        let Some((sends, receives)) = &mut self.rings else { return Moved::default() };
+    fn transmit(&mut self, now: Instant) -> Progress {
+        let Some((sends, receives)) = &mut self.rings else { return Progress::default() };
         if receives.is_damaged() {
             self.stalled_since = None;
-            return Moved::default();
+            return Progress::default();
         }
-        let (shared, counters) = (&*self.shared, &mut self.counters);
-        let (quota, expects_batch) = (self.policy.quota(), self.policy.expects_batch());
-        let (mut frames, mut is_full, was_stalled) = (0, false, self.stalled_since.is_some());
+        let shared = &*self.shared;
+        let counters = &mut self.counters;
+        let budget = self.policy.budget();
+        let expects_batch = self.policy.expects_batch();
+        let mut frames = 0;
+        let mut is_full = false;
+        let was_stalled = self.stalled_since.is_some();
         while sends.staged() < POST_DATAGRAMS {
             let Some(mut space) = sends.space() else {
                 is_full = true;
@@ -258,13 +267,13 @@ impl Worker {
             };
             self.stalled_since = None;
             if self.has_waiting {
-                if frames >= quota.frames {
+                if frames >= budget.frames {
                     break;
                 }
                 self.has_waiting =
                     self.transmitter.send_waiting(now, self.epoch, &mut space, shared, counters);
             } else {
-                let Some(lane) = self.lanes.next(quota, expects_batch) else { break };
+                let Some(lane) = self.lanes.next(budget, expects_batch) else { break };
                 let lane = &shared.tap.lanes(self.number)[lane];
                 let read = shared.tap.read(lane, &mut space.bytes()[..FRAME_BYTES]);
                 self.has_tap_queue &= read != Err(Errno::BADFD);
@@ -275,16 +284,17 @@ impl Worker {
             }
             frames += 1;
         }
-        // A frame that is dropped, or has to wait, was work all the same.
+        // A frame that is dropped, or has to wait, counts as work too.
         let datagrams = sends.staged().max(frames);
         sends.flush();
         counters[Counter::TxAdapterError] += sends.take_lost();
         let has_counted = is_full && self.note_stall(now);
         let has_more = if is_full { has_counted } else { was_stalled || self.lanes.have_more() };
-        Moved { datagrams, frames, has_worked: frames > 0 || has_counted, has_more }
+        Progress { datagrams, frames, has_worked: frames > 0 || has_counted, has_more }
     }
 
-    /// Returns whether it has counted something.
+    /// Counts a full send queue, and gives it up after [`LONGEST_STALL`]. Returns whether it did
+    /// either.
     #[cold]
     fn note_stall(&mut self, now: Instant) -> bool {
         match (self.stalled_since, &self.rings) {
@@ -310,8 +320,8 @@ impl Worker {
         self.has_tap_queue && self.can_send()
     }
 
-    /// Takes the next step towards sleep.
-    fn rest(&mut self, now: Instant, longest: Option<Duration>) -> fabric::Result<()> {
+    /// Sleeps, unless the CQ has to be armed first.
+    fn sleep(&mut self, now: Instant, longest: Option<Duration>) -> fabric::Result<()> {
         if let Some((_, receives)) = &mut self.rings
             && self.number == 0
             && self.notification != Notification::Armed
@@ -322,26 +332,27 @@ impl Worker {
             }
             self.notification = Notification::Armed;
             // Arming covers only later completions, so there must be another turn first.
-            self.has_looked = true;
+            self.lanes_are_current = true;
             return receives.arm();
         }
         self.watch_tap(self.wants_tap())?;
         let stall = self.stalled_since.map(|since| LONGEST_STALL.saturating_sub(now - since));
-        let seat = &self.shared.seats[self.number];
-        let Some(ready) =
-            seat.doorbell.unless_rung(|| seat.poller.sleep(stall.into_iter().chain(longest).min()))
+        let handle = &self.shared.workers[self.number];
+        let Some(ready) = handle
+            .doorbell
+            .unless_rung(|| handle.poller.sleep(stall.into_iter().chain(longest).min()))
         else {
             return Ok(());
         };
-        self.has_looked = true;
-        self.note(ready)
+        self.lanes_are_current = true;
+        self.handle_ready(ready)
     }
 
-    fn note(&mut self, ready: Ready) -> fabric::Result<()> {
+    fn handle_ready(&mut self, ready: Ready) -> fabric::Result<()> {
         self.lanes.start_round(ready.lanes);
-        let seat = &self.shared.seats[self.number];
+        let handle = &self.shared.workers[self.number];
         if ready.timer {
-            seat.doorbell.ring();
+            handle.doorbell.ring();
         }
         if ready.completions {
             self.notification = Notification::Fired;
@@ -351,7 +362,7 @@ impl Worker {
 
     fn watch_tap(&mut self, is_wanted: bool) -> fabric::Result<()> {
         if self.watches_tap != is_wanted {
-            let poller = &self.shared.seats[self.number].poller;
+            let poller = &self.shared.workers[self.number].poller;
             for (number, lane) in self.shared.tap.lanes(self.number).iter().enumerate() {
                 if is_wanted {
                     let watched = poller.watch(Source::Lane(number), lane);

@@ -60,7 +60,7 @@ fn exchange(rig: &mut Rig, peer: Mac) {
     }
 
     // Segments pile up while the thread is held, so that it has a batch to coalesce.
-    rig.holding(|| {
+    rig.while_paused(|| {
         for segment in 0..8 {
             let mut packet = Vec::new();
             let builder =
@@ -87,9 +87,9 @@ fn forwarding_does_not_allocate() {
         work(&mut rig);
         allocations(&rig) - before
     };
-    let one_question = allocations_during(&mut |_| {});
+    let one_query = allocations_during(&mut |_| {});
     let all_rounds = allocations_during(&mut |rig| (0..ROUNDS).for_each(|_| exchange(rig, peer)));
-    // Each round holds the thread with one question.
-    assert_eq!(all_rounds, (1 + ROUNDS) * one_question);
+    // Each round pauses the worker with one `Command::Stats`.
+    assert_eq!(all_rounds, (1 + ROUNDS) * one_query);
     assert!(rig.stats().counters[Counter::RxSuperPackets] >= ROUNDS);
 }

@@ -16,7 +16,7 @@ fn receive_run(rig: &Rig) -> Vec<Vec<u8>> {
         packet
     };
     let segments: Vec<_> = (0..8).map(segment).collect();
-    rig.holding(|| segments.iter().for_each(|packet| rig.peer_sends(ethernet::IPV4, packet)));
+    rig.while_paused(|| segments.iter().for_each(|packet| rig.peer_sends(ethernet::IPV4, packet)));
     segments
 }
 

@@ -9,7 +9,7 @@ use offload::VnetHeader;
 use translate::ethernet;
 use wire::{Lid, Mgid};
 
-use crate::rig::{HOST_IP, PATIENCE, Rig, super_packet, udp_from_peer, udp_to_peer, wait_until};
+use crate::rig::{HOST_IP, Rig, TIMEOUT, super_packet, udp_from_peer, udp_to_peer, wait_until};
 
 fn attach_groups(rig: &Rig, count: u8) -> Vec<Mgid> {
     let groups: Vec<_> =
@@ -48,13 +48,13 @@ fn every_attach_is_answered_in_order_when_its_queue_pair_is_taken_away() {
 }
 
 #[test]
-fn a_backlog_of_orders_does_not_hold_up_a_frame() {
+fn a_backlog_of_commands_does_not_hold_up_a_frame() {
     let mut rig = Rig::new();
     let peer = rig.connect();
     let (reply, answer) = mpsc::channel();
     let sent = || rig.stats().counters[ipoib_datapath::Counter::TxPackets];
     let before = sent();
-    rig.holding(|| {
+    rig.while_paused(|| {
         rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, b"urgent"));
         (0..1000).for_each(|_| rig.thread.send(Command::RestoreLocalAddresses(Default::default())));
         rig.thread.send(Command::Stats(Box::new(move |stats| drop(reply.send(stats)))));
@@ -70,7 +70,7 @@ fn an_overrun_receive_ring_is_counted_and_one_that_kept_up_is_not() {
     // The last batch may have come back too late, for all that the thread can tell.
     let fits = buffers - RING_SIZES.poll_batch as u64 - 1;
     for (burst, lost, times_empty) in [(fits, 0, 0), (fits, 0, 0), (buffers + 9, 9, 1)] {
-        rig.holding(|| {
+        rig.while_paused(|| {
             (0..burst).for_each(|_| rig.peer_sends(ethernet::IPV4, &udp_from_peer(HOST_IP, b"x")));
         });
         received += burst - lost;
@@ -84,7 +84,7 @@ fn the_heartbeat_stops_only_while_a_thread_is_stuck() {
     let rig = Rig::new();
     let beats = || rig.thread.heartbeat() != rig.thread.heartbeat();
     wait_until(|| (0..100).all(|_| beats()));
-    rig.holding(|| assert!(!beats()));
+    rig.while_paused(|| assert!(!beats()));
     wait_until(beats);
 
     rig.adapter.set_attach_delay(Duration::from_secs(2));
@@ -128,5 +128,5 @@ fn a_stop_frees_the_tap_at_once_and_reports_when_the_queue_pair_is_destroyed() {
     rig.thread.stop(move || report.send(adapter.live_qps()).unwrap());
     assert_eq!((Arc::strong_count(&rig.tap), rig.adapter.live_qps()), (1, 1));
     rig.adapter.set_attach_delay(Duration::ZERO);
-    assert_eq!(ended.recv_timeout(PATIENCE), Ok(0));
+    assert_eq!(ended.recv_timeout(TIMEOUT), Ok(0));
 }

@@ -17,7 +17,7 @@ use translate::ethernet;
 use wire::ipoib::{self, Partition};
 use wire::{AddressVector, Grh, Lid, LinkAddr, Mac, PKey, QKey};
 
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 pub const HOST_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 pub const HOST_IP: [u8; 4] = [10, 0, 0, 1];
 pub const PEER_IP: [u8; 4] = [10, 0, 0, 2];
@@ -40,20 +40,20 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// A node whose link is up, and one peer that it has not met.
+    /// A node whose link is up, and one peer that it does not know yet.
     pub fn new() -> Self {
         let subnet = Subnet::default();
         let [adapter, peer] = [(); 2].map(|()| subnet.add_adapter(AdapterConfig::default()));
         let (queue_pair, mut peer_queue) = (open(&adapter), open(&peer));
         peer_queue.control.set_keys(KEYS).unwrap();
         let (host, device) = UnixDatagram::pair().unwrap();
-        host.set_read_timeout(Some(PATIENCE)).unwrap();
+        host.set_read_timeout(Some(TIMEOUT)).unwrap();
         device.set_nonblocking(true).unwrap();
         let tap = Arc::new(Tap::from_fd(device.into(), Offloads::TcpAndUdp));
         let (report, reports) = mpsc::channel();
         let thread =
-            PacketThread::spawn(Arc::clone(&tap), &PacketOptions::default(), move |news| {
-                drop(report.send(news))
+            PacketThread::spawn(Arc::clone(&tap), &PacketOptions::default(), move |event| {
+                drop(report.send(event))
             })
             .unwrap();
         let link = LinkConfig {
@@ -63,7 +63,7 @@ impl Rig {
             keys: KEYS,
             mtu: MTU,
         };
-        // A spare announces nothing, which leaves the fabric to the test's own packets.
+        // A standby port announces nothing, which leaves the fabric to the test's own packets.
         let addresses = vec![HOST_IP.into()];
         thread.send(Command::SetHost(Host {
             mac: HOST_MAC,
@@ -95,8 +95,7 @@ impl Rig {
     /// The first report that `pick` accepts.
     pub fn report<T>(&self, pick: impl Fn(Report) -> Option<T>) -> T {
         loop {
-            if let Some(found) = pick(self.reports.recv_timeout(PATIENCE).expect("no such report"))
-            {
+            if let Some(found) = pick(self.reports.recv_timeout(TIMEOUT).expect("no such report")) {
                 return found;
             }
         }
@@ -105,7 +104,7 @@ impl Rig {
     pub fn stats(&self) -> Stats {
         let (reply, answer) = mpsc::channel();
         self.thread.send(Command::Stats(Box::new(move |stats| drop(reply.send(stats)))));
-        answer.recv_timeout(PATIENCE).unwrap()
+        answer.recv_timeout(TIMEOUT).unwrap()
     }
 
     pub fn await_drops(&self, reason: Counter, count: u64) {
@@ -169,7 +168,7 @@ impl Rig {
     }
 
     /// Has the peer ask for the host's address, and returns the MAC that it is given.
-    pub fn meet_peer(&self) -> Mac {
+    pub fn learn_peer(&self) -> Mac {
         let (sender_ip, target_ip) = (PEER_IP.into(), HOST_IP.into());
         let mut packet = Vec::new();
         Arp {
@@ -195,9 +194,9 @@ impl Rig {
         self.thread.send(Command::Path(self.peer, PathOutcome::Found(vector)));
     }
 
-    /// Meets the peer and resolves the path to it.
+    /// Learns the peer and resolves the path to it.
     pub fn connect(&mut self) -> Mac {
-        let mac = self.meet_peer();
+        let mac = self.learn_peer();
         self.host_sends(VnetHeader::default(), &udp_to_peer(mac, b"first"));
         self.await_path_query();
         self.give_path();
@@ -206,7 +205,7 @@ impl Rig {
     }
 
     /// Keeps the packet thread inside a callback while `meanwhile` runs.
-    pub fn holding(&self, meanwhile: impl FnOnce()) {
+    pub fn while_paused(&self, meanwhile: impl FnOnce()) {
         let pause = Arc::new(Barrier::new(2));
         let held = Arc::clone(&pause);
         self.thread.send(Command::Stats(Box::new(move |_| {
@@ -225,7 +224,7 @@ fn open(adapter: &Adapter) -> QueuePair {
 }
 
 pub fn wait_until(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "the condition never held");
         std::thread::sleep(Duration::from_millis(1));

@@ -45,7 +45,7 @@ fn an_unknown_sender_is_delivered_and_a_known_one_is_named() {
     rig.peer_sends(ethernet::IPV4, &packet);
     let (unknown, delivered) = rig.frame_for_host();
     assert_eq!((unknown.destination, &delivered), (HOST_MAC, &packet));
-    let peer = rig.meet_peer();
+    let peer = rig.learn_peer();
     rig.peer_sends(ethernet::IPV4, &packet);
     assert_eq!(rig.frame_for_host().0.source, peer);
     assert!(macs::is_peer_kind(peer) && peer != unknown.source);

@@ -9,7 +9,7 @@ use crate::rig::{HOST_IP, HOST_MAC, Rig, super_packet, udp_frame, udp_to_peer, w
 #[test]
 fn frames_wait_for_their_path_in_order_and_within_a_bound() {
     let mut rig = Rig::new();
-    let peer = rig.meet_peer();
+    let peer = rig.learn_peer();
     for number in 0..70 {
         rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, &[number]));
     }
@@ -38,7 +38,7 @@ fn a_path_stays_in_use_while_its_refresh_goes_unanswered() {
 #[test]
 fn a_refused_path_drops_its_frames_and_makes_the_mac_stale() {
     let rig = Rig::new();
-    let peer = rig.meet_peer();
+    let peer = rig.learn_peer();
     rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, b"lost"));
     rig.await_path_query();
     rig.thread.send(Command::Path(rig.peer, PathOutcome::Refused));
@@ -48,7 +48,7 @@ fn a_refused_path_drops_its_frames_and_makes_the_mac_stale() {
 
 #[test]
 fn a_frame_for_a_forgotten_peer_is_sent_once_it_is_heard_again() {
-    let remembered = Rig::new().meet_peer();
+    let remembered = Rig::new().learn_peer();
     assert!(macs::is_peer_kind(remembered));
     let mut rig = Rig::new();
     rig.host_sends(VnetHeader::default(), &udp_to_peer(remembered, b"healed"));
@@ -56,7 +56,7 @@ fn a_frame_for_a_forgotten_peer_is_sent_once_it_is_heard_again() {
     rig.report(|report| {
         matches!(report, Report::NeedGroup(mgid) if mgid == broadcast).then_some(())
     });
-    assert_eq!(rig.meet_peer(), remembered);
+    assert_eq!(rig.learn_peer(), remembered);
     rig.await_path_query();
     rig.give_path();
     assert!(rig.datagram_for_peer().ends_with(b"healed"));
@@ -101,7 +101,7 @@ fn the_queue_pair_comes_back_from_a_send_error_and_from_the_error_state() {
     rig.await_drops(Counter::TxAdapterError, 1);
     rig.adapter.fail_qps();
     wait_until(|| rig.stats().counters[Counter::QpRepairs] == 2);
-    assert_eq!(rig.meet_peer(), peer);
+    assert_eq!(rig.learn_peer(), peer);
     rig.host_sends(VnetHeader::default(), &udp_to_peer(peer, b"repaired"));
     assert!(rig.datagram_for_peer().ends_with(b"repaired"));
 }

@@ -25,7 +25,7 @@ pub fn icmpv6(source: Ipv6Addr, destination: Ipv6Addr, message: &[u8]) -> [u8; 2
     of(&[&source.octets(), &destination.octets(), &len, &[0, protocol::ICMPV6], message])
 }
 
-/// Judges the sum of a finished packet.
+/// Checks the sum of a finished packet.
 pub fn verify(sum: [u8; 2]) -> Result<(), Malformed> {
     require(sum == [0, 0], Malformed::Checksum)
 }

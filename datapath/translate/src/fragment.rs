@@ -33,7 +33,8 @@ pub fn split(packet: &[u8], mtu: usize) -> Option<Vec<Vec<u8>>> {
 
 /// Blanks those options, so that every fragment's header has the same length.
 fn without_first_only_options(header: &[u8]) -> Option<Vec<u8>> {
-    let (mut header, mut at) = (header.to_vec(), V4::HEADER_LEN);
+    let mut header = header.to_vec();
+    let mut at = V4::HEADER_LEN;
     while let Some(&kind) = header.get(at).filter(|&&kind| kind != END_OF_OPTIONS) {
         let len = match kind {
             NO_OPERATION => 1,

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use etherparse::{Ipv6ExtensionSlice, Ipv6ExtensionsSlice};
 
-use crate::ip::{Envelope, V4, V6};
+use crate::ip::{IpFields, V4, V6};
 use crate::numbers::protocol;
 
 const HOP_LIMIT: u8 = 64;
@@ -25,21 +25,21 @@ pub fn too_big(packet: &[u8], mtu: usize, unicast_source: Ipv6Addr, out: &mut Ve
         let [high, low] = u16::try_from(mtu).unwrap_or(u16::MAX).to_be_bytes();
         let quote = &packet[..MAX_QUOTE_V4.min(ip.header.len() + ip.payload.len())];
         let head = [3, 4, 0, 0, 0, 0, high, low];
-        envelope(ip.destination, ip.source).write(protocol::ICMP, &[&head, quote], out);
+        ip_fields(ip.destination, ip.source).write(protocol::ICMP, &[&head, quote], out);
         true
     } else if let Some(ip) = V6::parse(packet).ok().filter(may_answer_v6) {
         let source = if is_host_v6(ip.destination) { ip.destination } else { unicast_source };
         let mtu = u32::try_from(mtu).unwrap_or(u32::MAX).to_be_bytes();
         let quote = &packet[..MAX_QUOTE_V6.min(ip.header.len() + ip.payload.len())];
-        envelope(source, ip.source).write(&[&[2, 0, 0, 0], &mtu, quote], out);
+        ip_fields(source, ip.source).write(&[&[2, 0, 0, 0], &mtu, quote], out);
         true
     } else {
         false
     }
 }
 
-fn envelope<A>(source: A, destination: A) -> Envelope<A> {
-    Envelope { source, destination, hop_limit: HOP_LIMIT, options: &[] }
+fn ip_fields<A>(source: A, destination: A) -> IpFields<A> {
+    IpFields { source, destination, hop_limit: HOP_LIMIT, options: &[] }
 }
 
 fn may_answer_v4(ip: &V4) -> bool {

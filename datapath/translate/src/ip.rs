@@ -171,7 +171,7 @@ impl<'a> V6<'a> {
 }
 
 /// The header fields of an ICMP, IGMP or ICMPv6 packet that is made here.
-pub(crate) struct Envelope<A> {
+pub(crate) struct IpFields<A> {
     pub source: A,
     pub destination: A,
     pub hop_limit: u8,
@@ -179,7 +179,7 @@ pub(crate) struct Envelope<A> {
     pub options: &'static [u8],
 }
 
-impl Envelope<Ipv4Addr> {
+impl IpFields<Ipv4Addr> {
     const INTERNETWORK_CONTROL: u8 = 0xc0;
 
     /// Appends a packet whose message is `parts`, with zeros at 2 for its checksum.
@@ -200,7 +200,7 @@ impl Envelope<Ipv4Addr> {
     }
 }
 
-impl Envelope<Ipv6Addr> {
+impl IpFields<Ipv6Addr> {
     /// Appends a packet whose ICMPv6 message is `parts`.
     pub fn write(&self, parts: &[&[u8]], out: &mut Vec<u8>) {
         let start = out.len();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use wire::ipoib::ALL_NODES;
 
-use crate::ip::{Envelope, Kind, V4, V6};
+use crate::ip::{IpFields, Kind, V4, V6};
 use crate::numbers::protocol;
 use crate::{Malformed, checksum, field, require, to_u8, to_u16, word};
 
@@ -180,8 +180,8 @@ pub fn igmp_query(group: Option<Ipv4Addr>, timing: Timing, out: &mut Vec<u8>) ->
     let tenths = time_code(timing.max_response.as_millis() / 100, 4).max(1);
     let head = [IGMP_QUERY, to_u8(tenths), 0, 0];
     let group = group.unwrap_or(Ipv4Addr::UNSPECIFIED).octets();
-    let envelope = Envelope { source, destination, hop_limit: 1, options: &ROUTER_ALERT_V4 };
-    envelope.write(protocol::IGMP, &[&head, &group, &timing.tail()], out);
+    let ip_fields = IpFields { source, destination, hop_limit: 1, options: &ROUTER_ALERT_V4 };
+    ip_fields.write(protocol::IGMP, &[&head, &group, &timing.tail()], out);
     destination
 }
 
@@ -198,8 +198,8 @@ pub fn mld_query(
     let [high, low] = time_code(timing.max_response.as_millis(), 12).to_be_bytes();
     let head = [MLD_QUERY, 0, 0, 0, high, low, 0, 0];
     let group = group.unwrap_or(Ipv6Addr::UNSPECIFIED).octets();
-    let envelope = Envelope { source, destination, hop_limit: 1, options: &ROUTER_ALERT_V6 };
-    envelope.write(&[&head, &group, &timing.tail()], out);
+    let ip_fields = IpFields { source, destination, hop_limit: 1, options: &ROUTER_ALERT_V6 };
+    ip_fields.write(&[&head, &group, &timing.tail()], out);
     destination
 }
 

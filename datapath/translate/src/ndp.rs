@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use wire::Mac;
 use wire::ipoib::ALL_NODES;
 
-use crate::ip::{Envelope, V6};
+use crate::ip::{IpFields, V6};
 use crate::numbers::protocol;
 use crate::{Hardware, Malformed, Origin, checksum, field, require, to_u8};
 
@@ -154,7 +154,7 @@ impl<'a, H: Hardware> Message<'a, H> {
                 _ => out.extend(option),
             }
         }
-        envelope(self.source, self.destination).finish(&mut out[start..]);
+        ip_fields(self.source, self.destination).finish(&mut out[start..]);
     }
 }
 
@@ -163,21 +163,26 @@ impl<'a, H: Hardware> Message<'a, H> {
 /// From the unspecified address it is a DAD probe, which carries no MAC.
 pub fn solicitation(source: Ipv6Addr, target: Ipv6Addr, mac: Mac, out: &mut Vec<u8>) -> Ipv6Addr {
     let group = wire::ipoib::solicited_node(target);
-    write_solicitation(envelope(source, group), target, mac, out);
+    write_solicitation(ip_fields(source, group), target, mac, out);
     group
 }
 
 /// Appends an Ethernet-form solicitation that is addressed to `target` itself, as for checking on
 /// a known neighbour (RFC 4861, 7.3.3).
 pub fn unicast_solicitation(source: Ipv6Addr, target: Ipv6Addr, mac: Mac, out: &mut Vec<u8>) {
-    write_solicitation(envelope(source, target), target, mac, out);
+    write_solicitation(ip_fields(source, target), target, mac, out);
 }
 
-fn write_solicitation(envelope: Envelope<Ipv6Addr>, target: Ipv6Addr, mac: Mac, out: &mut Vec<u8>) {
+fn write_solicitation(
+    ip_fields: IpFields<Ipv6Addr>,
+    target: Ipv6Addr,
+    mac: Mac,
+    out: &mut Vec<u8>,
+) {
     let option = mac_option(OPTION_SOURCE, mac);
-    let option: &[u8] = if envelope.source.is_unspecified() { &[] } else { &option };
+    let option: &[u8] = if ip_fields.source.is_unspecified() { &[] } else { &option };
     let fixed = [Kind::NeighbourSolicitation as u8, 0, 0, 0, 0, 0, 0, 0];
-    envelope.write(&[&fixed, &target.octets(), option], out);
+    ip_fields.write(&[&fixed, &target.octets(), option], out);
 }
 
 /// Appends an Ethernet-form unsolicited advertisement that overrides what neighbours know of
@@ -186,12 +191,12 @@ pub fn advertisement(address: Ipv6Addr, mac: Mac, is_router: bool, out: &mut Vec
     let flags = if is_router { FLAG_OVERRIDE | FLAG_ROUTER } else { FLAG_OVERRIDE };
     let fixed = [Kind::NeighbourAdvertisement as u8, 0, 0, 0, flags, 0, 0, 0];
     let option = mac_option(OPTION_TARGET, mac);
-    envelope(address, ALL_NODES).write(&[&fixed, &address.octets(), &option], out);
+    ip_fields(address, ALL_NODES).write(&[&fixed, &address.octets(), &option], out);
     ALL_NODES
 }
 
-fn envelope(source: Ipv6Addr, destination: Ipv6Addr) -> Envelope<Ipv6Addr> {
-    Envelope { source, destination, hop_limit: HOP_LIMIT, options: &[] }
+fn ip_fields(source: Ipv6Addr, destination: Ipv6Addr) -> IpFields<Ipv6Addr> {
+    IpFields { source, destination, hop_limit: HOP_LIMIT, options: &[] }
 }
 
 fn mac_option(code: u8, Mac([a, b, c, d, e, f]): Mac) -> [u8; OPTION_UNIT] {

@@ -14,7 +14,7 @@ use crate::{Endpoint, Rig, Side};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// One port's way to the SA.
+/// One port's client of the SA.
 pub struct SaClient {
     port: Box<dyn Port>,
     /// The channel itself.

@@ -83,7 +83,7 @@ impl Counters {
     }
 }
 
-/// How many more times a fault is to strike.
+/// How many more times to inject a fault.
 #[derive(Default)]
 pub(crate) struct Budget(AtomicU64);
 
@@ -92,7 +92,7 @@ impl Budget {
         self.0.store(count, Relaxed);
     }
 
-    /// How many of the next `chances` it strikes. Writes nothing once it is spent.
+    /// How many of the next `chances` get the fault. It writes nothing once the count is 0.
     pub fn take(&self, chances: usize) -> usize {
         let spend = |left: u64| (left > 0).then(|| left.saturating_sub(chances as u64));
         let left = self.0.fetch_update(Relaxed, Relaxed, spend).unwrap_or(0);

@@ -1,4 +1,4 @@
-//! A program's hold on an adapter.
+//! An adapter that a program has opened.
 
 use std::sync::{Arc, RwLockReadGuard};
 

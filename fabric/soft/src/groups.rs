@@ -15,7 +15,7 @@ pub(crate) struct Group {
     /// By switch port.
     pub members: BTreeMap<usize, JoinState>,
     /// The members that keep it alive, as OpenSM counts them. See [`Groups::leave`].
-    sustainers: usize,
+    sustaining_members: usize,
     /// Made from the partition file, so that it needs no members.
     permanent: bool,
     /// What its MLID was leased under.
@@ -49,8 +49,13 @@ impl Groups {
         let offset = u16::try_from((self.first_slot + *slot) % MLID_COUNT).unwrap_or_default();
         let mlid = Lid(Lid::FIRST_MULTICAST.0 + offset);
         let record = McMemberRecord { mlid, ..record };
-        let group =
-            Group { record, members: BTreeMap::new(), sustainers: 0, permanent: false, lease };
+        let group = Group {
+            record,
+            members: BTreeMap::new(),
+            sustaining_members: 0,
+            permanent: false,
+            lease,
+        };
         self.by_mgid.insert(record.mgid, group);
         Ok(())
     }
@@ -64,7 +69,7 @@ impl Groups {
     ) {
         for record in records {
             if !self.by_mgid.contains_key(&record.mgid) {
-                // Without an MLID there is no such group, which is what its clients will hear.
+                // If no MLID is free the group is not made, and joins of it are refused.
                 let _ = self.create(config, *record);
             }
         }
@@ -94,7 +99,7 @@ impl Groups {
         if held.is_empty() {
             switch.add_to_tree(group.record.mlid, port);
         }
-        group.sustainers += usize::from(added.sustains_group() && !held.sustains_group());
+        group.sustaining_members += usize::from(added.sustains_group() && !held.sustains_group());
         *held = *held | added;
         *held
     }
@@ -115,8 +120,9 @@ impl Groups {
             return JoinState::NONE;
         };
         let mut left = held.without(dropped);
-        let was_last_full = group.sustainers == 1 && (held & dropped).contains(JoinState::FULL);
-        group.sustainers -= usize::from(held.sustains_group() && !left.sustains_group());
+        let was_last_full =
+            group.sustaining_members == 1 && (held & dropped).contains(JoinState::FULL);
+        group.sustaining_members -= usize::from(held.sustains_group() && !left.sustains_group());
         if left.is_empty() || was_last_full {
             left = JoinState::NONE;
             group.members.remove(&port);
@@ -142,7 +148,11 @@ impl Groups {
     }
 
     fn delete_if_unused(&mut self, switch: &mut Switch, mgid: Mgid) {
-        if self.by_mgid.get(&mgid).is_some_and(|group| group.permanent || group.sustainers > 0) {
+        if self
+            .by_mgid
+            .get(&mgid)
+            .is_some_and(|group| group.permanent || group.sustaining_members > 0)
+        {
             return;
         }
         let Some(group) = self.by_mgid.remove(&mgid) else { return };

@@ -1,4 +1,4 @@
-//! A program's end of a queue pair.
+//! A program's handle to a queue pair.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;

@@ -33,7 +33,7 @@ pub(crate) struct Registers {
     pub live_addresses: AtomicUsize,
 }
 
-/// Lasts from the plugging of an adapter to its removal.
+/// Says whether an adapter has been removed since it was opened. Each replug makes a new one.
 #[derive(Clone, Default)]
 pub(crate) struct Presence(Arc<AtomicBool>);
 
@@ -86,7 +86,8 @@ impl Hca {
             qps: HashMap::default(),
             attachments: HashMap::default(),
             attachment_count: 0,
-            // Apart for each adapter, so that mistaking one QP's number for another's shows.
+            // Each adapter has its own range, so that a test notices when one QP's number is taken
+            // for another's.
             last_qpn: 0x01_0247 + 0x0101 * u32::try_from(index).unwrap_or(0),
         }
     }
@@ -142,7 +143,8 @@ impl Hca {
         self.raise(Event::DeviceFatal);
         self.sa_channels.iter().for_each(|mailbox| mailbox.signal.raise());
         self.qps.drain().for_each(|(_, qp)| qp.notification.raise());
-        (self.events, self.sa_channels) = (Listeners::new(), Listeners::new());
+        self.events = Listeners::new();
+        self.sa_channels = Listeners::new();
         self.attachments.clear();
         self.attachment_count = 0;
     }

@@ -28,7 +28,8 @@ impl SaQuirk {
     /// What the port `own` gets in place of OpenSM's `reply` to `request`.
     pub(crate) fn apply(self, own: Gid, request: &[u8], reply: Vec<u8>) -> Option<Vec<u8>> {
         const MEMBER: Attribute = Attribute::MC_MEMBER_RECORD;
-        let (asked, got) = (Message::parse(request).ok()?, Message::parse(&reply).ok()?);
+        let asked = Message::parse(request).ok()?;
+        let got = Message::parse(&reply).ok()?;
         let has_succeeded = got.header.status == Status::OK;
         match (self, asked.header.attribute, asked.header.method) {
             (Self::NoMemberTables, MEMBER, Method::GET_TABLE) => None,

@@ -1,4 +1,4 @@
-//! Descriptors that become readable when there is news.
+//! Descriptors that become readable when an event, a reply or a completion is waiting.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -73,7 +73,7 @@ impl<T> Mailbox<T> {
     }
 }
 
-/// The mailboxes that programs have open for one kind of news.
+/// The mailboxes that programs have open for events, or for the SA's replies.
 pub(crate) struct Listeners<T>(Vec<Weak<Mailbox<T>>>);
 
 impl<T> Listeners<T> {

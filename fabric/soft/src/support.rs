@@ -1,4 +1,4 @@
-//! What every part of the fabric needs.
+//! Helpers for locks and errors.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -16,7 +16,7 @@ impl Burst<'_> {
     }
 
     /// Drops as many as the port has been told to lose.
-    fn survivors(self, hca: &Hca, direction: Direction) -> Self {
+    fn without_injected_losses(self, hca: &Hca, direction: Direction) -> Self {
         let lost = hca.registers.drop_data[direction as usize].take(self.sends.len());
         hca.registers.counters.add(direction.injected(), lost);
         Self { sends: &self.sends[lost..], ..self }
@@ -56,7 +56,7 @@ impl Switch {
             return burst.count(hca, Counter::TxLinkDown);
         }
         burst.count(hca, Counter::TxPackets);
-        let burst = burst.survivors(hca, Direction::Tx);
+        let burst = burst.without_injected_losses(hca, Direction::Tx);
         if burst.dlid.is_multicast() {
             return self.replicate(from, burst, wakeups);
         }
@@ -94,7 +94,7 @@ pub(crate) fn receive(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) {
     let mtu = hca.mtu();
     for (index, sends) in burst.sends.split(|send| datagram_len(send) > mtu).enumerate() {
         hca.registers.counters.add(Counter::RxOverMtu, usize::from(index > 0));
-        let burst = Burst { sends, ..burst }.survivors(hca, Direction::Rx);
+        let burst = Burst { sends, ..burst }.without_injected_losses(hca, Direction::Rx);
         if !burst.dlid.is_multicast() {
             deliver_unicast(hca, burst, wakeups);
         } else if !deliver_multicast(hca, burst, wakeups) {

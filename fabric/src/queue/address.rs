@@ -39,7 +39,7 @@ impl Address {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Each queue pair has one status, which so identifies it.
+    /// Each queue pair has exactly one status, so the status identifies it.
     #[inline]
     pub(super) fn belongs_to(&self, status: &Arc<Status>) -> bool {
         Arc::ptr_eq(&self.0.owner.status, status)

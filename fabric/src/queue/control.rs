@@ -1,17 +1,16 @@
 //! The calls on a QP that may sleep: on many adapters each is a command to the firmware.
 
 use std::collections::BTreeSet;
-
 use std::sync::Arc;
 
 use wire::{AddressVector, Gid, GlobalRoute, Lid, Mgid, PKey, QKey, Qpn};
 
 use super::address::{Address, UnusedAddresses};
+use super::loopback::LoopbackQp;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::status::Status;
 use super::sync::{Mutex, lock};
-use super::trial::Trial;
 use crate::Result;
 use crate::raw::{QpState, RawQpControl, Transition};
 
@@ -101,8 +100,8 @@ impl QpControl {
         let global = self.grh_required.then(|| GlobalRoute { dgid: gid, ..GlobalRoute::default() });
         let own_port = AddressVector { dlid: lid, global, ..AddressVector::default() };
         let create = |memory, sizes| self.raw.create_checksum_qp(memory, sizes);
-        Trial::new(datagrams.len(), create)
-            .and_then(|trial| trial.run(&own_port, keys.pkey_index, datagrams).ok())
+        LoopbackQp::new(datagrams.len(), create)
+            .and_then(|loopback| loopback.run(&own_port, keys.pkey_index, datagrams).ok())
             .unwrap_or_default()
     }
 
@@ -114,7 +113,7 @@ impl QpControl {
     /// Brings the QP back from an error state, and returns whether it was in one. Its number and
     /// attachments stay. Every worker must be woken afterwards.
     pub fn repair(&mut self) -> Result<bool> {
-        // The flags go first, so that an error during the repair calls for another.
+        // The flags are cleared first, so that an error during the repair leads to another repair.
         let damage = self.status.take(Status::DAMAGE);
         self.repair_from(damage).inspect_err(|_| self.status.raise(damage))
     }

@@ -23,11 +23,11 @@ mod receive_ring;
 mod send_queue;
 mod send_ring;
 
+mod loopback;
 mod status;
 mod sync;
 #[cfg(test)]
 mod tests;
-mod trial;
 
 pub use address::Address;
 pub use control::{Keys, QpControl};

@@ -73,8 +73,8 @@ pub(super) struct ReceiveQueue {
     idle: Vec<ReceiveRequest>,
     inboxes: Box<[VecDeque<Completion>]>,
     completions: Box<[Completion]>,
-    /// What is left of the buffers that the adapter had when the CQ was last empty. It cannot
-    /// have run out before all of those have come back.
+    /// How many of the buffers that the adapter had when the CQ was last empty have yet to
+    /// complete. The adapter cannot have run out of buffers before this reaches zero.
     reserve: usize,
 }
 
@@ -111,7 +111,8 @@ impl ReceiveQueue {
         flow_hash: impl Fn(&[u8]) -> usize,
         batch: &mut Vec<Completion>,
     ) -> Result<Polled> {
-        let (mut polled, limit) = (Polled::default(), self.completions.len());
+        let mut polled = Polled::default();
+        let limit = self.completions.len();
         // Only an empty CQ shows how many buffers the adapter still has. The loop ends, because no
         // buffer is posted meanwhile, and only one send in many makes a completion.
         while !self.is_suspended && self.poll_once(&flow_hash, &mut polled)? >= limit {}

@@ -9,7 +9,7 @@ use super::sync::{Mutex, lock};
 use crate::Result;
 use crate::raw::Completion;
 
-/// One worker's way to the CQ, and to the datagrams of its flows.
+/// One worker's access to the CQ, and to the datagrams of its flows.
 pub struct ReceiveRing {
     queue: Arc<Mutex<ReceiveQueue>>,
     status: Arc<Status>,

@@ -16,7 +16,7 @@ use crate::raw::{Completion, RawSendQueue, SendRequest};
 const SEND_ID: u64 = 1 << 63;
 
 pub(super) struct SendQueue {
-    poster: Mutex<Poster>,
+    posting: Mutex<PostState>,
     /// The sends below this number are over.
     completed: AtomicU64,
     /// Counts the resets. What was staged before one is not posted after it, when the QP may be
@@ -26,7 +26,7 @@ pub(super) struct SendQueue {
     waiting: AtomicU64,
 }
 
-struct Poster {
+struct PostState {
     raw: Box<dyn RawSendQueue>,
     next: u64,
     /// The key to send with, or `None` while the QP is being reset.
@@ -41,14 +41,14 @@ pub(super) struct Posted {
     pub end: u64,
     /// How many of its sends did not reach the adapter.
     pub lost: usize,
-    /// Whether that was the adapter's doing.
+    /// Whether the adapter refused them, as opposed to a reset discarding them.
     pub was_refused: bool,
 }
 
 impl SendQueue {
     pub fn new(raw: Box<dyn RawSendQueue>) -> Self {
         Self {
-            poster: Mutex::new(Poster { raw, next: 0, qkey: None, orphans: Vec::new() }),
+            posting: Mutex::new(PostState { raw, next: 0, qkey: None, orphans: Vec::new() }),
             completed: AtomicU64::new(0),
             generation: AtomicU64::new(0),
             waiting: AtomicU64::new(0),
@@ -77,7 +77,8 @@ impl SendQueue {
         WorkerSet(self.waiting.swap(0, AcqRel))
     }
 
-    /// Has the next [`SendQueue::complete`] name `worker`, who must look again before it sleeps.
+    /// Makes the next [`SendQueue::complete`] return `worker`, which must check for space again
+    /// before it sleeps.
     pub fn wait_for_room(&self, worker: usize) {
         self.waiting.fetch_or(1 << worker, AcqRel);
     }
@@ -87,38 +88,39 @@ impl SendQueue {
     /// # Safety
     /// The chain's bytes and address handles must stay as they are until [`Posted::end`].
     pub unsafe fn post(&self, chain: &mut [SendRequest], generation: u64) -> Posted {
-        let poster = &mut *lock(&self.poster);
-        let Some(qkey) = poster.qkey.filter(|_| generation == self.generation()) else {
+        let posting = &mut *lock(&self.posting);
+        let Some(qkey) = posting.qkey.filter(|_| generation == self.generation()) else {
             return Posted { end: 0, lost: chain.len(), was_refused: false };
         };
-        for (request, number) in chain.iter_mut().zip(poster.next..) {
-            (request.id, request.qkey) = (number | SEND_ID, qkey);
+        for (request, number) in chain.iter_mut().zip(posting.next..) {
+            request.id = number | SEND_ID;
+            request.qkey = qkey;
         }
         // SAFETY: the caller's promise covers the time until the last of these has completed.
-        let outcome = unsafe { poster.raw.post_send(chain) };
+        let outcome = unsafe { posting.raw.post_send(chain) };
         let posted = outcome.as_ref().map_or_else(|error| error.posted, |()| chain.len());
-        poster.next += posted as u64;
-        Posted { end: poster.next, lost: chain.len() - posted, was_refused: outcome.is_err() }
+        posting.next += posted as u64;
+        Posted { end: posting.next, lost: chain.len() - posted, was_refused: outcome.is_err() }
     }
 
     /// Keeps addresses alive for as long as the queue.
     pub fn keep(&self, addresses: impl Iterator<Item = Address>) {
-        lock(&self.poster).orphans.extend(addresses);
+        lock(&self.posting).orphans.extend(addresses);
     }
 
     /// Keeps the workers away from the QP, which providers require while it is reset.
     pub fn suspend(&self) {
-        let mut poster = lock(&self.poster);
-        poster.qkey = None;
+        let mut posting = lock(&self.posting);
+        posting.qkey = None;
         self.generation.fetch_add(1, AcqRel);
     }
 
     /// Ends every send of a QP that has been reset.
     pub fn discard_all(&self) {
-        self.completed.fetch_max(lock(&self.poster).next, AcqRel);
+        self.completed.fetch_max(lock(&self.posting).next, AcqRel);
     }
 
     pub fn resume(&self, qkey: QKey) {
-        lock(&self.poster).qkey = Some(qkey);
+        lock(&self.posting).qkey = Some(qkey);
     }
 }

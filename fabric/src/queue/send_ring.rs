@@ -95,7 +95,8 @@ impl SendRing {
             self.find_room()
         })?;
         if self.staged.is_empty() {
-            (self.next_chain.start, self.generation) = (start, self.queue.generation());
+            self.next_chain.start = start;
+            self.generation = self.queue.generation();
         }
         let offset = self.worker * self.sizes.send_bytes + start;
         let bytes = self.memory.pointer(offset..offset + self.sizes.space_bytes)?;
@@ -117,7 +118,8 @@ impl SendRing {
             || self.unsignalled_bytes >= SIGNAL_AFTER_BYTES
         {
             last.signalled = true;
-            (self.unsignalled_sends, self.unsignalled_bytes) = (0, 0);
+            self.unsignalled_sends = 0;
+            self.unsignalled_bytes = 0;
         }
         // SAFETY: the chain's bytes are not lent, nor its addresses dropped, until `reclaim`
         // finds it over. A ring that is dropped sooner leaves the addresses to the queue.
@@ -238,7 +240,10 @@ impl SendSpace<'_> {
         };
         let (address, qpn) = to.destination();
         // The queue fills in the identifier and the key.
-        let (id, qkey, parts, signalled) = (0, QKey(0), parts.map(span), false);
+        let id = 0;
+        let qkey = QKey(0);
+        let parts = parts.map(span);
+        let signalled = false;
         ring.staged.push(SendRequest { id, parts, address, qpn, qkey, signalled, needs_checksum });
         ring.unfinished += 1;
     }

@@ -1,9 +1,9 @@
-//! What the parts of a queue pair tell each other, and their owners.
+//! The flags that the parts of a queue pair share, and the results that they give to the workers.
 
 use super::sync::atomic::AtomicU8;
 use super::sync::atomic::Ordering::{AcqRel, Acquire};
 
-/// Work requests that came to nothing.
+/// Work requests that failed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Losses {
     /// Sends that failed, were flushed or could not be posted.

@@ -163,7 +163,8 @@ fn post<T>(
     link: impl Fn(*mut T, *mut T),
     verb: impl FnOnce(*mut T, *mut *mut T) -> c_int,
 ) -> PostResult {
-    let (array, len) = (requests.as_mut_ptr(), requests.len());
+    let array = requests.as_mut_ptr();
+    let len = requests.len();
     let first = (0..len).rev().fold(ptr::null_mut(), |next, index| {
         let request = array.wrapping_add(index);
         link(request, next);

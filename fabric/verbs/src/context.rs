@@ -38,7 +38,7 @@ pub struct Context {
 
 // SAFETY: libibverbs lets any thread use a context.
 unsafe impl Send for Context {}
-// SAFETY: and several at once.
+// SAFETY: libibverbs lets several threads use a context at once.
 unsafe impl Sync for Context {}
 
 impl Context {
@@ -163,7 +163,8 @@ struct DeviceList {
 
 impl DeviceList {
     fn new() -> Result<Self> {
-        // Short of descriptors, the library loads no provider, and never tries again.
+        // If the library lacks descriptors at its first call, it loads no provider and never tries
+        // again. So this checks that there are some.
         let spare = [io::pipe(), io::pipe()].into_iter().collect::<io::Result<Vec<_>>>();
         drop(spare.map_err(failed("list the RDMA devices"))?);
         let mut len = 0;
@@ -173,7 +174,7 @@ impl DeviceList {
         Ok(Self { devices, len: usize::try_from(len).unwrap_or(0) })
     }
 
-    /// The library keeps the name that a device had when it first saw it, so that is of no use.
+    /// Finds the device by its verbs file, because the library keeps the name from before a rename.
     fn open(&self, uverbs: &str) -> Result<NonNull<sys::ibv_context>> {
         // SAFETY: the list has this many entries.
         let devices = unsafe { std::slice::from_raw_parts(self.devices.as_ptr(), self.len) };
@@ -230,8 +231,8 @@ unsafe fn decode(event: *const sys::ibv_async_event, port: u8) -> Option<Event> 
         } else if QP_FAILURES.into_iter().any(is) {
             Some(Event::QpFatal(Qpn((*(*event).element.qp).qp_num)))
         } else {
-            let (_, news) = PORT_EVENTS.into_iter().find(|&(kind, _)| is(kind))?;
-            ((*event).element.port_num == c_int::from(port)).then_some(news)
+            let (_, port_event) = PORT_EVENTS.into_iter().find(|&(kind, _)| is(kind))?;
+            ((*event).element.port_num == c_int::from(port)).then_some(port_event)
         }
     }
 }

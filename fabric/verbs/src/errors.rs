@@ -1,4 +1,4 @@
-//! From the libraries' ways of failing to [`Error`].
+//! Turns the failures of libibverbs and libibumad into [`Error`]s.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;

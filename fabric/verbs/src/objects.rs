@@ -1,4 +1,5 @@
-//! One UD QP and the verbs objects that serve it: how they are made, and in which order they die.
+//! One UD QP and the verbs objects that serve it: how they are made, and the order of their
+//! destruction.
 
 #![allow(unsafe_code)]
 
@@ -49,8 +50,10 @@ impl Objects {
         sizes: QueueSizes,
         hints: QpHints,
     ) -> Result<Self> {
-        let (device, size) = (context.as_ptr(), memory.size());
-        let (longest, most) = (sizes.send.max(sizes.receive), context.max_qp_wr()?);
+        let device = context.as_ptr();
+        let size = memory.size();
+        let longest = sizes.send.max(sizes.receive);
+        let most = context.max_qp_wr()?;
         if longest > most {
             return Err(Error::QueueTooLong { most });
         }
@@ -199,14 +202,15 @@ fn create_cq(
     // SAFETY: the context and the channel are alive.
     unsafe {
         let vector = completion_vector(cpu, (*context.as_ptr()).num_comp_vectors);
-        let (device, channel) = (context.as_ptr(), channel.as_ptr());
+        let device = context.as_ptr();
+        let channel = channel.as_ptr();
         let cq = sys::ibv_create_cq(device, entries, ptr::null_mut(), channel, vector);
         context.own(cq, sys::ibv_destroy_cq)
     }
 }
 
-/// A vector is an interrupt, and drivers give one to each processor while they last. CQs with no
-/// processor take turns, so that they do not all share the first.
+/// Each completion vector is an interrupt, and drivers assign one to each processor as far as they
+/// go. CQs with no chosen processor take the vectors in turn, so that they do not all share one.
 fn completion_vector(cpu: Option<usize>, vectors: c_int) -> c_int {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     let wanted = cpu.unwrap_or_else(|| NEXT.fetch_add(1, Relaxed));

@@ -63,7 +63,7 @@ impl VerbsPort {
     fn resources(&mut self) -> Result<&mut RdmaDevice> {
         if self.resources.is_none() {
             self.resources =
-                self.by_name(|device| RdmaDevice::open(device).map_err(cannot_look))?;
+                self.by_name(|device| RdmaDevice::open(device).map_err(restrack_failed))?;
         }
         self.resources.as_mut().ok_or(Error::DeviceGone)
     }
@@ -128,14 +128,14 @@ impl Port for VerbsPort {
     }
 
     fn kernel_ipoib_objects(&mut self) -> Result<Vec<u64>> {
-        self.resources()?.domains_of(KERNEL_IPOIB).map_err(cannot_look)
+        self.resources()?.domains_of(KERNEL_IPOIB).map_err(restrack_failed)
     }
 
     fn kernel_ipoib_queue_pairs(&mut self) -> Result<Vec<(wire::Qpn, bool)>> {
-        self.resources()?.queue_pairs_of(KERNEL_IPOIB).map_err(cannot_look)
+        self.resources()?.queue_pairs_of(KERNEL_IPOIB).map_err(restrack_failed)
     }
 }
 
-fn cannot_look(cause: netlink::Error) -> Error {
+fn restrack_failed(cause: netlink::Error) -> Error {
     Error::system("look for the kernel's IPoIB", io::Error::other(cause))
 }

@@ -4,7 +4,6 @@
 
 use std::io::ErrorKind;
 use std::mem;
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -92,7 +91,8 @@ impl RawQpControl for QpControl {
 
     fn modify(&mut self, transition: Transition) -> Result<()> {
         if matches!(transition, Transition::Resume { .. }) {
-            // Drivers modify from the state that they last saw, and the adapter enters SQE alone.
+            // Drivers modify from the state that they last saw, but the adapter enters SQE without
+            // telling them. A query brings them up to date.
             self.state()?;
         }
         let (mut attributes, mask) = self.describe(transition);

@@ -1,4 +1,4 @@
-//! The way to the SA, over libibumad.
+//! The channel to the SA, over libibumad.
 
 use std::ffi::CString;
 use std::io;
@@ -13,7 +13,7 @@ use crate::errors::failed;
 use crate::sysfs::Sysfs;
 use crate::umad::{Agent, Received};
 
-/// Twice a table with a member record for each of the 16,383 MLIDs.
+/// Twice the size of a table with a member record for each of the 16,383 MLIDs.
 const LONGEST_REPLY: usize = 2 << 20;
 
 pub struct Channel {

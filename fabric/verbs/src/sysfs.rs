@@ -121,7 +121,7 @@ impl Sysfs {
         Some(u32::from(whole) * 1000 + u32::from(tenths) * 100)
     }
 
-    /// None if the device goes away meanwhile.
+    /// The list is empty if the device goes away meanwhile.
     fn ports_of(&self, device: &str) -> Result<Vec<PortName>> {
         let folder = self.classes.join("infiniband").join(device);
         let node_guid = read(&folder.join("node_guid"))?.unwrap_or_default().replace(':', "");
@@ -186,7 +186,7 @@ fn first_gid(port_folder: &Path) -> Result<Option<Gid>> {
     Ok(gid.map(|gid| Gid(gid.octets())))
 }
 
-/// None if the folder is not there.
+/// The list is empty if the folder does not exist.
 fn entries(folder: &Path) -> Result<Vec<String>> {
     let names = fs::read_dir(folder).and_then(|entries| {
         entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
@@ -197,8 +197,8 @@ fn entries(folder: &Path) -> Result<Vec<String>> {
     }
 }
 
-/// Drivers have many errors for an attribute of a device that is going away, so only a lack of
-/// our own resources is one here.
+/// Drivers give many different errors for an attribute of a device that is going away. So every
+/// failure gives `None`, except a lack of descriptors or memory.
 fn read(attribute: &Path) -> Result<Option<String>> {
     match fs::read_to_string(attribute) {
         Err(cause) if is_exhaustion(&cause) => Err(Error::system("read sysfs", cause)),

@@ -146,7 +146,8 @@ impl Agent {
         }
     }
 
-    /// Room for the header, whose size is settled only once a port is open, and `len` bytes.
+    /// A buffer for the header and `len` bytes. The header's size is known only once a port is
+    /// open.
     fn buffer(&self, len: usize) -> Vec<u64> {
         vec![0; (umad_size() + len).div_ceil(size_of::<u64>())]
     }

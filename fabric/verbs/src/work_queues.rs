@@ -111,12 +111,14 @@ impl RawReceiveQueue for ReceiveQueue {
     }
 
     fn acknowledge(&mut self) -> Result<()> {
-        let (mut cq, mut label) = (ptr::null_mut(), ptr::null_mut());
+        let mut cq = ptr::null_mut();
+        let mut label = ptr::null_mut();
         // SAFETY: the channel is alive, and both pointers are writable.
         let code =
             unsafe { sys::ibv_get_cq_event(self.objects.channel(), &raw mut cq, &raw mut label) };
         match check(code) {
-            // At once, because destroying a CQ waits for every event that was read.
+            // The event is acknowledged at once, because destroying a CQ waits for every event that
+            // was read.
             // SAFETY: the channel serves only our CQ, which is alive.
             Ok(()) => unsafe { sys::ibv_ack_cq_events(cq, 1) },
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}

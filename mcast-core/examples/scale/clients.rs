@@ -108,7 +108,7 @@ pub struct LinuxClient {
 struct LinuxJoin {
     joined: bool,
     failures: u32,
-    sendings: u32,
+    attempts: u32,
     due: Option<Instant>,
 }
 
@@ -124,7 +124,7 @@ impl LinuxJoin {
 impl LinuxClient {
     fn send(&mut self, now: Instant, group: usize) {
         let join = &mut self.joins[group];
-        join.sendings += 1;
+        join.attempts += 1;
         join.due = Some(now + LinuxJoin::INTERVAL);
         let JoinRequest { record, mask, .. } = requests(self.index)[group];
         let port_gid = gid(self.index as u64);
@@ -155,7 +155,8 @@ impl Client for LinuxClient {
         let group = usize::try_from(tid).expect("32 bits") % GROUPS;
         let join = &mut self.joins[group];
         if !join.joined && join.tid(group) == tid {
-            (join.joined, join.due) = (true, None);
+            join.joined = true;
+            join.due = None;
             if group == 0 {
                 (1..GROUPS).for_each(|group| self.send(now, group));
             }
@@ -168,10 +169,11 @@ impl Client for LinuxClient {
             if join.due.is_none_or(|due| due > now) {
                 continue;
             }
-            if join.sendings < LinuxJoin::SENDINGS {
+            if join.attempts < LinuxJoin::SENDINGS {
                 self.send(now, group);
             } else {
-                (join.failures, join.sendings) = (join.failures + 1, 0);
+                join.failures += 1;
+                join.attempts = 0;
                 join.due = Some(now + Duration::from_secs(1 << join.failures.min(4)));
             }
         }

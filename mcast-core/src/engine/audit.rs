@@ -14,7 +14,7 @@ use tracing::debug;
 use wire::sa::McMemberRecord;
 use wire::{Lid, Mgid, PKey};
 
-use super::state::{Control, Engine, Fallback};
+use super::state::{Canary, Engine, Fallback};
 use crate::jitter::jitter;
 use crate::key::{Key, Priority};
 use crate::scheduler::Job;
@@ -23,8 +23,9 @@ use crate::{AuditMethod, Loss};
 
 /// Keeps the sum with an `Instant` in range.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(365 * 24 * 3600);
-/// Each audit repeats one join for each of these: that of the group which has waited longest
-/// among those of this priority or a higher one. So many groups cannot delay the few that matter.
+/// Each audit repeats one join for each entry here. It picks the group that was confirmed longest
+/// ago among those of that priority or a higher one, so that many ordinary groups cannot delay the
+/// check of the essential ones.
 const REJOINS: [Priority; 3] = [Priority::Broadcast, Priority::Essential, Priority::Ordinary];
 /// How many audits pass before a useless table is tried again. It doubles each time.
 const AUDITS_BETWEEN_TABLES: (u32, u32) = (8, 1024);
@@ -63,11 +64,12 @@ impl Engine {
 
     pub(super) fn restart_audits(&mut self) {
         self.audit.has_good_tables = false;
-        // A whole interval wide, so that ports which start together do not audit together.
+        // The range is a whole interval wide, so that ports which start together do not audit
+        // together.
         self.plan_audit(0.2..1.2);
-        self.audit.control = None;
+        self.audit.canary = None;
         self.audit.rejoined.clear();
-        // This may be another SA.
+        // The SA may have been replaced, so a table is tried again at once.
         self.audit.fallback.iter_mut().for_each(|fallback| fallback.audits_left = 0);
         if self.clean_up.is_pending() {
             self.scheduler.enqueue(Job::Audit);
@@ -92,7 +94,8 @@ impl Engine {
     }
 
     fn plan_next_audit(&mut self) {
-        // Three requests cost more than one, so by default they never come twice in a minute.
+        // An audit by rejoins takes three requests, so its interval is longer: by default, over a
+        // minute.
         self.plan_audit(if self.audit.fallback.is_some() { 1.4..1.6 } else { 0.8..1.2 });
     }
 
@@ -116,7 +119,7 @@ impl Engine {
         self.audit.rejoined =
             chosen.iter().filter_map(|&key| Some((key, self.mlid(key)?))).collect();
         for key in chosen {
-            self.update(key, |group, _| group.doubted = true);
+            self.update(key, |group, _| group.needs_confirmation = true);
         }
     }
 
@@ -128,7 +131,7 @@ impl Engine {
             self.audit.rejoined.clear();
             self.stats.repairs += 1;
             for other in self.keys_by_priority(|other, group| other != key && group.is_joined()) {
-                self.update(other, |group, _| group.doubted = true);
+                self.update(other, |group, _| group.needs_confirmation = true);
             }
         }
     }
@@ -143,27 +146,27 @@ impl Engine {
         let table: Table = records.into_iter().map(|record| (record.mgid, record)).collect();
         let is_held = |key| self.groups.get(&key).is_some_and(|group| !group.held.is_empty());
         let lists_any = table.keys().any(|mgid| is_held(Key::Named(*mgid)));
-        let has_control =
-            matches!(self.audit.control.take(), Some(Control::Joined(c)) if is_held(c));
+        let has_canary = matches!(self.audit.canary.take(), Some(Canary::Joined(c)) if is_held(c));
         let comparable = self.comparable_with_table(sent);
         if lists_any {
-            (self.audit.fallback, self.audit.has_good_tables) = (None, true);
-            self.stats.repairs += u64::from(has_control);
+            self.audit.fallback = None;
+            self.audit.has_good_tables = true;
+            self.stats.repairs += u64::from(has_canary);
             comparable.into_iter().for_each(|key| self.repair(key, table.get(&key.mgid())));
-        } else if has_control {
+        } else if has_canary {
             return self.give_up_tables();
         } else if let Some(&key) = comparable.first() {
             // Either all is lost or the table is wrong, and only a join can tell which.
-            self.audit.control = Some(Control::Joining(key));
-            self.update(key, |group, _| group.doubted = true);
+            self.audit.canary = Some(Canary::Joining(key));
+            self.update(key, |group, _| group.needs_confirmation = true);
         }
         self.clean_up_after(&table);
     }
 
-    /// Asks for the table again once the control group has its answer.
-    pub(super) fn check_control(&mut self, key: Key) {
-        if self.audit.control == Some(Control::Joining(key)) {
-            self.audit.control = Some(Control::Joined(key));
+    /// Asks for the table again once the canary's join is answered.
+    pub(super) fn check_canary(&mut self, key: Key) {
+        if self.audit.canary == Some(Canary::Joining(key)) {
+            self.audit.canary = Some(Canary::Joined(key));
             self.ask_for_new_table();
         }
     }
@@ -179,7 +182,8 @@ impl Engine {
         let (first, most) = AUDITS_BETWEEN_TABLES;
         let audits = self.audit.fallback.map_or(first, |f| most.min(f.audits_between_tables * 2));
         self.audit.fallback = Some(Fallback { audits_between_tables: audits, audits_left: audits });
-        (self.audit.control, self.audit.has_good_tables) = (None, false);
+        self.audit.canary = None;
+        self.audit.has_good_tables = false;
         self.clean_up = Default::default();
         self.plan_next_audit();
     }
@@ -203,7 +207,7 @@ impl Engine {
             Some(listed) if is_usable(listed) => self.update(key, |group, context| {
                 let McMemberRecord { port_gid, join_state, .. } = group.record.unwrap_or_default();
                 repaired = group.learn(McMemberRecord { port_gid, join_state, ..*listed }, context);
-                group.doubted |= repaired;
+                group.needs_confirmation |= repaired;
             }),
             Some(_) => repaired = false,
         }

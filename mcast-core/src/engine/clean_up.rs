@@ -15,7 +15,7 @@ use crate::scheduler::Job;
 
 /// Bytes 2 and 3 of an MGID that the SA chose.
 const SA_SIGNATURE: [u8; 2] = [0xa0, 0x1b];
-const MAX_STRAYS: usize = 64;
+const MAX_ORPHANS: usize = 64;
 /// One for each MLID that there can be.
 const MAX_ABANDONED_LEAVES: usize = 16_383;
 
@@ -29,21 +29,23 @@ impl Engine {
         self.scheduler.enqueue(Job::Audit);
     }
 
-    /// A group with no name cannot be left, so what it may hold is looked for in the table.
-    pub(super) fn note_stray(&mut self, key: Key) {
+    /// An unanswered join of MGID 0 may have made a group whose MGID we never learnt, and so cannot
+    /// leave. This records it, to be looked for in the SA's table.
+    pub(super) fn note_orphan(&mut self, key: Key) {
         let Some(group) = self.groups.get_mut(&key) else { return };
-        group.maybe = JoinState::NONE;
-        if let Some(stray) = group.unanswered_join.take() {
-            let strays = &mut self.clean_up.strays;
-            if !strays.contains(&stray) && strays.len() < MAX_STRAYS {
-                strays.push(stray);
+        group.maybe_held = JoinState::NONE;
+        if let Some(orphan) = group.unanswered_join.take() {
+            let orphans = &mut self.clean_up.orphans;
+            if !orphans.contains(&orphan) && orphans.len() < MAX_ORPHANS {
+                orphans.push(orphan);
             }
         }
     }
 
-    /// Looks for strays once no join of MGID 0 is open, whose group would look like one.
-    pub(super) fn look_for_strays(&mut self) {
-        if !self.clean_up.strays.is_empty() && !self.is_naming() {
+    /// Looks for orphans once no join of MGID 0 is open, since that join's group would look like
+    /// one.
+    pub(super) fn look_for_orphans(&mut self) {
+        if !self.clean_up.orphans.is_empty() && !self.has_open_unnamed_join() {
             self.ask_for_new_table();
         }
     }
@@ -67,23 +69,23 @@ impl Engine {
         for &mgid in table.keys() {
             if Partition::of(mgid).is_some_and(|link| adopting.contains(&link.pkey())) {
                 self.groups.entry(Key::Named(mgid)).or_default().adopt();
-                self.settle(Key::Named(mgid));
+                self.reconcile(Key::Named(mgid));
             }
         }
         for (mgid, states) in mem::take(&mut self.clean_up.abandoned_leaves) {
             if let Some(record) = table.get(&mgid) {
-                self.groups.entry(Key::Named(mgid)).or_default().is_left_again = true;
+                self.groups.entry(Key::Named(mgid)).or_default().is_last_leave = true;
                 self.leave_listed(record, states);
             }
         }
-        if !self.is_naming() {
-            for (request, states) in mem::take(&mut self.clean_up.strays) {
-                let is_stray = |record: &&McMemberRecord| {
+        if !self.has_open_unnamed_join() {
+            for (request, states) in mem::take(&mut self.clean_up.orphans) {
+                let is_orphan = |record: &&McMemberRecord| {
                     record.mgid.0[2..4] == SA_SIGNATURE && request.mismatch(record).is_none()
                 };
                 table
                     .values()
-                    .filter(is_stray)
+                    .filter(is_orphan)
                     .for_each(|record| self.leave_listed(record, states));
             }
         }
@@ -94,11 +96,11 @@ impl Engine {
         let key = Key::Named(record.mgid);
         let group = self.groups.entry(key).or_default();
         group.record.get_or_insert(*record);
-        group.maybe = group.maybe | states.without(group.held);
-        self.settle(key);
+        group.maybe_held = group.maybe_held | states.without(group.held);
+        self.reconcile(key);
     }
 
-    fn is_naming(&self) -> bool {
+    fn has_open_unnamed_join(&self) -> bool {
         let mut unnamed = self.groups.iter().rev().take_while(|(key, _)| key.mgid() == Mgid::ZERO);
         unnamed.any(|(key, _)| self.scheduler.has_exchange(Job::Group(*key)))
     }

@@ -29,7 +29,7 @@ impl Engine {
             }
             None => self.add_member(Member::new(handle, request)),
         };
-        self.settle(key);
+        self.reconcile(key);
         handle
     }
 
@@ -52,7 +52,7 @@ impl Engine {
         self.advance(now);
         if let Some((key, member)) = self.member_mut(handle) {
             member.set_essential(handle, is_essential);
-            self.settle(key);
+            self.reconcile(key);
         }
     }
 
@@ -75,7 +75,7 @@ impl Engine {
             && let Key::Named(mgid) = key
         {
             self.attachments.add(qp, mgid);
-            self.settle(key);
+            self.reconcile(key);
         }
     }
 
@@ -118,7 +118,7 @@ impl Engine {
         if !shared {
             self.shared.remove(&pkey.full());
         } else if self.shared.insert(pkey.full()) {
-            self.keys_in(pkey).into_iter().for_each(|key| self.settle(key));
+            self.keys_in(pkey).into_iter().for_each(|key| self.reconcile(key));
         }
     }
 
@@ -127,17 +127,17 @@ impl Engine {
     pub fn rejoin_partition(&mut self, now: Instant, pkey: PKey) {
         self.advance(now);
         for key in self.keys_in(pkey) {
-            self.update(key, |group, _| group.doubted = true);
+            self.update(key, |group, _| group.needs_confirmation = true);
         }
     }
 
     /// The same for one group. It does nothing if no handle wants the group.
     pub fn rejoin_group(&mut self, now: Instant, mgid: Mgid) {
         self.advance(now);
-        self.update(Key::Named(mgid), |group, _| group.doubted = true);
+        self.update(Key::Named(mgid), |group, _| group.needs_confirmation = true);
     }
 
-    /// Files a member of one handle under the group that its request names. The caller settles
+    /// Adds a member of one handle to the group that its request names. The caller must reconcile
     /// that group.
     pub(super) fn add_member(&mut self, member: Member) -> Key {
         let mut key = Key::Named(member.request.record.mgid);
@@ -152,8 +152,8 @@ impl Engine {
         key
     }
 
-    /// Moves a handle that asked for MGID 0 to the group that `request` names. The caller settles
-    /// both groups.
+    /// Moves a handle that asked for MGID 0 to the group that `request` names. The caller must
+    /// reconcile both groups.
     pub(super) fn move_handle(&mut self, handle: Handle, request: JoinRequest) -> Option<Key> {
         let key = *self.handles.get(&handle)?;
         let members = &mut self.groups.get_mut(&key)?.members;

@@ -7,7 +7,7 @@ use wire::sa::{JoinState, McMemberRecord, Status};
 use wire::{Gid, Mgid, PKey};
 
 use super::state::Engine;
-use crate::group::{Group, Step};
+use crate::group::{Group, GroupOp};
 use crate::key::{Key, Priority};
 use crate::member::{Context, Member};
 use crate::scheduler::{Job, TRIES};
@@ -28,9 +28,10 @@ impl Engine {
             outputs: &mut self.outputs,
         };
         change(group, &mut context);
-        group.settle(&mut context);
+        group.reconcile(&mut context);
 
-        let (priority, state) = (group.priority(key), group.state());
+        let priority = group.priority(key);
+        let state = group.state();
         if group.logged_state.replace(state) != Some(state) {
             let mlid = group.record.map(|record| tracing::field::display(record.mlid));
             let error = group.error().map(|error| error.to_string());
@@ -45,18 +46,18 @@ impl Engine {
         let timer = retry_at.map(|at| (priority, at));
         self.retries.replace(key, mem::replace(&mut group.timer, timer), timer);
 
-        let (awaited, newly_joined) =
-            (group.awaits_first_answer(), group.is_joined() && !was_joined);
+        let awaited = group.awaits_first_answer();
+        let newly_joined = group.is_joined() && !was_joined;
         self.schedule(key);
         if let Key::Unnamed(_) = key {
-            self.look_for_strays();
+            self.look_for_orphans();
         }
         if key.is_broadcast() {
             self.link_changed(key, awaited, newly_joined);
         }
     }
 
-    pub(super) fn settle(&mut self, key: Key) {
+    pub(super) fn reconcile(&mut self, key: Key) {
         self.update(key, |_, _| {});
     }
 
@@ -93,9 +94,9 @@ impl Engine {
         }
     }
 
-    pub(super) fn next_step(&self, key: Key) -> Option<Step> {
+    pub(super) fn next_op(&self, key: Key) -> Option<GroupOp> {
         let waits = key.link().is_some_and(|l| l != key && self.awaited_links.contains(&l));
-        self.groups.get(&key)?.next_step(self.sender_state, !waits)
+        self.groups.get(&key)?.next_op(self.sender_state, !waits)
     }
 
     /// Queues a group that has something to ask, and drops one that is finished with.
@@ -105,14 +106,14 @@ impl Engine {
             return;
         }
         if let Key::Unnamed(_) = key {
-            self.note_stray(key);
+            self.note_orphan(key);
         }
-        match self.next_step(key) {
-            Some(Step::LearnSenderState) => {
+        match self.next_op(key) {
+            Some(GroupOp::LearnSenderState) => {
                 self.scheduler.cancel(job);
                 self.scheduler.enqueue(Job::Capabilities);
             }
-            Some(Step::Join(..)) if self.priority(key) == Priority::Essential => {
+            Some(GroupOp::Join(..)) if self.priority(key) == Priority::Essential => {
                 self.scheduler.enqueue_essential(job);
             }
             Some(_) => self.scheduler.enqueue(job),
@@ -126,61 +127,64 @@ impl Engine {
     }
 
     pub(super) fn group_request(&mut self, key: Key, port_gid: Gid) -> Option<SaRequest> {
-        let step = self.next_step(key)?;
-        if let Step::LearnSenderState = step {
+        let op = self.next_op(key)?;
+        if let GroupOp::LearnSenderState = op {
             self.scheduler.enqueue(Job::Capabilities);
         }
-        self.groups.get_mut(&key)?.begin(step, key, port_gid)
+        self.groups.get_mut(&key)?.begin(op, key, port_gid)
     }
 
     pub(super) fn group_answered(&mut self, key: Key, reply: &SaReply) {
         let Some(group) = self.groups.get_mut(&key) else { return };
         group.answered_at = Some(self.now);
         let was_refused = group.members.iter().any(|member| member.refusals > 0);
-        let step = group.open;
+        let op = group.open;
         match (key, reply) {
             (Key::Unnamed(handle), SaReply::Member(record)) => self.name_group(handle, *record),
             (_, SaReply::Member(record)) => self.update(key, |g, cx| g.accepted(*record, cx)),
             (_, SaReply::Refused(status)) => self.group_refused(key, *status),
             _ => {}
         }
-        match (step, reply) {
-            (Some(Step::Join(..)), SaReply::Member(_)) if was_refused => {
+        match (op, reply) {
+            (Some(GroupOp::Join(..)), SaReply::Member(_)) if was_refused => {
                 self.retries.one_succeeded();
                 self.retry_refused();
             }
-            (Some(Step::Join(..)), SaReply::Refused(Status::NO_RESOURCES)) => {
+            (Some(GroupOp::Join(..)), SaReply::Refused(Status::NO_RESOURCES)) => {
                 self.free_an_mlid_for(key);
             }
-            (Some(Step::Leave(_)), SaReply::Member(_)) => self.offer_freed_mlid(),
+            (Some(GroupOp::Leave(_)), SaReply::Member(_)) => self.offer_freed_mlid(),
             _ => {}
         }
-        self.check_control(key);
+        self.check_canary(key);
         self.check_rejoined(key);
     }
 
     /// Moves a join of MGID 0 to the group that the SA made for it.
     fn name_group(&mut self, handle: Handle, record: McMemberRecord) {
-        let (unnamed, named) = (Key::Unnamed(handle), Key::Named(record.mgid));
+        let unnamed = Key::Unnamed(handle);
+        let named = Key::Named(record.mgid);
         let open = self.groups.get_mut(&unnamed).and_then(|group| group.open.take());
-        let Some(Step::Join(mut request, state)) = open else { return };
+        let Some(GroupOp::Join(mut request, state)) = open else { return };
         request.record.mgid = record.mgid;
         self.move_handle(handle, request);
-        self.settle(unnamed);
-        // The SA may reuse a name from before a restart, which others here still ask about.
+        self.reconcile(unnamed);
+        // The SA may reuse an MGID from before its restart, for which other handles still have a
+        // request.
         self.scheduler.cancel(Job::Group(named));
         self.groups.entry(named).or_default().answered_at = Some(self.now);
         self.update(named, |group, context| {
             group.unanswered();
-            group.open = Some(Step::Join(request, state));
+            group.open = Some(GroupOp::Join(request, state));
             group.accepted(record, context);
         });
     }
 
     fn group_refused(&mut self, key: Key, status: Status) {
         let Some(group) = self.groups.get(&key) else { return };
-        if let Some(Step::Join(request, _)) = group.open {
-            // An SA that has forgotten a group of its own naming will not make it again.
+        if let Some(GroupOp::Join(request, _)) = group.open {
+            // An SA that has lost a group whose MGID it chose will not create that MGID again, so
+            // the handle asks for MGID 0 anew.
             let renamed = group
                 .members
                 .iter()
@@ -190,7 +194,7 @@ impl Engine {
             if let (Key::Named(_), Some(handle)) = (key, renamed.and_then(|m| m.handles().next()))
                 && let Some(unnamed) = self.move_handle(handle, unnamed)
             {
-                self.settle(unnamed);
+                self.reconcile(unnamed);
             }
             if request.role == Role::Sender && mem::take(&mut self.sender_state_is_old) {
                 self.scheduler.enqueue(Job::Capabilities);
@@ -222,10 +226,11 @@ impl Engine {
         });
     }
 
-    /// Tells those, too, whose turn has not come because the SA answers nobody.
+    /// Reports the SA's silence to the members whose requests are still queued behind others.
     pub(super) fn report_silence(&mut self) {
-        let untold = |m: &Member| m.is_ready_to_ask() && !m.has_reported(JoinError::NoAnswer);
-        for key in self.keys_where(|_, group| group.members.iter().any(untold)) {
+        let is_unreported =
+            |m: &Member| m.is_ready_to_ask() && !m.has_reported(JoinError::NoAnswer);
+        for key in self.keys_where(|_, group| group.members.iter().any(is_unreported)) {
             self.update(key, fail_unanswered);
         }
     }

@@ -10,7 +10,7 @@ use crate::scheduler::Job;
 use crate::transaction::SaReply;
 use crate::{Output, PathError, PathId};
 
-/// Time for about five tries. Packets wait for the answer, and go stale.
+/// This allows about five tries. It is no longer, because packets wait for the answer.
 const TIME_LIMIT: Duration = Duration::from_secs(3);
 
 impl Engine {

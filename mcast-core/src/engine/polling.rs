@@ -6,7 +6,7 @@ use wire::Lid;
 
 use super::state::Engine;
 use crate::Output;
-use crate::group::Step;
+use crate::group::GroupOp;
 use crate::scheduler::{Job, TimedOut};
 use crate::transaction::SaRequest;
 
@@ -96,7 +96,8 @@ impl Engine {
                 Job::Audit => Some(SaRequest::GroupsOf(port_gid)),
             };
             if let Some(request) = request {
-                let (rng, stats) = (&mut self.rng, &mut self.stats);
+                let rng = &mut self.rng;
+                let stats = &mut self.stats;
                 return Some(self.scheduler.send(self.now, job, request, rng, stats));
             }
             self.scheduler.cancel(job);
@@ -107,7 +108,7 @@ impl Engine {
     fn can_wait(&self, job: Job) -> bool {
         match job {
             Job::Group(key) => {
-                matches!(self.next_step(key), Some(Step::Leave(_) | Step::Confirm(..)))
+                matches!(self.next_op(key), Some(GroupOp::Leave(_) | GroupOp::Confirm(..)))
             }
             Job::Query(id) => {
                 self.scheduler.has_exchange(job) && self.queries.request(id).is_some()

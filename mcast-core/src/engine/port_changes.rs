@@ -46,7 +46,7 @@ impl Engine {
         let subnet_wide = matches!(loss, Loss::Port(PortEvent::Reregister | PortEvent::SmChange));
         let pause = subnet_wide.then(|| jitter(&mut self.rng, REJOIN_SPREAD, 0.0..1.0));
         self.scheduler.restart(pause.map(|pause| self.now + pause));
-        // Before any update, since one group's can wake the others of its link.
+        // This comes before any update, since updating one group can update the others of its link.
         self.groups.values_mut().for_each(Group::unanswered);
         self.sender_state_is_old = true;
         if matches!(loss, Loss::Port(PortEvent::PortError | PortEvent::SmChange)) {
@@ -73,7 +73,7 @@ impl Engine {
         }
         // A joiner may name another partition than its group's.
         for key in self.keys_where(|_, group| group.members.iter().any(|m| !m.is_joined())) {
-            self.settle(key);
+            self.reconcile(key);
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::scheduler::Job;
 use crate::transaction::SaReply;
 use crate::{Query, QueryError, QueryId, Records};
 
-/// Time to tell an SA that ignores a table from one that is silent.
+/// This is long enough to tell an SA that ignores a table from one that is silent.
 const TIME_LIMIT: Duration = Duration::from_secs(8);
 
 impl Engine {
@@ -56,7 +56,8 @@ impl Engine {
     pub(super) fn query_ignored(&mut self, id: QueryId) {
         match self.queries.pending.get_mut(&id) {
             Some((query, _)) if query.or_table => {
-                (query.method, query.or_table) = (Method::GET_TABLE, false);
+                query.method = Method::GET_TABLE;
+                query.or_table = false;
                 self.scheduler.enqueue(Job::Query(id));
             }
             Some(_) => self.finish_query(id, Err(QueryError::Ignored)),

@@ -27,15 +27,15 @@ impl Engine {
 
     /// Leaves an ordinary group in favour of an essential one that found no MLID.
     pub(super) fn free_an_mlid_for(&mut self, key: Key) {
-        let Some(needy) = self.groups.get_mut(&key) else { return };
+        let Some(waiting) = self.groups.get_mut(&key) else { return };
         // A group that has no MLID has no listener, so a sender would gain nothing.
         let listens =
             |member: &Member| member.is_essential() && member.request.role != Role::Sender;
-        let is_entitled = key.is_broadcast() || needy.members.iter().any(listens);
-        if !is_entitled || needy.displaced == MAX_DISPLACED {
+        let may_displace = key.is_broadcast() || waiting.members.iter().any(listens);
+        if !may_displace || waiting.displaced == MAX_DISPLACED {
             return;
         }
-        needy.displaced += 1;
+        waiting.displaced += 1;
         // MLIDs are handed out in order, so the highest is the likeliest to be ours alone.
         let candidates = self.groups.iter().filter(|(key, group)| {
             group.priority(**key) == Priority::Ordinary
@@ -55,11 +55,11 @@ impl Engine {
 
     /// A leave may have freed an MLID, which an essential group must be the first to ask for.
     pub(super) fn offer_freed_mlid(&mut self) {
-        let is_needy = |key: &Key| {
+        let lacks_mlid = |key: &Key| {
             self.groups.get(key).is_some_and(|group| group.error() == Some(OUT_OF_MLIDS))
         };
-        let needy = self.retries.essential_groups().find(is_needy);
-        if let Some(key) = needy {
+        let waiting = self.retries.essential_groups().find(lacks_mlid);
+        if let Some(key) = waiting {
             self.update(key, |group, _| group.members.iter_mut().for_each(|m| m.retry_at = None));
         }
     }

@@ -36,7 +36,7 @@ pub struct Engine {
     /// Whether the SA may have been replaced since it gave `sender_state`.
     pub(super) sender_state_is_old: bool,
     pub(super) attachments: Attachments,
-    /// Oldest, and so earliest deadline, first.
+    /// The oldest query comes first, and so has the earliest deadline.
     pub(super) paths: BTreeMap<PathId, PathQuery>,
     pub(super) queries: Queries,
     pub(super) clean_up: CleanUp,
@@ -123,7 +123,7 @@ pub(super) struct Audit {
     /// Whether this SA's tables have been seen to list the port's groups.
     pub has_good_tables: bool,
     /// Set after a table that listed none of the port's groups.
-    pub control: Option<Control>,
+    pub canary: Option<Canary>,
     /// The groups whose joins the last audit repeated, and the MLID that each had.
     pub rejoined: Vec<(Key, Lid)>,
 }
@@ -134,9 +134,9 @@ pub(super) struct Fallback {
     pub audits_left: u32,
 }
 
-/// A group that is joined again, so that a table which is of any use must list it.
+/// A group that is joined again to test the SA's tables: one that works must then list it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Control {
+pub(super) enum Canary {
     Joining(Key),
     Joined(Key),
 }
@@ -147,13 +147,13 @@ pub(super) struct CleanUp {
     /// The partitions to adopt.
     pub adopting: BTreeSet<PKey>,
     /// Unanswered joins of MGID 0, each of which may have made a group that we cannot name.
-    pub strays: Vec<(JoinRequest, JoinState)>,
+    pub orphans: Vec<(JoinRequest, JoinState)>,
     /// Leaves that were given up, and may only have been lost.
     pub abandoned_leaves: BTreeMap<Mgid, JoinState>,
 }
 
 impl CleanUp {
     pub fn is_pending(&self) -> bool {
-        !(self.adopting.is_empty() && self.strays.is_empty() && self.abandoned_leaves.is_empty())
+        !(self.adopting.is_empty() && self.orphans.is_empty() && self.abandoned_leaves.is_empty())
     }
 }

@@ -11,8 +11,8 @@ use super::queue::Job;
 use crate::Stats;
 use crate::transaction::{SaReply, SaRequest};
 
-/// How many sendings of one request a reply is matched with.
-const SENDINGS_KEPT: usize = 16;
+/// How many attempts of one request a reply is matched with.
+const ATTEMPTS_KEPT: usize = 16;
 /// How many answered transactions are remembered, to tell duplicate replies from late ones.
 const ANSWERED_KEPT: usize = 64;
 
@@ -20,7 +20,7 @@ const ANSWERED_KEPT: usize = 64;
 #[derive(Debug)]
 pub(super) struct Exchange {
     pub request: SaRequest,
-    sendings: VecDeque<(u32, Instant)>,
+    attempts: VecDeque<(u32, Instant)>,
     pub timeouts: u32,
     /// How many of those came while the SA was answering other requests.
     pub ignored: u32,
@@ -30,8 +30,8 @@ pub(super) struct Exchange {
 
 impl Exchange {
     /// When it was last sent, and when before that.
-    pub fn last_sendings(&self) -> Option<(Instant, Instant)> {
-        let mut times = self.sendings.iter().rev().map(|(_, at)| *at);
+    pub fn last_attempts(&self) -> Option<(Instant, Instant)> {
+        let mut times = self.attempts.iter().rev().map(|(_, at)| *at);
         let last = times.next()?;
         Some((last, times.next().unwrap_or(last)))
     }
@@ -99,15 +99,15 @@ impl Exchanges {
         if self.get(job).is_some_and(|open| open.request != request) {
             self.remove(job);
         }
-        let sendings = VecDeque::new();
-        let fresh = Exchange { request, sendings, timeouts: 0, ignored: 0, deadline: None };
+        let attempts = VecDeque::new();
+        let fresh = Exchange { request, attempts, timeouts: 0, ignored: 0, deadline: None };
         let exchange = self.by_job.entry(job).or_insert(fresh);
-        if exchange.sendings.len() == SENDINGS_KEPT
-            && let Some((oldest, _)) = exchange.sendings.pop_front()
+        if exchange.attempts.len() == ATTEMPTS_KEPT
+            && let Some((oldest, _)) = exchange.attempts.pop_front()
         {
             self.by_tid.remove(&oldest);
         }
-        exchange.sendings.push_back((tid, now));
+        exchange.attempts.push_back((tid, now));
         exchange.deadline = Some(until);
         self.by_tid.insert(tid, job);
         self.deadlines.insert((until, job));
@@ -115,7 +115,7 @@ impl Exchanges {
 
     pub fn remove(&mut self, job: Job) {
         let Some(exchange) = self.by_job.remove(&job) else { return };
-        for (tid, _) in exchange.sendings {
+        for (tid, _) in exchange.attempts {
             self.by_tid.remove(&tid);
         }
         if let Some(deadline) = exchange.deadline {
@@ -136,7 +136,7 @@ impl Exchanges {
             return None;
         };
         let exchange = self.by_job.get(&job)?;
-        let &(_, sent) = exchange.sendings.iter().find(|(sending, _)| *sending == tid)?;
+        let &(_, sent) = exchange.attempts.iter().find(|(attempt, _)| *attempt == tid)?;
         let Some(reply) = exchange.request.read(message) else {
             exchange.log("the reply does not fit the request", now, sent);
             stats.malformed += 1;
@@ -147,7 +147,7 @@ impl Exchanges {
             stats.busy += 1;
             return None;
         }
-        self.answered.extend(exchange.sendings.iter().map(|(tid, _)| tid));
+        self.answered.extend(exchange.attempts.iter().map(|(tid, _)| tid));
         self.answered.drain(..self.answered.len().saturating_sub(ANSWERED_KEPT));
         let ignored = exchange.ignored;
         self.remove(job);
@@ -159,7 +159,7 @@ impl Exchanges {
         self.next_deadline().filter(|deadline| *deadline <= now)?;
         let (_, job) = self.deadlines.pop_first()?;
         let exchange = self.by_job.get_mut(&job)?;
-        exchange.log("no reply", now, exchange.last_sendings()?.0);
+        exchange.log("no reply", now, exchange.last_attempts()?.0);
         exchange.deadline = None;
         exchange.timeouts = exchange.timeouts.saturating_add(1);
         Some((job, exchange))

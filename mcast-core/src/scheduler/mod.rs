@@ -26,10 +26,10 @@ pub(crate) use queue::Job;
 use queue::{Lane, Queue};
 use reachability::Reachability;
 
-/// This many time-outs in a row are no accident.
+/// After this many time-outs in a row, random loss is no longer a likely cause.
 pub(crate) const TRIES: u32 = 3;
-/// A join is ignored after so many time-outs amid replies. An overloaded SA drops requests at
-/// random, and seldom the same one this often.
+/// A join counts as ignored after this many time-outs while the SA answers others. An overloaded SA
+/// drops requests at random, and seldom the same one this often.
 const JOIN_TRIES: u32 = 8;
 /// After this many silent rounds, only a probe can tell whether the SA is there.
 const ROUNDS_UNTIL_PROBE: u32 = 2;
@@ -37,12 +37,13 @@ const ROUNDS_UNTIL_PROBE: u32 = 2;
 const ROUNDS_UNTIL_PAUSES: u32 = 64;
 const PAUSE: Duration = Duration::from_secs(15);
 /// How long an SA may be overloaded after it has had every port of the subnet join again.
-const RUSH: Duration = Duration::from_secs(90);
+const REJOIN_STORM: Duration = Duration::from_secs(90);
 /// The longest wait before a join that the SA ignores is sent again.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 /// However many joins the SA ignores, their retries are this far apart.
 const IGNORED_SPACING: Duration = Duration::from_secs(10);
-/// A table takes the SA far longer than one record does, so its waits start this far along.
+/// A table takes the SA far longer than one record does, so its first time-out is that of a request
+/// which has already timed out this often.
 const TABLE_HEAD_START: u32 = 3;
 
 /// A request that had no reply in time.
@@ -71,8 +72,8 @@ pub(crate) struct Scheduler {
     starts_at: Option<Instant>,
     /// Only lookups are sent before this.
     paused_until: Option<Instant>,
-    /// The end of the last [`RUSH`].
-    rush_until: Option<Instant>,
+    /// The end of the last [`REJOIN_STORM`].
+    rejoin_storm_until: Option<Instant>,
     /// The latest time for which the retry of an ignored join is set.
     last_ignored_turn: Option<Instant>,
 }
@@ -91,17 +92,19 @@ impl Scheduler {
             lookups_next: false,
             starts_at: None,
             paused_until: None,
-            rush_until: None,
+            rejoin_storm_until: None,
             last_ignored_turn: None,
         }
     }
 
-    /// Forgets every job and the SA's pace. The kernel still has the old requests, and an SA
-    /// that was lost is so until it answers. `starts_at` is given when all ports restart at once.
+    /// Forgets every job and the SA's latency. It keeps the requests that the kernel still has
+    /// open, and whether the SA is reachable. `starts_at` is given when all ports restart at once.
     pub fn restart(&mut self, starts_at: Option<Instant>) {
         let old = std::mem::replace(self, Self::new(self.max_in_flight, self.last_tid));
-        (self.mad_timeouts, self.reachability) = (old.mad_timeouts, old.reachability);
-        (self.starts_at, self.rush_until) = (starts_at, starts_at.map(|at| at + RUSH));
+        self.mad_timeouts = old.mad_timeouts;
+        self.reachability = old.reachability;
+        self.starts_at = starts_at;
+        self.rejoin_storm_until = starts_at.map(|at| at + REJOIN_STORM);
     }
 
     pub fn advance(&mut self, now: Instant) {
@@ -243,7 +246,8 @@ impl Scheduler {
         self.mad_timeouts.replied(tid);
         let answered = self.exchanges.receive(now, tid, &message, stats)?;
         self.cancel(answered.job);
-        // The SA may take the others too, now that it has taken one.
+        // The SA has answered one join that it ignored before, so the other ignored ones are
+        // retried now.
         if answered.ignored >= JOIN_TRIES
             && let Some(last) = self.last_ignored_turn.take()
         {
@@ -264,14 +268,15 @@ impl Scheduler {
     /// Queues, delays or gives up a job whose request is overdue.
     pub fn expire(&mut self, now: Instant, rng: &mut Rng) -> Option<TimedOut> {
         let (job, exchange) = self.exchanges.expire(now)?;
-        let (sent, sent_before) = exchange.last_sendings()?;
+        let (sent, sent_before) = exchange.last_attempts()?;
         let sa_was_heard = self.reachability.last_reply.is_some_and(|at| at > sent_before);
-        let was_singled_out = exchange.ignored >= JOIN_TRIES;
-        exchange.ignored += u32::from(sa_was_heard || was_singled_out);
-        let (timeouts, ignored) = (exchange.timeouts, exchange.ignored);
+        let was_ignored = exchange.ignored >= JOIN_TRIES;
+        exchange.ignored += u32::from(sa_was_heard || was_ignored);
+        let timeouts = exchange.timeouts;
+        let ignored = exchange.ignored;
         let is_always_answered = exchange.request.is_always_answered();
 
-        if !was_singled_out {
+        if !was_ignored {
             self.pacing.timed_out(now, sent);
         }
         if self.pacing.silent_rounds() >= ROUNDS_UNTIL_PAUSES && job.lane() != Lane::Lookups {
@@ -297,9 +302,10 @@ impl Scheduler {
             }
             _ => self.enqueue(job),
         }
-        if is_always_answered && matches!(job, Job::Group(_)) && !was_singled_out {
-            if self.rush_until.is_some_and(|until| now < until) {
-                // Repeated joins will show the SA's return, so it is spared the probes.
+        if is_always_answered && matches!(job, Job::Group(_)) && !was_ignored {
+            if self.rejoin_storm_until.is_some_and(|until| now < until) {
+                // The repeated joins will show when the SA is back, so probes would only add to its
+                // load.
                 self.queue.remove(Job::Probe);
             } else if self.pacing.silent_rounds() == TRIES {
                 // A probe tells whether the SA ignores only this join, before it is called lost.

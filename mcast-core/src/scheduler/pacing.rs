@@ -1,6 +1,6 @@
-//! How hard a port presses the SA: how long it waits for a reply, and how many it awaits.
+//! The load that a port puts on the SA: how long it waits for a reply, and how many it awaits.
 //!
-//! Silence is a fact about the SA and not about one request, so the whole port backs off.
+//! A silent SA affects every request, so the whole port backs off.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use crate::jitter::shortened;
 const TIMEOUTS_MS: [u64; 6] = [300, 400, 750, 800, 1600, 2500];
 /// The longest wait for an SA that has been answering slowly.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
-/// Two, so that one request that is never answered holds up no other.
+/// The window is at least two, so that one request that is never answered holds up no other.
 const SMALLEST_WINDOW: usize = 2;
 
 /// Counts the rounds of requests in a row that nothing answered. Requests that were in flight
@@ -67,8 +67,8 @@ impl Pacing {
     /// How long to wait for a request that has timed out `timeouts` times already.
     pub fn timeout(&self, now: Instant, rng: &mut Rng, timeouts: u32) -> Duration {
         let step = (timeouts.max(self.silent_rounds()) as usize).min(TIMEOUTS_MS.len() - 1);
-        // An SA that answers slowly is overloaded, and repeats would only lengthen its queue.
-        // A latency is believed for as long as its reply took to come.
+        // An SA that answers slowly is overloaded, and repeats would only lengthen its queue. A
+        // measured latency applies for as long again after its reply.
         let is_recent = self.silent_rounds.start.is_some_and(|at| now <= at + self.last_latency);
         let expected = self.last_latency.saturating_mul(if is_recent { 3 } else { 0 });
         shortened(rng, Duration::from_millis(TIMEOUTS_MS[step]).max(expected.min(LONGEST_WAIT)))

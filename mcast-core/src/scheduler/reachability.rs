@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::pacing::SilentRounds;
 
-/// More than a restarting OpenSM ignores.
+/// This is more rounds than a restarting OpenSM ignores.
 const ROUNDS_UNTIL_LOST: u32 = 4;
 const SHORTEST_PROBE_INTERVAL: Duration = Duration::from_secs(4);
 const LONGEST_PROBE_INTERVAL: Duration = Duration::from_secs(30);
@@ -23,7 +23,8 @@ impl Reachability {
     }
 
     pub fn answered(&mut self, now: Instant) {
-        (self.last_reply, self.lost_at) = (Some(now), None);
+        self.last_reply = Some(now);
+        self.lost_at = None;
         self.silent_rounds.answered(now);
     }
 

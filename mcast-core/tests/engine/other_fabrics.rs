@@ -235,7 +235,8 @@ fn unknown_mtu_and_rate_codes_are_accepted() {
     sim.filter = |request, mut reply| {
         if request.attribute == Attribute::PATH_RECORD {
             // Omni-Path's 10,240 bytes, at a rate that has no code yet.
-            (reply[PATH_MTU], reply[PATH_RATE]) = (0x87, 0xbf);
+            reply[PATH_MTU] = 0x87;
+            reply[PATH_RATE] = 0xbf;
         } else {
             reply[GROUP_RATE] = 0xbf;
         }

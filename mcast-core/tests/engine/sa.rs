@@ -153,7 +153,8 @@ impl Sa {
 
     fn create(&mut self, asked: McMemberRecord, sustainers: usize) -> Result<(), Status> {
         let mlid = Lid(self.free_mlids.pop_first().ok_or(Status::NO_RESOURCES)?);
-        let (port_gid, join_state) = Default::default();
+        let port_gid = Gid::default();
+        let join_state = JoinState::NONE;
         let record = McMemberRecord { mlid, port_gid, join_state, ..asked };
         self.groups.insert(record.mgid, Group { record, sustainers });
         Ok(())

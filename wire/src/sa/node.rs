@@ -56,7 +56,8 @@ impl NodeRecord {
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
         let raw: &Layout = crate::layout(bytes)?;
         let text = raw.description.split(|byte| *byte == 0).next().unwrap_or_default();
-        let (guid, lid) = (Guid(raw.port_guid.get()), Lid(raw.lid.get()));
+        let guid = Guid(raw.port_guid.get());
+        let lid = Lid(raw.lid.get());
         Ok(Self::new(guid, lid, raw.port, &String::from_utf8_lossy(text)))
     }
 

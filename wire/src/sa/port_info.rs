@@ -53,7 +53,8 @@ impl PortInfoRecord {
     /// Reads the record at the start of `bytes`.
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
         let raw: &Layout = crate::layout(bytes)?;
-        let (state, mtu) = (raw.speeds_state & 0x0f, Mtu(raw.mtu_sm_sl >> 4));
+        let state = raw.speeds_state & 0x0f;
+        let mtu = Mtu(raw.mtu_sm_sl >> 4);
         Ok(Self::new(Lid(raw.lid.get()), raw.port, state, mtu))
     }
 

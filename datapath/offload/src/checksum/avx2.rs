@@ -4,7 +4,7 @@
 //! sum of their upper halves, and the exact sum of the lower halves follows from those two. That
 //! is three instructions a vector, and exact for any input under 16 GiB.
 //!
-//! There is no SSE2 twin: it gains little over 64-bit adds, and under QEMU's emulation it takes
+//! There is no SSE2 version: it gains little over 64-bit adds, and under QEMU's emulation it takes
 //! four times as long as they do.
 
 #![allow(unsafe_code)]
@@ -31,7 +31,8 @@ fn vector_sum(bytes: &[u8]) -> Sum {
     };
     let (vectors, tail) = bytes.as_chunks::<32>();
     let (blocks, odd) = vectors.as_chunks::<4>();
-    let (mut left, mut right) = (odd.iter().fold(zero, step), zero);
+    let mut left = odd.iter().fold(zero, step);
+    let mut right = zero;
     for [a, b, c, d] in blocks {
         left = step(step(left, a), c);
         right = step(step(right, b), d);
@@ -40,6 +41,7 @@ fn vector_sum(bytes: &[u8]) -> Sum {
         let lanes: [u64; 4] = transmute!(_mm256_add_epi64(left, right));
         lanes.into_iter().fold(0, u64::wrapping_add)
     };
-    let (whole, upper) = (total(left.0, right.0), total(left.1, right.1));
+    let whole = total(left.0, right.0);
+    let upper = total(left.1, right.1);
     Sum(whole.wrapping_sub(upper << 32)) + Sum(upper) + portable(tail)
 }

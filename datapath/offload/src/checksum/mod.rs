@@ -94,7 +94,8 @@ fn portable(bytes: &[u8]) -> Sum {
     let (words, tail) = bytes.as_chunks::<8>();
     let (pairs, odd) = words.as_chunks::<2>();
     // Two chains of carries run side by side.
-    let (mut left, mut right) = (odd.first().map_or(0, widen), u128::from(short(tail)));
+    let mut left = odd.first().map_or(0, widen);
+    let mut right = u128::from(short(tail));
     for [first, second] in pairs {
         left += widen(first);
         right += widen(second);

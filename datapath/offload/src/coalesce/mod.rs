@@ -27,28 +27,28 @@ pub struct Coalescer {
     udp: bool,
     longest: usize,
     runs: Vec<RunState>,
-    links: Vec<Link>,
+    entries: Vec<RunEntry>,
     /// The runs that can still grow, oldest first, and at most one for each flow.
-    open: Vec<Open>,
+    open: Vec<OpenRun>,
 }
 
 #[derive(Debug)]
-struct Open {
+struct OpenRun {
     flow: Flow,
     run: usize,
-    last_link: Option<usize>,
+    last_entry: Option<usize>,
 }
 
 #[derive(Debug)]
 struct RunState {
     first: usize,
-    first_link: usize,
+    first_entry: usize,
     merged: Option<Merged>,
 }
 
 /// A packet that follows another in its run.
 #[derive(Debug)]
-struct Link {
+struct RunEntry {
     index: usize,
     len: usize,
     next: usize,
@@ -62,7 +62,7 @@ impl Coalescer {
             udp,
             longest: MAX_IP_LENGTH,
             runs: Vec::with_capacity(max_packets),
-            links: Vec::with_capacity(max_packets),
+            entries: Vec::with_capacity(max_packets),
             open: Vec::with_capacity(MAX_OPEN),
         }
     }
@@ -77,18 +77,14 @@ impl Coalescer {
     #[inline]
     pub fn clear(&mut self) {
         self.runs.clear();
-        self.links.clear();
+        self.entries.clear();
         self.open.clear();
     }
 
     /// Adds a packet. `index` is the caller's name for it, which the runs give back.
-    #[inline]
-    pub fn push(&mut self, index: usize, packet: &[u8]) {
-        self.push_verified(index, packet, false);
-    }
-
-    /// Like [`push`](Self::push), but takes the word of an adapter that has verified the checksums.
-    pub fn push_verified(&mut self, index: usize, packet: &[u8], is_verified: bool) {
+    ///
+    /// `is_verified` says that the adapter has already checked its checksums.
+    pub fn push(&mut self, index: usize, packet: &[u8], is_verified: bool) {
         let Some(mut candidate) = Candidate::parse(packet) else {
             // A fragment or a packet with IP options may belong to any flow: nothing overtakes it.
             self.open.clear();
@@ -107,18 +103,18 @@ impl Coalescer {
                 self.open.remove(0);
             }
             let flow = Flow::starting_with(&candidate);
-            self.open.push(Open { flow, run: self.runs.len(), last_link: None });
+            self.open.push(OpenRun { flow, run: self.runs.len(), last_entry: None });
         }
         self.start_run(index);
     }
 
     /// The runs, in the order of their first packets.
     pub fn runs(&self) -> impl ExactSizeIterator<Item = Run<'_>> {
-        self.runs.iter().map(|state| Run { state, links: &self.links })
+        self.runs.iter().map(|state| Run { state, entries: &self.entries })
     }
 
     fn start_run(&mut self, first: usize) {
-        self.runs.push(RunState { first, first_link: 0, merged: None });
+        self.runs.push(RunState { first, first_entry: 0, merged: None });
     }
 
     fn extend_run(&mut self, position: usize, index: usize, candidate: &Candidate) {
@@ -128,11 +124,11 @@ impl Coalescer {
         }
         let open = &mut self.open[position];
         let run = &mut self.runs[open.run];
-        let link = self.links.len();
-        self.links.push(Link { index, len: candidate.len(), next: 0 });
-        match open.last_link.replace(link) {
-            Some(previous) => self.links[previous].next = link,
-            None => run.first_link = link,
+        let entry = self.entries.len();
+        self.entries.push(RunEntry { index, len: candidate.len(), next: 0 });
+        match open.last_entry.replace(entry) {
+            Some(previous) => self.entries[previous].next = entry,
+            None => run.first_entry = entry,
         }
         run.merged = Some(open.flow.append(candidate));
         if open.flow.ends_with(candidate) {
@@ -145,7 +141,7 @@ impl Coalescer {
 #[derive(Clone, Copy, Debug)]
 pub struct Run<'a> {
     state: &'a RunState,
-    links: &'a [Link],
+    entries: &'a [RunEntry],
 }
 
 impl<'a> Run<'a> {
@@ -165,11 +161,12 @@ impl<'a> Run<'a> {
     #[inline]
     pub fn rest(&self) -> impl ExactSizeIterator<Item = (usize, Range<usize>)> + use<'a> {
         let payload_start = self.state.merged.map_or(0, |merged| merged.layout.payload_start);
-        let (links, mut next) = (self.links, self.state.first_link);
+        let entries = self.entries;
+        let mut next = self.state.first_entry;
         (1..self.packets()).map(move |_| {
-            let link = &links[next];
-            next = link.next;
-            (link.index, payload_start..link.len)
+            let entry = &entries[next];
+            next = entry.next;
+            (entry.index, payload_start..entry.len)
         })
     }
 

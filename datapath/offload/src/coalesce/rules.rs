@@ -1,4 +1,4 @@
-//! Which packets may merge: those that cutting the result would give back.
+//! Which packets may merge: only those that segmenting the merged packet would reproduce.
 
 use std::ops::Range;
 
@@ -118,7 +118,8 @@ impl Flow {
         let layout = first.layout;
         let mut headers = [0; MAX_HEADERS];
         headers[..layout.payload_start].copy_from_slice(&first.packet[..layout.payload_start]);
-        let (len, segment_size) = (first.len(), first.payload_len());
+        let len = first.len();
+        let segment_size = first.payload_len();
         Self { headers, totals: Merged { layout, packets: 1, len, segment_size, last_flags: 0 } }
     }
 
@@ -183,7 +184,8 @@ impl Flow {
     fn tcp_continues(&self, next: &Candidate) -> bool {
         let Merged { layout, len, .. } = self.totals;
         let header = layout.transport_start..layout.payload_start;
-        let (ours, theirs) = (&self.headers[header.clone()], &next.packet[header]);
+        let ours = &self.headers[header.clone()];
+        let theirs = &next.packet[header];
         let sequence = get32(ours, tcp::SEQUENCE).wrapping_add(low32(len - layout.payload_start));
         get32(theirs, tcp::SEQUENCE) == sequence
             && ours[tcp::ACKNOWLEDGMENT..tcp::FLAGS] == theirs[tcp::ACKNOWLEDGMENT..tcp::FLAGS]

@@ -30,7 +30,9 @@ prop_compose! {
     ) -> (Packet, usize) {
         let len = (size * hundredths / 100).min(65_400);
         let mut packet = Packet { id, dont_fragment, traffic_class, ..Packet::new(ipv6, udp, len) };
-        (packet.tcp.sequence_number, packet.tcp.psh, packet.tcp.fin) = (sequence, psh, fin);
+        packet.tcp.sequence_number = sequence;
+        packet.tcp.psh = psh;
+        packet.tcp.fin = fin;
         packet.tcp.set_options_raw(&vec![1; option_words * 4]).unwrap();
         (packet, size)
     }
@@ -58,7 +60,7 @@ struct Write {
 fn merge_with(coalescer: &mut Coalescer, packets: &[Vec<u8>]) -> Vec<Write> {
     coalescer.clear();
     for (index, packet) in packets.iter().enumerate() {
-        coalescer.push(index, packet);
+        coalescer.push(index, packet, false);
     }
     let write = |run: offload::Run| {
         let mut bytes = packets[run.first()].clone();

@@ -14,11 +14,13 @@ proptest! {
         cwr: bool,
         has_partial_checksum: bool,
     ) {
-        (packet.ip_options, packet.tcp.cwr) = (ip_options, cwr);
+        packet.ip_options = ip_options;
+        packet.tcp.cwr = cwr;
         let (mut header, mut bytes) = packet.gso(size);
         header.hdr_len = 1;
         if !has_partial_checksum {
-            (header.flags, bytes) = (0, packet.bytes());
+            header.flags = 0;
+            bytes = packet.bytes();
         }
         let segmenter = Segmenter::new(&header, &bytes).unwrap();
         let expected = packet.wire(size);

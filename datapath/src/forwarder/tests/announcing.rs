@@ -1,4 +1,4 @@
-//! The daemon speaks only for addresses that the host answers for, and notices their rivals.
+//! The daemon announces only addresses that the host answers for, and notices conflicts.
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::mpsc;
@@ -7,7 +7,7 @@ use translate::{ethernet, ndp};
 use wire::{LinkAddr, Mac};
 
 use super::rig::*;
-use crate::machines::clock::at;
+use crate::clock::at;
 use crate::{ProbeError, Report};
 
 const SHARED: [u8; 4] = [10, 0, 0, 50];
@@ -30,7 +30,7 @@ fn a_new_address_is_announced_only_if_the_host_answers_for_it() {
 fn the_host_is_solicited_at_its_group_and_a_guest_by_unicast_at_both_layers() {
     let (mut rig, guest) = (Rig::new(), Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 7));
     rig.set_addresses(&[V6.into()]);
-    rig.expect_guests(vec![(guest.into(), GUEST_MAC)]);
+    rig.restore_guests(vec![(guest.into(), GUEST_MAC)]);
     rig.advance(0);
     let destinations = rig.to_host.iter().map(|(header, packet)| {
         (header.destination, ndp::Message::<Mac>::parse(packet, None).unwrap().destination)
@@ -57,7 +57,7 @@ fn a_hidden_address_stays_unspoken_at_a_new_link_and_when_the_host_asks_in_its_n
 #[test]
 fn an_idle_interface_has_no_timer() {
     let mut rig = Rig::new();
-    let peer = rig.meet(PEER, PEER_IP);
+    let peer = rig.learn_peer(PEER, PEER_IP);
     rig.host_sends([HOST_MAC, peer], ethernet::IPV4, &udp([HOST_IP, PEER_IP], [1, 2], b""));
     rig.advance(61_000);
     assert_eq!((rig.to_fabric.len(), rig.forwarder.next_deadline()), (1, None));
@@ -76,7 +76,7 @@ fn a_rival_for_an_answered_address_is_a_conflict_and_one_for_a_hidden_address_is
     let mut rig = Rig::new();
     rig.set_addresses(&[HOST_IP.into(), SHARED.into()]);
     for ip in [SHARED, HOST_IP, HOST_IP] {
-        rig.meet(PEER, ip);
+        rig.learn_peer(PEER, ip);
         rig.advance(2000);
     }
     assert_eq!(rig.count("address_conflicts"), 2);
@@ -110,8 +110,8 @@ fn the_host_sees_no_answer_to_a_probe_that_was_not_in_its_name() {
     rig.set_addresses(&[]);
     let outcome = probe(&mut rig);
     rig.advance(900);
-    for asker in [[0; 4], [192, 0, 0, 8]] {
-        let reply = arp_reply(PEER, PEER_IP, OWN, asker);
+    for requester in [[0; 4], [192, 0, 0, 8]] {
+        let reply = arp_reply(PEER, PEER_IP, OWN, requester);
         assert_eq!(rig.peer_sends(PEER, false, ethernet::ARP, &reply), None);
     }
     rig.advance(300);

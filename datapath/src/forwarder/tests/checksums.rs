@@ -8,7 +8,7 @@ use wire::{AddressVector, Mac};
 
 use super::rig::*;
 use crate::PathOutcome;
-use crate::machines::clock::at;
+use crate::clock::at;
 use crate::packets::frame_head;
 
 fn offloading_rig() -> Rig {
@@ -29,7 +29,7 @@ fn send_unfinished(rig: &mut Rig, destination: Mac, payload: &[u8]) -> [Vec<u8>;
     let offloads = VnetHeader { flags: 1, csum_start: 34, csum_offset: 6, ..Default::default() };
     let header = ethernet::Header { destination, source: HOST_MAC, ether_type: ethernet::IPV4 };
     rig.route([&frame_head(offloads, header), &unfinished[..]].concat(), false);
-    rig.settle();
+    rig.run_until_idle();
     [unfinished, finished]
 }
 
@@ -37,14 +37,14 @@ fn send_unfinished(rig: &mut Rig, destination: Mac, payload: &[u8]) -> [Vec<u8>;
 fn a_frame_that_waits_is_judged_when_it_leaves() {
     for is_still_proven in [true, false] {
         let mut rig = Rig { sa_answers: false, ..offloading_rig() };
-        let peer = rig.meet(PEER, PEER_IP);
+        let peer = rig.learn_peer(PEER, PEER_IP);
         let [unfinished, finished] = send_unfinished(&mut rig, peer, &[7; 1000]);
         assert!(rig.to_fabric.is_empty());
         if !is_still_proven {
             rig.adapter = AdapterChecksums::default();
         }
         rig.forwarder.handle_path(at(rig.time), PEER, PathOutcome::Found(AddressVector::default()));
-        rig.settle();
+        rig.run_until_idle();
         assert_eq!(rig.to_fabric, [(PEER, if is_still_proven { unfinished } else { finished })]);
     }
 }
@@ -52,7 +52,7 @@ fn a_frame_that_waits_is_judged_when_it_leaves() {
 #[test]
 fn a_packet_is_summed_before_it_is_fragmented() {
     let mut rig = offloading_rig();
-    let peer = rig.meet(PEER, PEER_IP);
+    let peer = rig.learn_peer(PEER, PEER_IP);
     let [_, finished] = send_unfinished(&mut rig, peer, &[7; 5000]);
     let fragments = rig.to_fabric.iter().map(|(_, own)| Ipv4Slice::from_slice(own).unwrap());
     let payloads: Vec<_> = fragments.map(|own| own.payload().payload).collect();

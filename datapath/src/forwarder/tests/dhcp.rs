@@ -22,7 +22,7 @@ fn renewal(ends: [[u8; 4]; 2], client: [u8; 4], mac: Option<[u8; 6]>) -> Vec<u8>
 #[test]
 fn only_a_renewal_of_a_station_behind_the_tap_is_translated_on_its_way_out() {
     let mut rig = Rig::new();
-    let peer = rig.meet(PEER, PEER_IP);
+    let peer = rig.learn_peer(PEER, PEER_IP);
     rig.host_sends([GUEST_MAC, peer], ethernet::IPV4, &udp([FAR_CLIENT, PEER_IP], [1, 2], b""));
     for (case, sender, source, client, mac, is_untouched) in [
         ("routed by the host", HOST_MAC, FAR_CLIENT, FAR_CLIENT, FAR_MAC, true),

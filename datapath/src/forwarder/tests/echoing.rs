@@ -31,13 +31,17 @@ fn a_reply_names_the_asker_with_all_twenty_bytes_of_its_request() {
 #[test]
 fn a_reply_reaches_the_station_that_asked_in_whichever_name_it_did() {
     let mut rig = Rig::new();
-    for (asker, name) in
+    for (requester, name) in
         [(HOST_MAC, HOST_IP), (HOST_MAC, [192, 0, 2, 1]), (GUEST_MAC, [0; 4]), (GUEST_MAC, HOST_IP)]
     {
-        rig.host_sends([asker, Mac::BROADCAST], ethernet::ARP, &arp_request(asker, name, PEER_IP));
+        rig.host_sends(
+            [requester, Mac::BROADCAST],
+            ethernet::ARP,
+            &arp_request(requester, name, PEER_IP),
+        );
         let reply = arp_reply(PEER, PEER_IP, OWN, name);
         let (header, reply) = rig.peer_sends(PEER, false, ethernet::ARP, &reply).unwrap();
         let target = Arp::<Mac>::parse(&reply).unwrap().target;
-        assert_eq!((header.destination, target), (asker, Some(asker)), "{name:?}");
+        assert_eq!((header.destination, target), (requester, Some(requester)), "{name:?}");
     }
 }

@@ -6,7 +6,7 @@ use translate::{ethernet, ndp};
 use wire::{Mac, Mgid};
 
 use super::rig::*;
-use crate::machines::clock::at;
+use crate::clock::at;
 use crate::{Report, limits};
 
 fn send_to_groups(rig: &mut Rig, count: u16) {
@@ -66,7 +66,7 @@ fn the_first_packet_to_a_new_peer_finds_room_to_wait_too() {
     rig.sa_answers = false;
     send_to_groups(&mut rig, 4200);
     rig.sa_answers = true;
-    let peer = rig.meet(PEER, PEER_IP);
+    let peer = rig.learn_peer(PEER, PEER_IP);
     let packet = udp([HOST_IP, PEER_IP], [1, 2], b"");
     rig.host_sends([HOST_MAC, peer], ethernet::IPV4, &packet);
     assert_eq!(rig.to_fabric, [(PEER, packet)]);
@@ -77,7 +77,7 @@ fn an_arp_reply_gets_its_path_query_when_data_has_used_up_the_others() {
     let mut rig = Rig::new();
     rig.sa_answers = false;
     for port in 10..1200 {
-        let mac = rig.meet(address(port, 0x48), [10, 0, 9, 9]);
+        let mac = rig.learn_peer(address(port, 0x48), [10, 0, 9, 9]);
         rig.host_sends(
             [HOST_MAC, mac],
             ethernet::IPV4,
@@ -85,7 +85,7 @@ fn an_arp_reply_gets_its_path_query_when_data_has_used_up_the_others() {
         );
     }
     assert_eq!(rig.reports.len(), limits::PATH_QUERIES);
-    let peer = rig.meet(PEER, PEER_IP);
+    let peer = rig.learn_peer(PEER, PEER_IP);
     rig.host_sends([HOST_MAC, peer], ethernet::ARP, &arp_reply(HOST_MAC, HOST_IP, peer, PEER_IP));
     assert!(matches!(rig.reports.last(), Some(Report::NeedPath(PEER))));
 }
@@ -97,10 +97,10 @@ fn both_qps_of_a_port_are_reached_while_the_sa_is_silent() {
         rig.host_sends([HOST_MAC, mac], ethernet::IPV4, &udp([HOST_IP, PEER_IP], [1, 2], b""));
         rig.to_fabric.pop().map(|(to, _)| to)
     };
-    let first_mac = rig.meet(PEER, PEER_IP);
+    let first_mac = rig.learn_peer(PEER, PEER_IP);
     assert_eq!(ping(&mut rig, first_mac), Some(PEER));
     rig.sa_answers = false;
-    let second_mac = rig.meet(second, [10, 0, 0, 3]);
+    let second_mac = rig.learn_peer(second, [10, 0, 0, 3]);
     for _ in 0..5 {
         rig.advance(30_000);
         assert_eq!(

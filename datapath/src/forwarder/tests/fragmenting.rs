@@ -8,7 +8,8 @@ use super::rig::*;
 #[test]
 fn a_large_packet_is_fragmented_unless_it_forbids_that() {
     let mut rig = Rig::new();
-    let (peer, mut packet) = (rig.meet(PEER, PEER_IP), udp([HOST_IP, PEER_IP], [1, 2], &[7; 5000]));
+    let (peer, mut packet) =
+        (rig.learn_peer(PEER, PEER_IP), udp([HOST_IP, PEER_IP], [1, 2], &[7; 5000]));
     rig.host_sends([HOST_MAC, peer], ethernet::IPV4, &packet);
     assert_eq!((rig.to_fabric.len(), rig.to_host.len(), rig.count("tx_over_mtu")), (0, 1, 1));
 

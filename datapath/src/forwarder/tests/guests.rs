@@ -6,7 +6,7 @@ use translate::ethernet;
 use wire::Mac;
 
 use super::rig::*;
-use crate::machines::clock::at;
+use crate::clock::at;
 use crate::{LocalAddresses, Report};
 
 fn only(guests: Vec<(IpAddr, Mac)>) -> LocalAddresses {
@@ -32,7 +32,7 @@ fn the_guests_of_an_earlier_run_are_announced_if_they_answer_and_else_forgotten(
     let (alive, gone) = ((GUEST_IP.into(), GUEST_MAC), ([10, 0, 0, 8].into(), Mac([2; 6])));
     rig.answering.push(alive);
     rig.forwarder.end_link();
-    rig.expect_guests(vec![alive, gone]);
+    rig.restore_guests(vec![alive, gone]);
     // No guest is given up for a silence that the link is to blame for.
     rig.advance(3_600_000);
     rig.forwarder.start_link(at(rig.time), link());
@@ -55,7 +55,7 @@ fn a_guest_that_moves_to_a_peer_leaves_the_list() {
         &arp_request(GUEST_MAC, GUEST_IP, PEER_IP),
     );
     rig.advance(100);
-    rig.meet(PEER, GUEST_IP);
+    rig.learn_peer(PEER, GUEST_IP);
     rig.advance(100);
     let lists = [vec![(GUEST_IP.into(), GUEST_MAC)], vec![]].map(only);
     assert_eq!(reported(rig), lists);

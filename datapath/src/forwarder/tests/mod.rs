@@ -7,7 +7,7 @@ mod echoing;
 mod essentials;
 mod fragmenting;
 mod guests;
-mod own_questions;
+mod own_requests;
 mod port_claims;
 mod rails;
 mod random;

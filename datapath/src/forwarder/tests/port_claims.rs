@@ -32,7 +32,7 @@ fn answer(rig: &mut Rig, is_ours: bool) -> usize {
     while rig.reports.drain(..).any(|report| matches!(report, Report::PortClaimsHeld)) {
         questions += 1;
         rig.forwarder.resolve_port_claims(is_ours);
-        rig.settle();
+        rig.run_until_idle();
     }
     questions
 }

@@ -16,11 +16,11 @@ fn beside(kernel: Option<LinkAddr>) -> (Rig, Mac) {
     let kernel = kernel.iter().map(|ib0| (ib0.gid.guid(), ib0.qpn)).collect();
     let rails = Rails { addresses: [OTHER_RAIL.into()].into(), kernel };
     rig.set_host(Host { addresses: vec![HOST_IP.into()], rails, ..Host::default() });
-    let peer = rig.meet(PEER, PEER_IP);
+    let peer = rig.learn_peer(PEER, PEER_IP);
     (rig, peer)
 }
 
-fn take_names(rig: &mut Rig) -> Vec<[u8; 4]> {
+fn take_sender_ips(rig: &mut Rig) -> Vec<[u8; 4]> {
     rig.take_arp().iter().map(|(_, arp)| arp.sender_ip.octets()).collect()
 }
 
@@ -30,12 +30,12 @@ fn only_an_announcement_leaves_in_the_name_of_another_rail() {
     for ip in [OTHER_RAIL, HOST_IP, dummy] {
         rig.host_sends([HOST_MAC, peer], ethernet::ARP, &arp_reply(HOST_MAC, ip, peer, PEER_IP));
     }
-    assert_eq!(take_names(&mut rig), [HOST_IP, dummy]);
+    assert_eq!(take_sender_ips(&mut rig), [HOST_IP, dummy]);
     for target in [PEER_IP, OTHER_RAIL] {
         let request = arp_request(HOST_MAC, OTHER_RAIL, target);
         rig.host_sends([HOST_MAC, Mac::BROADCAST], ethernet::ARP, &request);
     }
-    assert_eq!(take_names(&mut rig), [HOST_IP, OTHER_RAIL]);
+    assert_eq!(take_sender_ips(&mut rig), [HOST_IP, OTHER_RAIL]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Whatever happens in whichever order, the forwarder settles and keeps its accounts.
+//! Whatever happens in whichever order, the forwarder's tables empty and its timers end.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -7,7 +7,7 @@ use translate::ethernet;
 use wire::{AddressVector, Mac, Mgid};
 
 use super::rig::*;
-use crate::machines::clock::at;
+use crate::clock::at;
 use crate::{Host, PathOutcome, Report};
 
 fn step(rig: &mut Rig, random: &mut fastrand::Rng, peer_macs: &mut Vec<Mac>) {
@@ -44,7 +44,7 @@ fn step(rig: &mut Rig, random: &mut fastrand::Rng, peer_macs: &mut Vec<Mac>) {
             let outcome = random.choice([found, PathOutcome::Refused, PathOutcome::Unanswered]);
             rig.forwarder.handle_path(now, peer, outcome.unwrap());
         }
-        9 => rig.expect_guests(vec![(ip.into(), GUEST_MAC)]),
+        9 => rig.restore_guests(vec![(ip.into(), GUEST_MAC)]),
         10 => rig.probe(ip, Box::new(drop)),
         _ => rig.forwarder.refresh_paths(),
     }

@@ -7,9 +7,9 @@ use translate::{Hardware, ethernet, ndp};
 use wire::ipoib::{self, Partition};
 use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, PKey, Qpn};
 
-use crate::forwarder::{Forwarder, Output, Provenance};
-use crate::machines::clock::at;
-use crate::packets::{Envelope, Inbound, Outbound, PACKET_START, frame_head};
+use crate::clock::at;
+use crate::forwarder::{Forwarder, FrameOrigin, Output};
+use crate::packets::{Inbound, Outbound, PACKET_START, ReceiveInfo, frame_head};
 use crate::{Host, LinkConfig, LocalAddresses, PathOutcome, ProbeReply, Report};
 
 pub const HOST_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
@@ -35,7 +35,7 @@ pub struct Rig {
     pub time: u64,
     pub sa_answers: bool,
     pub adapter: AdapterChecksums,
-    /// The addresses that a station behind the TAP answers the forwarder's questions for.
+    /// The addresses for which a station behind the TAP answers the forwarder's requests.
     pub answering: Vec<(IpAddr, Mac)>,
     pub to_host: Vec<(ethernet::Header, Vec<u8>)>,
     pub to_fabric: Vec<(LinkAddr, Vec<u8>)>,
@@ -66,7 +66,7 @@ impl Rig {
 
     pub fn probe(&mut self, target: [u8; 4], reply: ProbeReply) {
         self.forwarder.probe(at(self.time), target.into(), reply);
-        self.settle();
+        self.run_until_idle();
     }
 
     pub fn set_addresses(&mut self, addresses: &[IpAddr]) {
@@ -77,9 +77,9 @@ impl Rig {
         self.forwarder.set_host(at(self.time), Host { mac: HOST_MAC, port_mac: HOST_MAC, ..host });
     }
 
-    pub fn expect_guests(&mut self, guests: Vec<(IpAddr, Mac)>) {
+    pub fn restore_guests(&mut self, guests: Vec<(IpAddr, Mac)>) {
         self.forwarder
-            .expect(at(self.time), LocalAddresses { guests, ..LocalAddresses::default() });
+            .restore(at(self.time), LocalAddresses { guests, ..LocalAddresses::default() });
     }
 
     /// Takes the ARP packets that have been sent to the fabric.
@@ -95,12 +95,12 @@ impl Rig {
         while let Some(due) = self.forwarder.next_deadline().filter(|&due| due <= at(end)) {
             self.time = self.time.max((due - at(0)).as_micros().div_ceil(1000).try_into().unwrap());
             self.forwarder.handle_timeout(at(self.time));
-            self.settle();
+            self.run_until_idle();
         }
         self.time = end;
     }
 
-    pub fn settle(&mut self) {
+    pub fn run_until_idle(&mut self) {
         let now = at(self.time);
         loop {
             match self.forwarder.poll_output() {
@@ -132,8 +132,8 @@ impl Rig {
         let arp = Arp::<Mac>::parse(question).ok().map(|arp| IpAddr::from(arp.target_ip));
         let asked =
             arp.or_else(|| Some(ndp::Message::<Mac>::parse(question, None).ok()?.target?.into()));
-        let hears = |mac| header.destination == mac || header.destination.is_multicast();
-        match self.answering.iter().find(|&&(ip, mac)| Some(ip) == asked && hears(mac)) {
+        let receives = |mac| header.destination == mac || header.destination.is_multicast();
+        match self.answering.iter().find(|&&(ip, mac)| Some(ip) == asked && receives(mac)) {
             Some(&(IpAddr::V4(ip), mac)) => {
                 let Arp { sender, sender_ip, .. } = Arp::<Mac>::parse(question).unwrap();
                 let reply = arp_reply(mac, ip.octets(), sender, sender_ip.octets());
@@ -151,7 +151,7 @@ impl Rig {
     pub fn route(&mut self, mut buffer: Vec<u8>, has_waited: bool) {
         let frame = Outbound::parse(&mut buffer, self.adapter).unwrap();
         buffer.resize(buffer.len().max(4096), 0);
-        let from = Provenance { queue: 0, has_waited };
+        let from = FrameOrigin { queue: 0, has_waited };
         if let Some(to) = self.forwarder.route_frame(at(self.time), from, &frame, &mut buffer) {
             self.to_fabric.push((to.remote, buffer[PACKET_START..][..to.len].to_vec()));
         }
@@ -161,7 +161,7 @@ impl Rig {
         let head =
             frame_head(VnetHeader::default(), ethernet::Header { destination, source, ether_type });
         self.route([&head, packet].concat(), false);
-        self.settle();
+        self.run_until_idle();
     }
 
     /// Returns what the TAP is given for the packet.
@@ -173,22 +173,26 @@ impl Rig {
         packet: &[u8],
     ) -> Option<(ethernet::Header, Vec<u8>)> {
         let group = to_group.then(|| link().partition.broadcast().into());
-        let envelope =
-            Envelope { lid: lid_of(from), qpn: from.qpn, sender: group.map(|_| from.gid), group };
+        let info = ReceiveInfo {
+            lid: lid_of(from),
+            qpn: from.qpn,
+            sender: group.map(|_| from.gid),
+            group,
+        };
         let datagram = [&ipoib::header(ether_type), packet].concat();
         let (now, inbound) = (at(self.time), Inbound::parse(&datagram, 2044).unwrap());
         let mut delivered = packet.to_vec();
         let header = if inbound.needs_translation() {
-            self.forwarder.translate(now, &envelope, &inbound, &mut delivered)
+            self.forwarder.translate(now, &info, &inbound, &mut delivered)
         } else {
-            self.forwarder.header_for(now, &envelope, &inbound, 1)
+            self.forwarder.header_for(now, &info, &inbound, 1)
         };
-        self.settle();
+        self.run_until_idle();
         header.map(|header| (header, delivered))
     }
 
     /// Has a peer claim `ip`, and returns the MAC that it is given.
-    pub fn meet(&mut self, peer: LinkAddr, ip: [u8; 4]) -> Mac {
+    pub fn learn_peer(&mut self, peer: LinkAddr, ip: [u8; 4]) -> Mac {
         self.peer_sends(peer, true, ethernet::ARP, &arp_request(peer, ip, ip)).unwrap().0.source
     }
 

@@ -1,14 +1,15 @@
-//! Whether a way of waiting has paid.
+//! Tracks whether a strategy for waiting has saved more time than it has cost.
 
 use std::time::Duration;
 
-/// Past gains excuse only this much, so that a change in the traffic is soon followed.
+/// The cap on credit, so that a change in the traffic is soon followed.
 const MOST_CREDIT: Duration = Duration::from_millis(16);
-/// A way of waiting that keeps failing costs at most one part in this many of the worker's time.
+/// A strategy that keeps failing costs at most one part in this many of the worker's time.
 const HIGHEST_PENALTY: u32 = 128;
 
 /// A loss that the credit does not cover becomes a debt, which grows with each failure in a row.
-/// It is worked off, not waited out, so that sparse packets are not each the subject of a trial.
+/// Only time spent working repays it, so that sparse traffic does not retry the strategy at each
+/// packet.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Account {
     credit: Duration,
@@ -18,24 +19,25 @@ pub struct Account {
 
 impl Account {
     #[inline]
-    pub fn is_open(&self) -> bool {
+    pub fn is_paid_up(&self) -> bool {
         self.debt.is_zero()
     }
 
     #[inline]
-    pub fn book(&mut self, gain: Duration, loss: Duration) {
+    pub fn record(&mut self, gain: Duration, loss: Duration) {
         match (self.credit + gain).checked_sub(loss) {
             Some(credit) if credit < MOST_CREDIT => self.credit = credit,
             Some(_) => (self.credit, self.penalty) = (MOST_CREDIT, 0),
             None => {
                 self.penalty = (self.penalty * 2).clamp(1, HIGHEST_PENALTY);
-                (self.credit, self.debt) = (Duration::ZERO, loss.min(MOST_CREDIT) * self.penalty);
+                self.credit = Duration::ZERO;
+                self.debt = loss.min(MOST_CREDIT) * self.penalty;
             }
         }
     }
 
     #[inline]
-    pub fn work_off(&mut self, work: Duration) {
+    pub fn repay(&mut self, work: Duration) {
         self.debt = self.debt.saturating_sub(work);
     }
 }

@@ -1,4 +1,5 @@
-//! The policy on turns that real programs caused, and on ones that answer to its choices.
+//! Tests the policy on turns recorded under real programs, and on traffic that reacts to its
+//! choices.
 //!
 //! A line of a recording is a turn that moved something: the time since the last and its own, in
 //! tenths of a microsecond; the datagrams sent and received; the frames; and whether it left work.
@@ -47,7 +48,7 @@ impl Rig {
         let mut end = self.now + time;
         loop {
             let step = match self.choice.1 {
-                Wait::Nothing | Wait::Yield => self.policy.pace.glance() / 4,
+                Wait::Nothing | Wait::Yield => self.policy.scale.spin() / 4,
                 // A timer is late, and a wake-up takes time.
                 Wait::Nap(length) | Wait::Sleep(Some(length)) => length * 5 / 4,
                 Wait::Sleep(None) => break,
@@ -65,7 +66,7 @@ impl Rig {
         self.now = end;
     }
 
-    /// The percentage of the turns after which it chose each way.
+    /// The percentage of the turns after which it chose each strategy.
     fn replay(&mut self, recording: &str) -> [usize; 4] {
         let mut counts = [0; 4];
         for line in recording.lines().skip(1) {
@@ -77,36 +78,36 @@ impl Rig {
                 (gap, _) => gap,
             });
             self.turn(MICROSECOND * length / 10, [sent, received], frames, has_more > 0);
-            counts[self.policy.way as usize] += 1;
+            counts[self.policy.strategy as usize] += 1;
         }
         counts.map(|count| count * 100 / counts.iter().sum::<usize>())
     }
 
     /// Like [`Rig::replay`], once the policy has had time to learn.
-    fn settle_on(&mut self, recording: &str) -> [usize; 4] {
+    fn replay_twice(&mut self, recording: &str) -> [usize; 4] {
         self.replay(recording);
         self.replay(recording)
     }
 }
 
 #[test]
-fn each_load_finds_its_way_whatever_came_before() {
+fn each_load_finds_its_strategy_whatever_came_before() {
     // Each machine's first load has the lone packets from which the policy learns its pace.
     let (lab, native) = (&ALL[..4], &ALL[4..]);
     let cases = [
-        ("many requests", MANY_REQUESTS, lab, Way::Defer),
-        ("one request at a time", ONE_REQUEST, lab, Way::Poll),
-        ("a stream", STREAM, lab, Way::Nap),
-        ("a flood", FLOOD, lab, Way::Nap),
-        ("large exchanges", EXCHANGES, native, Way::Defer),
+        ("many requests", MANY_REQUESTS, lab, Strategy::Defer),
+        ("one request at a time", ONE_REQUEST, lab, Strategy::Poll),
+        ("a stream", STREAM, lab, Strategy::Nap),
+        ("a flood", FLOOD, lab, Strategy::Nap),
+        ("large exchanges", EXCHANGES, native, Strategy::Defer),
     ];
-    for (what, recording, machine, way) in cases {
+    for (what, recording, machine, strategy) in cases {
         for (number, earlier) in machine.iter().enumerate() {
             let mut rig = Rig::new();
             rig.replay(machine[0]);
             rig.replay(earlier);
-            let shares = rig.settle_on(recording);
-            assert!(shares[way as usize] >= 75, "{what} after load {number}: {shares:?}");
+            let shares = rig.replay_twice(recording);
+            assert!(shares[strategy as usize] >= 75, "{what} after load {number}: {shares:?}");
         }
     }
 }
@@ -156,7 +157,7 @@ fn beside_a_program_that_computes_it_all_but_stops_giving_way() {
 #[test]
 fn a_worker_that_never_runs_out_of_work_does_not_stay_the_programs_equal() {
     let mut rig = Rig::new();
-    rig.settle_on(ONE_REQUEST);
+    rig.replay_twice(ONE_REQUEST);
     while rig.choice.0 != Rank::Equal {
         rig.replay(ONE_REQUEST);
     }
@@ -165,10 +166,10 @@ fn a_worker_that_never_runs_out_of_work_does_not_stay_the_programs_equal() {
 }
 
 #[test]
-fn the_settings_rule_ways_out() {
+fn the_settings_rule_strategies_out() {
     let shares = |options: PacketOptions| {
-        let replays = ALL.map(|recording| Rig::with(&options).settle_on(recording));
-        [0, 1, 2].map(|way| replays.iter().any(|shares| shares[way] > 0))
+        let replays = ALL.map(|recording| Rig::with(&options).replay_twice(recording));
+        [0, 1, 2].map(|strategy| replays.iter().any(|shares| shares[strategy] > 0))
     };
     let defaults = PacketOptions::default;
     assert_eq!(shares(defaults()), [true; 3]);

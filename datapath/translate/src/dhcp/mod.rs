@@ -77,6 +77,7 @@ struct RemoteRequest {
 }
 
 /// Translates one interface's DHCP, for any number of local clients, servers and relays.
+/// Every client counts as a guest until [`Self::set_identity`].
 ///
 /// Each of its two tables holds at most 4,096 requests, for two minutes.
 #[derive(Debug, Default)]
@@ -85,16 +86,12 @@ pub struct Translator {
     identity: Identity,
     /// By the transaction ID on the fabric.
     local: Recent<u32, LocalRequest>,
-    /// By the invented `chaddr`, or by the like digest of the one that the client sent.
+    /// By the invented `chaddr`, or by a MAC derived in the same way from the one that the client
+    /// sent.
     remote: Recent<Mac, RemoteRequest>,
 }
 
 impl Translator {
-    /// A translator that takes every client for a guest, until [`Self::set_identity`].
-    pub fn new() -> Self {
-        Self::default()
-    }
-
     /// Says which client is the host, and what it is called on the fabric.
     pub fn set_identity(&mut self, host_mac: Mac, identity: Identity) {
         self.host_mac = host_mac;
@@ -149,7 +146,8 @@ impl Translator {
         mac: Mac,
         out: &mut Vec<u8>,
     ) -> ToFabric {
-        let (fields, id) = (message.fields, message.client_id.take());
+        let fields = message.fields;
+        let id = message.client_id.take();
         let client = fields.chaddr.mac().unwrap_or(mac);
         let id_on_fabric = match (&self.identity, &id) {
             (Identity::Fixed(fixed), _) if client == self.host_mac => fixed.clone(),
@@ -175,11 +173,11 @@ impl Translator {
             let [.., a, b, c, d] = request.id_on_fabric.digest().to_be_bytes();
             xid ^= u32::from_be_bytes([a, b, c, d]);
         }
-        let is_anothers = |known: &LocalRequest| {
+        let is_taken = |known: &LocalRequest| {
             (known.mac, known.fields.xid, &known.id_on_fabric)
                 != (request.mac, request.fields.xid, &request.id_on_fabric)
         };
-        while self.local.get(now, &xid).is_some_and(is_anothers) {
+        while self.local.get(now, &xid).is_some_and(is_taken) {
             xid = xid.wrapping_add(1);
         }
         xid

@@ -1,4 +1,4 @@
-//! A bounded map that forgets.
+//! A bounded map whose entries expire.
 
 use std::collections::HashMap;
 use std::hash::Hash;

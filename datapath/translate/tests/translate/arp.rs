@@ -29,7 +29,8 @@ fn reads_and_writes_what_linux_sends() {
         assert_eq!(Arp::parse(&captured.packet), Ok(arp));
         let mut expected = captured.packet;
         // Linux sets the connected-mode flag, which we never do.
-        (expected[8], expected[32]) = (0, 0);
+        expected[8] = 0;
+        expected[32] = 0;
         assert_eq!(appended(|out| arp.write(out)).1, expected);
     }
 }

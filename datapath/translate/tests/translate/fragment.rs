@@ -6,7 +6,8 @@ use ipoib_translate::fragment::split;
 fn packet(payload_len: u8, change: impl FnOnce(&mut Ipv4Header)) -> Vec<u8> {
     let payload: Vec<_> = (0..payload_len).flat_map(|byte| [byte; 2]).collect();
     let mut header = Ipv4Header::new(0, 123, IpNumber::TCP, [10, 0, 0, 1], [10, 0, 0, 2]).unwrap();
-    (header.identification, header.dont_fragment) = (111, false);
+    header.identification = 111;
+    header.dont_fragment = false;
     change(&mut header);
     header.set_payload_len(payload.len()).unwrap();
     header.header_checksum = header.calc_header_checksum();
@@ -38,7 +39,8 @@ fn a_datagram_of_472_bytes_crosses_a_link_of_280() {
 #[test]
 fn a_fragment_is_cut_again_and_stays_in_its_place() {
     let middle = packet(228, |header| {
-        (header.more_fragments, header.fragment_offset) = (true, 100.try_into().unwrap());
+        header.more_fragments = true;
+        header.fragment_offset = 100.try_into().unwrap();
     });
     assert_eq!(shapes(&middle, 280), [(276, true, 100), (220, true, 132)]);
 }

@@ -23,7 +23,7 @@ fn clients(rig: &dyn Rig) -> (SaClient, SaClient) {
 }
 
 /// Records that each differ from `link` in one attribute that all groups of a link share.
-fn strangers(link: McMemberRecord) -> [McMemberRecord; 6] {
+fn mismatching_records(link: McMemberRecord) -> [McMemberRecord; 6] {
     [
         McMemberRecord { qkey: QKey(1), ..link },
         McMemberRecord { pkey: JUMBO, ..link },
@@ -88,7 +88,7 @@ pub fn creation_has_rules(rig: &dyn Rig) {
     for join_state in [JoinState::NONE, NON_MEMBER, JoinState::SEND_ONLY_NON_MEMBER] {
         assert_invalid_join(&mut a, McMemberRecord { join_state, ..link });
     }
-    strangers(link).into_iter().for_each(|record| assert_invalid_join(&mut a, record));
+    mismatching_records(link).into_iter().for_each(|record| assert_invalid_join(&mut a, record));
     assert_invalid_join(&mut b, McMemberRecord { mtu: Selected::exactly(Mtu::B4096), ..link });
     let mgid = ipoib::Partition::new(B_LIMITED).group([224, 0, 0, 1].into());
     assert_invalid_join(&mut a, McMemberRecord { mgid, pkey: B_LIMITED, ..link });
@@ -107,7 +107,7 @@ pub fn joining_has_rules(rig: &dyn Rig) {
     let lifetime = Selected::exactly(0);
     assert_eq!(created, McMemberRecord { port_gid: a.gid(), mlid: created.mlid, lifetime, ..link });
 
-    strangers(link).into_iter().for_each(|record| assert_invalid_join(&mut b, record));
+    mismatching_records(link).into_iter().for_each(|record| assert_invalid_join(&mut b, record));
     assert_invalid_join(&mut b, McMemberRecord { mtu: Selected::exactly(Mtu(3)), ..link });
     assert_invalid_join(&mut b, McMemberRecord { rate: Selected::exactly(Rate(2)), ..link });
     // Code 5 is 5 Gb/s, and so less than code 3.

@@ -20,7 +20,7 @@ enum Frees {
     Receive,
 }
 
-/// Every queue has its full capacity from the start, so nothing here allocates later.
+/// Every queue has its full capacity from the start, so that nothing here allocates later.
 pub(crate) struct Queues {
     pub state: QpState,
     pub qkey: QKey,
@@ -43,7 +43,8 @@ pub(crate) struct Queues {
 
 impl Queues {
     pub fn new(sizes: QueueSizes) -> Self {
-        let (send, receive) = (sizes.send as usize, sizes.receive as usize);
+        let send = sizes.send as usize;
+        let receive = sizes.receive as usize;
         Self {
             state: QpState::Reset,
             qkey: QKey::default(),
@@ -72,7 +73,8 @@ impl Queues {
             (Reset | Init, Transition::Init { pkey_index, qkey })
                 if usize::from(pkey_index) < PKEY_TABLE_LEN =>
             {
-                (self.pkey_index, self.qkey) = (pkey_index, qkey);
+                self.pkey_index = pkey_index;
+                self.qkey = qkey;
                 Init
             }
             (Init, Transition::Rtr) => Rtr,

@@ -33,7 +33,8 @@ impl Manager {
     }
 
     fn between(&self, source: &Hca, target: &Hca, query: &Query<PathRecord>) -> Option<PathRecord> {
-        let (near, far) = (&source.info, &target.info);
+        let near = &source.info;
+        let far = &target.info;
         let asked = query.names(mask::PKEY).then_some(query.record.pkey);
         let shared = near.pkeys.iter().copied().find(|&key| {
             asked.is_none_or(|asked| asked.same_partition(key))

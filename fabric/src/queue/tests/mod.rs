@@ -1,8 +1,8 @@
 //! The rings are tested under loom, on an adapter that does only what the test tells it to.
 
 mod adapter;
+mod loopback;
 mod one_thread;
-mod trial;
 mod workers;
 
 use wire::{AddressVector, PKey, QKey, Qpn};
@@ -23,7 +23,8 @@ const OTHER_PARTITION: Keys = Keys { pkey: PKey(0x8001), pkey_index: 1, qkey: QK
 /// Runs `test` once for each order of its threads' steps, up to three preemptions.
 fn model(test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    (builder.max_branches, builder.preemption_bound) = (1_000_000, Some(3));
+    builder.max_branches = 1_000_000;
+    builder.preemption_bound = Some(3);
     builder.check(test);
 }
 

@@ -100,7 +100,7 @@ impl Node {
     }
 
     fn with(identity: Identity) -> Self {
-        let mut translator = Translator::new();
+        let mut translator = Translator::default();
         translator.set_identity(MAC, identity);
         Self { translator, now: Instant::now() }
     }

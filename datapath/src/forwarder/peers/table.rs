@@ -1,0 +1,315 @@
+//! Interfaces on the fabric, by the MAC that the host knows them as.
+
+// Only the benchmark sees this from outside.
+#![allow(missing_docs)]
+
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, Qpn};
+
+use super::path::Path;
+use crate::forwarder::deadlines::Deadlines;
+use crate::{Neighbour, NeighbourKind, limits, macs};
+
+/// A superseded QP's address handle is freed once nothing was sent to it for this long.
+const RELEASE_AFTER: Duration = Duration::from_secs(2);
+/// A superseded QP that has kept its addresses is listed for this long.
+const LISTED_FOR: Duration = Duration::from_secs(60);
+
+/// A sender's LID and QPN, which is all that a completion without a GRH gives.
+pub type Source = (Lid, Qpn);
+
+#[derive(Debug)]
+pub struct Peer<A> {
+    pub mac: Mac,
+    pub address: LinkAddr,
+    /// The first byte of its link-layer address, which is echoed as it came (RFC 4391, 9.1.1).
+    pub flags: u8,
+    pub path: Path<A>,
+    /// The addresses that it claimed last, newest first.
+    ips: [Option<IpAddr>; limits::PEER_ADDRESSES],
+    heard_from: Option<Lid>,
+    /// The path to its port's previous QP, which serves until the SA answers.
+    inherited: Option<AddressVector>,
+    last_heard: Instant,
+    /// Set when its port shows a newer QP, and cleared when this one is heard again. This QP is
+    /// then probably gone, though a port can have two interfaces. From this time on it is not
+    /// listed.
+    superseded: Option<Instant>,
+    /// Whether the host's last reachability probe is unanswered.
+    is_probed: bool,
+    /// Whether something was sent to it since eviction last passed it, or its timer last ran.
+    is_used: bool,
+}
+
+impl<A> Peer<A> {
+    /// Notes that the host is probing the peer's reachability. A second probe in a row marks the
+    /// path as stale, because the peer's LID may have changed.
+    pub fn note_probe(&mut self) {
+        if std::mem::replace(&mut self.is_probed, true) {
+            self.path.mark_stale();
+        }
+    }
+
+    fn entry(&self, now: Instant) -> Neighbour {
+        let lid = self.path.dlid().or(self.heard_from);
+        let kind = NeighbourKind::Peer { address: self.address, lid, path: self.path.state() };
+        Neighbour { mac: self.mac, kind, silence: now - self.last_heard, ips: self.ips }
+    }
+}
+
+/// Every map gives an index of `slots`.
+#[derive(Debug)]
+pub struct Peers<A> {
+    slots: Vec<Peer<A>>,
+    by_mac: HashMap<Mac, usize>,
+    by_source: HashMap<Source, usize>,
+    by_ip: HashMap<IpAddr, usize>,
+    newest_by_port: HashMap<Guid, usize>,
+    /// When to check whether a superseded peer still needs its address handle.
+    releases: Deadlines<usize>,
+    /// The next slot to be considered for eviction.
+    hand: usize,
+    capacity: usize,
+    evicted: u64,
+}
+
+impl<A> Default for Peers<A> {
+    fn default() -> Self {
+        Self {
+            slots: Vec::new(),
+            by_mac: HashMap::default(),
+            by_source: HashMap::default(),
+            by_ip: HashMap::default(),
+            newest_by_port: HashMap::default(),
+            releases: Deadlines::default(),
+            hand: 0,
+            capacity: limits::PEERS,
+            evicted: 0,
+        }
+    }
+}
+
+impl<A> Peers<A> {
+    pub(crate) fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn evicted(&self) -> u64 {
+        self.evicted
+    }
+
+    pub fn get(&self, mac: Mac) -> Option<&Peer<A>> {
+        self.by_mac.get(&mac).map(|&slot| &self.slots[slot])
+    }
+
+    pub fn get_mut(&mut self, mac: Mac) -> Option<&mut Peer<A>> {
+        self.by_mac.get(&mac).map(|&slot| &mut self.slots[slot])
+    }
+
+    /// Looks a peer up in order to send to it.
+    #[inline]
+    pub fn destination(&mut self, now: Instant, mac: Mac) -> Option<&mut Peer<A>> {
+        let slot = *self.by_mac.get(&mac)?;
+        let peer = &mut self.slots[slot];
+        peer.is_used = true;
+        if peer.superseded.is_some() && self.releases.get(slot).is_none() {
+            self.releases.set(slot, now + RELEASE_AFTER);
+        }
+        Some(peer)
+    }
+
+    /// Looks a datagram's sender up, and notes that it is alive.
+    #[inline]
+    pub fn sender(&mut self, now: Instant, source: Source) -> Option<Mac> {
+        let peer = &mut self.slots[*self.by_source.get(&source)?];
+        peer.last_heard = now;
+        peer.superseded = None;
+        Some(peer.mac)
+    }
+
+    pub fn address_of_source(&self, source: Source) -> Option<LinkAddr> {
+        self.by_source.get(&source).map(|&slot| self.slots[slot].address)
+    }
+
+    pub fn mac_of(&self, address: LinkAddr) -> Option<Mac> {
+        let identity = |address: LinkAddr| (address.gid.guid(), address.qpn);
+        macs::peer_candidates(address).find(|&mac| {
+            self.get(mac).is_some_and(|peer| identity(peer.address) == identity(address))
+        })
+    }
+
+    /// Adds the peer if it is new, and notes its claim to `ip`. Gives `None` if every MAC that it
+    /// could have is taken.
+    pub fn learn(
+        &mut self,
+        now: Instant,
+        address: LinkAddr,
+        ip: Option<IpAddr>,
+    ) -> Option<&mut Peer<A>> {
+        let slot = match self.mac_of(address) {
+            Some(mac) => self.by_mac[&mac],
+            None => self.insert(now, address)?,
+        };
+        if let Some(ip) = ip {
+            self.claim(now, slot, ip);
+        }
+        let peer = &mut self.slots[slot];
+        if std::mem::replace(&mut peer.address, address) != address {
+            peer.path.mark_stale();
+        }
+        Some(peer)
+    }
+
+    fn claim(&mut self, now: Instant, slot: usize, ip: IpAddr) {
+        if let Some(former) = self.by_ip.insert(ip, slot) {
+            let ips = &mut self.slots[former].ips;
+            if let Some(index) = ips.iter().position(|&known| known == Some(ip)) {
+                ips[index] = None;
+                ips[index..].rotate_left(1);
+            }
+            let port = |slot: usize| self.slots[slot].address.gid.guid();
+            if former != slot && port(former) == port(slot) {
+                self.supersede(now, former, now);
+            }
+        }
+        let ips = &mut self.slots[slot].ips;
+        ips.rotate_right(1);
+        if let Some(oldest) = ips[0].replace(ip) {
+            self.by_ip.remove(&oldest);
+        }
+    }
+
+    fn supersede(&mut self, now: Instant, slot: usize, listed_until: Instant) {
+        let until = self.slots[slot].superseded.get_or_insert(listed_until);
+        *until = listed_until.min(*until);
+        self.releases.set(slot, now + RELEASE_AFTER);
+    }
+
+    fn insert(&mut self, now: Instant, address: LinkAddr) -> Option<usize> {
+        let mac = macs::peer_candidates(address).find(|mac| !self.by_mac.contains_key(mac))?;
+        let previous = self.newest_by_port.get(&address.gid.guid());
+        let peer = Peer {
+            mac,
+            address,
+            flags: 0,
+            path: Path::default(),
+            ips: Default::default(),
+            heard_from: None,
+            inherited: previous.and_then(|&slot| self.slots[slot].path.route.vector()),
+            last_heard: now,
+            superseded: None,
+            is_probed: false,
+            is_used: false,
+        };
+        let slot = if self.len() < self.capacity {
+            self.slots.push(peer);
+            self.len() - 1
+        } else {
+            let slot = self.evict();
+            self.slots[slot] = peer;
+            slot
+        };
+        self.by_mac.insert(mac, slot);
+        if let Some(older) = self.newest_by_port.insert(address.gid.guid(), slot) {
+            self.supersede(now, older, now + LISTED_FOR);
+        }
+        Some(slot)
+    }
+
+    /// Frees a slot with the clock algorithm: a peer that was sent to since the last round stays.
+    fn evict(&mut self) -> usize {
+        while std::mem::take(&mut self.slots[self.hand].is_used) {
+            self.hand = (self.hand + 1) % self.capacity;
+        }
+        let slot = self.hand;
+        self.hand = (slot + 1) % self.capacity;
+        self.forget_source(slot);
+        let peer = &self.slots[slot];
+        self.by_mac.remove(&peer.mac);
+        for ip in peer.ips.iter().flatten() {
+            self.by_ip.remove(ip);
+        }
+        if self.newest_by_port.get(&peer.address.gid.guid()) == Some(&slot) {
+            self.newest_by_port.remove(&peer.address.gid.guid());
+        }
+        self.releases.remove(slot);
+        self.evicted += 1;
+        slot
+    }
+
+    fn forget_source(&mut self, slot: usize) {
+        let peer = &self.slots[slot];
+        let source = peer.heard_from.map(|lid| (lid, peer.address.qpn));
+        if let Some(source) = source.filter(|source| self.by_source.get(source) == Some(&slot)) {
+            self.by_source.remove(&source);
+        }
+    }
+
+    /// Notes that the peer itself sent ARP or neighbour discovery from `lid`.
+    pub fn confirm(&mut self, now: Instant, mac: Mac, lid: Lid) {
+        let Some(&slot) = self.by_mac.get(&mac) else { return };
+        self.forget_source(slot);
+        let peer = &mut self.slots[slot];
+        peer.last_heard = now;
+        peer.superseded = None;
+        peer.is_probed = false;
+        let inherited = peer.inherited.take().filter(|vector| vector.dlid == lid);
+        peer.path.route.set(peer.path.route.vector().or(inherited));
+        // A port may have several LIDs, so only one that is new to us says that it has moved.
+        let is_new = peer.heard_from.replace(lid) != Some(lid);
+        if is_new && peer.path.dlid().is_some_and(|dlid| dlid != lid) {
+            peer.path.mark_stale();
+        }
+        self.by_source.insert((lid, peer.address.qpn), slot);
+    }
+
+    pub fn refresh_paths(&mut self) {
+        self.slots.iter_mut().for_each(|peer| peer.path.refresh());
+    }
+
+    pub fn forget_paths(&mut self) {
+        for peer in &mut self.slots {
+            peer.inherited = None;
+            peer.path.forget();
+        }
+    }
+
+    /// Follows a change of the subnet's prefix, which moves every port on it alike.
+    pub fn change_prefix(&mut self, old: u64, new: u64) {
+        for peer in self.slots.iter_mut().filter(|peer| peer.address.gid.prefix() == old) {
+            peer.address.gid = Gid::new(new, peer.address.gid.guid());
+        }
+    }
+
+    /// Lists the peers, except QPs that their ports have replaced.
+    pub fn list(&self, now: Instant) -> impl Iterator<Item = Neighbour> {
+        let is_listed = move |peer: &&Peer<A>| peer.superseded.is_none_or(|until| now < until);
+        self.slots.iter().filter(is_listed).map(move |peer| peer.entry(now))
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.releases.next()
+    }
+
+    /// Frees the address handles of superseded peers that are not sent to. Their paths stay, so
+    /// that one that is alive after all can be reached while the SA is silent.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        while let Some(slot) = self.releases.pop_due(now) {
+            let peer = &mut self.slots[slot];
+            if peer.superseded.is_none() {
+                continue;
+            }
+            if std::mem::take(&mut peer.is_used) || peer.path.is_querying() {
+                self.releases.set(slot, now + RELEASE_AFTER);
+            } else {
+                peer.path.route.release_handle();
+            }
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! The jobs that workers give to QP control, and their results.
+
+use fabric::{Address, QpControl};
+use offload::AdapterChecksums;
+use wire::{Lid, Mgid};
+
+use crate::forwarder::AddressRequest;
+use crate::{LinkConfig, Report};
+
+/// Counts the queue pairs of an interface, so that nothing of one is used with the next.
+pub type Epoch = u64;
+
+/// From a worker to QP control.
+pub enum Job {
+    /// Destroys the present queue pair, once the workers have returned all its `rings`.
+    Replace {
+        replacement: Option<Box<QpControl>>,
+        epoch: Epoch,
+        rings: usize,
+        /// The report to send once the old queue pair is destroyed, if it has failed.
+        failure_report: Option<Report>,
+    },
+    ProveChecksums(LinkConfig),
+    SetKeys(LinkConfig),
+    MakeAddress(AddressRequest),
+    NoteError,
+    Maintain(Maintenance),
+    Attach(Mgid, Lid),
+    Detach(Mgid, Lid),
+}
+
+/// What a worker has found that the QP needs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Maintenance {
+    DestroyAddresses,
+    Repair,
+}
+
+/// From QP control to the first worker.
+pub enum JobResult {
+    Destroyed(Report),
+    ChecksumsProven(AdapterChecksums),
+    KeysSet(LinkConfig, fabric::Result<()>),
+    AddressMade(AddressRequest, Option<Address>),
+    ErrorNoted,
+    /// Whether the QP had to be repaired.
+    Maintained(fabric::Result<bool>),
+    Attached(Mgid, Lid, fabric::Result<()>),
+    Detached(Mgid, Lid),
+}

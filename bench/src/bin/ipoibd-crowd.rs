@@ -11,7 +11,7 @@ use std::{env, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use fabric_soft::{Adapter, AdapterConfig, Datagram, Subnet};
-use ipoibd::config::{Config, InterfaceConfig};
+use ipoibd::config::{Config, InterfaceTable};
 use ipoibd::daemon::Embedded;
 use ipoibd::report::LinkState;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -65,7 +65,7 @@ fn start(adapter: &Adapter, namespace: &str, number: u8, sockets: &Path) -> Resu
         vec![format!("10.77.0.{number}/24").parse()?, format!("fd77::{number}/64").parse()?];
     let config = Config {
         socket: sockets.join(number.to_string()),
-        interfaces: vec![InterfaceConfig { addresses, ..InterfaceConfig::default() }],
+        interfaces: vec![InterfaceTable { addresses, ..InterfaceTable::default() }],
         ..Config::default()
     };
     let namespace = namespace.to_owned();

@@ -9,7 +9,7 @@ use wire::PKey;
 
 use super::error::{Code, Result};
 use super::placement::OWNER;
-use crate::config::{DeviceChoice, InterfaceConfig};
+use crate::config::{DeviceChoice, InterfaceTable};
 use crate::control::client::{self, NoDaemon};
 use crate::control::protocol::Request;
 use crate::diagnosis::Diagnosis;
@@ -31,7 +31,7 @@ impl Daemon<'_> {
     }
 
     pub fn add(self, name: &str, port: &PortName, pkey: PKey) -> Result<()> {
-        let config = InterfaceConfig {
+        let config = InterfaceTable {
             name: name.into(),
             device: Some(DeviceChoice::Guid(port.guid)),
             port: Some(port.port),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use super::args::DaemonArgs;
-use crate::config::{self, InterfaceConfig, InterfaceFlags, value};
+use crate::config::{self, InterfaceFlags, value};
 use crate::control::client::query;
 use crate::control::protocol::{Added, Message, Reloaded, Request};
 use crate::output::{warn, with_causes};
@@ -28,15 +28,15 @@ pub struct ReloadArgs {
 }
 
 #[derive(Debug, Args)]
+#[command(mut_arg("wait_for_device", |flag| {
+    flag.help("Wait for a device that is absent, instead of failing")
+}))]
+#[command(mut_arg("persist", |flag| {
+    flag.help("Accepted as for `run`; an added interface is always kept when the daemon stops")
+}))]
 pub struct AddArgs {
     #[command(flatten)]
     pub interface: InterfaceFlags,
-    /// Wait for a device that is absent, instead of failing
-    #[arg(long)]
-    pub wait_for_device: bool,
-    /// Accepted as for `run`; an added interface is always kept when the daemon stops
-    #[arg(long)]
-    pub persist: bool,
     #[command(flatten)]
     pub daemon: DaemonArgs,
 }
@@ -71,8 +71,7 @@ pub fn reload(ReloadArgs { force, daemon, socket_from }: ReloadArgs) -> Result<(
 }
 
 pub fn add(args: AddArgs) -> Result<()> {
-    let interface =
-        InterfaceConfig { wait_for_device: args.wait_for_device, ..args.interface.into() };
+    let interface = args.interface.table().clone();
     let context = format!("cannot add {}", interface.name);
     let request = Request::Add { interface: interface.into(), owner: None };
     query::<Added>(&args.daemon.socket, &request, TIMEOUT).map(drop).context(context)

@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::Args;
 use fabric_verbs::Verbs;
 
-use crate::config::{self, Config, pick_among};
+use crate::config::{self, Config, InterfaceTable, pick_among};
 use crate::output::{print, printable, warn, with_causes};
 use crate::plan::record::Record;
 use crate::plan::{Host, Plan, Planner, system};
@@ -71,7 +71,7 @@ fn show_on_this_host(config: Config) -> Result<()> {
                 "With no port on this host".into()
             }
         };
-        text += &format!("\n# {}\n{table}", printable(&place));
+        text += &format!("\n# {}\n{}", printable(&place), InterfaceTable::from(table.clone()));
     }
     for unplanned in &plan.unplanned {
         let line = format!("{} gives no interface: {}", unplanned.name, unplanned.why);

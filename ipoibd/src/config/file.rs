@@ -1,16 +1,18 @@
 //! The TOML file and the files that it includes. Every fault names its file and line.
 
 use std::collections::HashSet;
-use std::fs::File;
+use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use glob::Pattern;
-use toml::de::DeTable;
+use anyhow::Result;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
 
-use super::keys::{self, Fault};
-use super::settings::{Config, InterfaceConfig, MOST_INTERFACES};
+use super::include;
+use super::key::Table;
+use super::node::{Fault, Node, Value};
+use super::settings::{Config, InterfaceTable, MOST_INTERFACES};
 use super::value::excerpt;
 use crate::diagnosis::Diagnosis;
 
@@ -20,168 +22,147 @@ const MOST_INCLUDED_BYTES: usize = 8 << 20;
 
 /// Reads and checks a configuration file and those that it includes. It looks at no device.
 pub fn read(path: &Path) -> Result<Config> {
-    let main = Text::read(path)?;
-    let table = main.parse()?;
-    let keys::Top { mut config, include } = keys::top(&table).map_err(|fault| main.blame(fault))?;
-    if !table.contains_key("interface") && !table.contains_key("include") {
+    let main = File::read(path)?;
+    let mut config = Config::read(&main.top).map_err(|fault| main.blame(fault))?;
+    let include = main.top.get("include");
+    if main.interfaces.is_none() && include.is_none() {
         let cure = "add an [[interface]] table (an empty one is ipoib0 on the first port), or \
                     write interface = [] for none";
         let diagnosis = Diagnosis::new("the file has no interface", cure);
         return Err(main.blame(Fault { offset: 0, diagnosis }));
     }
-    add_interfaces(&mut config.interfaces, &table, None).map_err(|fault| main.blame(fault))?;
+    add_interfaces(&mut config.interfaces, &main, None).map_err(|fault| main.blame(fault))?;
 
-    let mut included = Included::beside(path);
-    for pattern in &include {
-        let blame = |diagnosis| main.blame(Fault::at(pattern, diagnosis));
-        for path in included.find(pattern.get_ref()).map_err(blame)? {
-            let file = Text::read(&path)?;
-            included.count(&file).map_err(blame)?;
-            let table = file.parse()?;
-            refuse_daemon_keys(&table)
-                .and_then(|()| add_interfaces(&mut config.interfaces, &table, Some(&path)))
+    let directory = path.parent().unwrap_or(Path::new(""));
+    // A pattern such as `*.toml` matches the main file too.
+    let mut seen: HashSet<_> = path.canonicalize().into_iter().collect();
+    let mut files = 0;
+    let mut bytes = 0;
+    let patterns = std::mem::take(&mut config.include);
+    for (pattern, node) in patterns.iter().zip(include.map_or(&[][..], Node::items)) {
+        let found = include::find(directory, pattern);
+        for path in found.map_err(|error| error.context(main.place(node.offset)))? {
+            if path.canonicalize().is_ok_and(|real| !seen.insert(real)) {
+                continue;
+            }
+            let file = File::read(&path)?;
+            files += 1;
+            bytes += file.text.len();
+            if files > MOST_INCLUDED_FILES || bytes > MOST_INCLUDED_BYTES {
+                let cause = format!("more than {MOST_INCLUDED_FILES} files or 8 MiB are included");
+                let cure = "check that the pattern matches only configuration files";
+                return Err(main.blame(node.fault(Diagnosis::new(cause, cure))));
+            }
+            refuse_daemon_keys(&file.top)
+                .and_then(|()| add_interfaces(&mut config.interfaces, &file, Some(&path)))
                 .map_err(|fault| file.blame(fault))?;
         }
     }
     Ok(config)
 }
 
-/// One file's contents.
-struct Text<'a> {
+/// One file that is valid TOML.
+struct File<'a> {
     path: &'a Path,
     text: String,
+    /// All but the `[[interface]]` tables.
+    top: Node,
+    interfaces: Option<Node>,
 }
 
-impl<'a> Text<'a> {
-    /// Bytes that do not decode are harmless in a comment, and are refused in a value.
+impl<'a> File<'a> {
     fn read(path: &'a Path) -> Result<Self> {
-        let bytes =
-            read_bounded(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        // A one-byte line end that was appended to UTF-16 does not decode.
-        let text = text.trim_end_matches('\u{fffd}').replace("\r\n", "\n").replace('\r', "\n");
-        // Copied text brings invisible characters, which no error message could show.
-        let text = text.replace('\u{a0}', " ").replace(['\u{feff}', '\u{200b}'], "");
-        Ok(Self { path, text })
-    }
-
-    fn parse(&self) -> Result<DeTable<'_>> {
-        DeTable::parse(&self.text).map(toml::Spanned::into_inner).map_err(|error| {
-            let cure =
-                "the file is TOML: each key once, as key = value, with text in straight \"quotes\"";
-            self.blame(Fault {
-                offset: error.span().map_or(0, |span| span.start),
-                diagnosis: Diagnosis::new(excerpt(error.message()), cure),
-            })
-        })
+        let text = decode(&read_bounded(path)?);
+        let parsed = parse(&text);
+        let mut file = Self { path, text, top: Value::Table(Vec::new()).into(), interfaces: None };
+        file.top = parsed.map_err(|fault| file.blame(fault))?;
+        if let Value::Table(entries) = &mut file.top.value {
+            let place = entries.iter().position(|entry| entry.key == "interface");
+            file.interfaces = place.map(|place| entries.remove(place).node);
+        }
+        Ok(file)
     }
 
     fn blame(&self, Fault { offset, diagnosis }: Fault) -> anyhow::Error {
+        anyhow::Error::new(diagnosis).context(self.place(offset))
+    }
+
+    /// Names the line that has the byte at `offset`, and quotes it.
+    fn place(&self, offset: usize) -> String {
         let number = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
         let line = excerpt(self.text.lines().nth(number - 1).unwrap_or_default().trim());
         let colon = if line.is_empty() { "" } else { ": " };
-        let place = format!("{}, line {number}{colon}{line}", self.path.display());
-        anyhow::Error::new(diagnosis).context(place)
+        format!("{}, line {number}{colon}{line}", self.path.display())
     }
 }
 
 fn read_bounded(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() as u64 <= LARGEST_FILE,
-        Diagnosis::new("it is larger than 1 MiB", "check that this is the configuration file")
-    );
+    fs::File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .map_err(|error| include::explain(error, "read", path))?;
+    if bytes.len() as u64 > LARGEST_FILE {
+        let why =
+            Diagnosis::new("it is larger than 1 MiB", "check that this is the configuration file");
+        return Err(anyhow::Error::new(why).context(format!("cannot read {}", path.display())));
+    }
     Ok(bytes)
 }
 
-/// The files that `include` has brought in so far.
-struct Included<'a> {
-    directory: &'a Path,
-    /// Starts with the main file, which a pattern such as `*.toml` matches too.
-    seen: HashSet<PathBuf>,
-    files: usize,
-    bytes: usize,
+/// Bytes that do not decode are harmless in a comment, and are refused in a value.
+fn decode(bytes: &[u8]) -> String {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    // A one-byte line end that was appended to UTF-16 does not decode.
+    let text = text.trim_end_matches('\u{fffd}').replace("\r\n", "\n").replace('\r', "\n");
+    // Copied text brings invisible characters, which no error message could show.
+    text.replace('\u{a0}', " ").replace(['\u{feff}', '\u{200b}'], "")
 }
 
-impl<'a> Included<'a> {
-    fn beside(main: &'a Path) -> Self {
-        let directory = main.parent().unwrap_or(Path::new(""));
-        Self { directory, seen: main.canonicalize().into_iter().collect(), files: 0, bytes: 0 }
-    }
-
-    /// The new files that match, in name order. As in a shell, a wildcard matches no hidden file.
-    fn find(&mut self, pattern: &str) -> Result<Vec<PathBuf>, Diagnosis> {
-        let is_hidden = |path: &Path| {
-            path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
-        };
-        let wants_hidden = is_hidden(Path::new(pattern));
-        let mut paths = Vec::new();
-        if Pattern::escape(pattern) == pattern {
-            // A file that is named outright must exist.
-            paths.push(self.directory.join(pattern));
-        } else {
-            let base = PathBuf::from(Pattern::escape(&self.directory.to_string_lossy()));
-            let found = glob::glob(&base.join(pattern).to_string_lossy());
-            for path in found.map_err(|error| Diagnosis::of_error(&error))? {
-                let path = path.map_err(|error| {
-                    Diagnosis::of_error(error.error())
-                        .context(format_args!("cannot list {}", error.path().display()))
-                        .or_cure("let the daemon's user read that directory")
-                })?;
-                // A broken link stays in the list, so that reading it names the fault.
-                let is_special = path.metadata().is_ok_and(|file| !file.is_file());
-                if !is_special && (wants_hidden || !is_hidden(&path)) {
-                    paths.push(path);
-                }
-            }
+fn parse(text: &str) -> Result<Node, Fault> {
+    let table = DeTable::parse(text).map_err(|error| {
+        let cure =
+            "the file is TOML: each key once, as key = value, with text in straight \"quotes\"";
+        Fault {
+            offset: error.span().map_or(0, |span| span.start),
+            diagnosis: Diagnosis::new(excerpt(error.message()), cure),
         }
-        paths.retain(|path| path.canonicalize().map_or(true, |real| self.seen.insert(real)));
-        Ok(paths)
-    }
-
-    fn count(&mut self, file: &Text) -> Result<(), Diagnosis> {
-        self.files += 1;
-        self.bytes += file.text.len();
-        if self.files <= MOST_INCLUDED_FILES && self.bytes <= MOST_INCLUDED_BYTES {
-            return Ok(());
-        }
-        let cause = format!("more than {MOST_INCLUDED_FILES} files or 8 MiB are included");
-        Err(Diagnosis::new(cause, "check that the pattern matches only configuration files"))
-    }
+    })?;
+    Ok(Node::from_toml(&Spanned::new(table.span(), DeValue::Table(table.into_inner()))))
 }
 
-fn refuse_daemon_keys(table: &DeTable) -> Result<(), Fault> {
-    keys::top(table)?;
-    table.keys().find(|key| key.get_ref() != "interface").map_or(Ok(()), |key| {
+fn refuse_daemon_keys(top: &Node) -> Result<(), Fault> {
+    // A misspelt key is reported as such.
+    Config::read(top)?;
+    top.entries().first().map_or(Ok(()), |entry| {
         let cause = "an included file may hold only [[interface]] tables";
-        let cure = format!("move `{}` to the main file", key.get_ref());
-        Err(Fault::at(key, Diagnosis::new(cause, cure)))
+        Err(entry.fault(Diagnosis::new(cause, format!("move `{}` to the main file", entry.key))))
     })
 }
 
 fn add_interfaces(
-    interfaces: &mut Vec<InterfaceConfig>,
-    file: &DeTable,
+    interfaces: &mut Vec<InterfaceTable>,
+    file: &File,
     included_from: Option<&Path>,
 ) -> Result<(), Fault> {
-    let Some(value) = file.get("interface") else { return Ok(()) };
+    let Some(list) = &file.interfaces else { return Ok(()) };
     let not_tables = || {
         let cure = "start each interface with [[interface]], in double brackets";
-        Fault::at(value, Diagnosis::new("`interface` is not a list of tables", cure))
+        list.fault(Diagnosis::new("`interface` is not a list of tables", cure))
     };
-    let items = value.get_ref().as_array().ok_or_else(not_tables)?;
+    let Value::List(items) = &list.value else { return Err(not_tables()) };
     if let Some(excess) = items.get(MOST_INTERFACES - interfaces.len()) {
         let cause = format!("there are {} interfaces", interfaces.len() + items.len());
         let cure = format!("one daemon serves at most {MOST_INTERFACES}");
-        return Err(Fault::at(excess, Diagnosis::new(cause, cure)));
+        return Err(excess.fault(Diagnosis::new(cause, cure)));
     }
-    for item in items.iter() {
-        let table = item.get_ref().as_table().ok_or_else(not_tables)?;
+    for item in items {
+        if !matches!(item.value, Value::Table(_)) {
+            return Err(not_tables());
+        }
         let included_from = included_from.map(PathBuf::from);
-        let interface = InterfaceConfig { included_from, ..keys::interface(table)? };
+        let interface = InterfaceTable { included_from, ..InterfaceTable::read(item)? };
         if let Some((key, clash)) = interfaces.iter().find_map(|other| clash(other, &interface)) {
-            return Err(Fault::at(table.get(key).unwrap_or(item), clash));
+            return Err(item.get(key).unwrap_or(item).fault(clash));
         }
         interfaces.push(interface);
     }
@@ -190,8 +171,8 @@ fn add_interfaces(
 
 /// Why two tables cannot both hold on any host, and the key to blame. Two spellings of one port,
 /// and names with placeholders, can be compared only on the host.
-fn clash(first: &InterfaceConfig, second: &InterfaceConfig) -> Option<(&'static str, Diagnosis)> {
-    let link = |of: &InterfaceConfig| (of.port.unwrap_or(1), of.pkey);
+fn clash(first: &InterfaceTable, second: &InterfaceTable) -> Option<(&'static str, Diagnosis)> {
+    let link = |of: &InterfaceTable| (of.port.unwrap_or(1), of.pkey);
     let elsewhere = || match &first.included_from {
         file if *file == second.included_from => String::new(),
         Some(file) => format!(", here and in {}", file.display()),

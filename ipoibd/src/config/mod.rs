@@ -3,19 +3,31 @@
 mod device;
 mod dhcp;
 mod file;
-mod json;
-mod keys;
+mod flags;
+mod include;
+mod key;
+mod misspelling;
+mod node;
 mod port;
+mod print;
+mod route;
 mod settings;
 mod source;
 pub mod template;
+#[cfg(test)]
+mod tests;
 pub mod value;
 mod warnings;
 
 pub use device::{DeviceChoice, PciAddress};
 pub use dhcp::DhcpClientId;
 pub use file::read;
+pub use key::{Flag, Key};
 pub use port::{HostPort, PickError, pick_among, pick_port};
-pub use settings::{Config, DEFAULT_SOCKET, InterfaceConfig, MOST_INTERFACES};
+pub use route::{ROUTE_KEYS, RouteTemplate};
+pub use settings::{
+    Config, DAEMON_KEYS, DEFAULT_SOCKET, INTERFACE_KEYS, InterfaceConfig, InterfaceTable,
+    MOST_INTERFACES,
+};
 pub use source::{InterfaceFlags, Source};
 pub use warnings::warnings;

@@ -1,5 +1,9 @@
-//! What the daemon is told, and how it prints as a file.
+//! The keys of the configuration file. To add one, give it a line here, and use its field.
+//!
+//! The line gives the key its place in the file, on the control socket, in the record, in the
+//! normal form and among the flags. [`keys!`] explains its parts.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -7,120 +11,212 @@ use std::time::Duration;
 
 use datapath::PacketOptions;
 use netlink::{Cidr, Route};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use wire::PKey;
 
 use super::device::DeviceChoice;
 use super::dhcp::DhcpClientId;
-use super::template::RouteTemplate;
+use super::key::{Key, ListFlag, Table, keys};
+use super::node::{Fault, Node, Value};
+use super::route::RouteTemplate;
+use super::template::{self, AddressTemplate};
+use super::{misspelling, print, value};
+use crate::diagnosis::Diagnosis;
 
 /// Where the control socket is, unless the settings say otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/ipoibd/control.sock";
-/// A kernel driver moves packets ahead of every process, and this comes nearest to that.
-pub(super) const DEFAULT_NICE: i8 = -20;
 /// Eight ports with 128 partitions each.
 pub const MOST_INTERFACES: usize = 1024;
 
-/// All that one daemon is told. It prints as a file that reads back as itself.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Config {
-    pub socket: PathBuf,
-    /// The name or number of the group that may use the socket; else the daemon's own.
-    pub socket_group: Option<String>,
-    pub metrics: Option<SocketAddr>,
-    /// Zero turns the audit off, and `None` leaves the interval to the join engine.
-    pub audit_interval: Option<Duration>,
-    pub interfaces: Vec<InterfaceConfig>,
+keys! {
+    pub const DAEMON_KEYS: &[Key<Config>];
+
+    /// All that one daemon is told. It prints as a file that reads back as itself.
+    pub struct Config {
+        /// The control socket
+        socket: PathBuf = DEFAULT_SOCKET.into() => one(value::socket_path),
+            flag("socket", "PATH"), always_shown();
+
+        /// The group that may use the control socket
+        socket_group: Option<String> = None => optional(value::group_name),
+            flag("socket-group", "GROUP"), default_help("the daemon's own");
+
+        /// Serve Prometheus metrics here, under /metrics
+        metrics: Option<SocketAddr> = None => optional(value::listen_address),
+            flag("metrics", "ADDRESS:PORT");
+
+        /// How often to check our memberships at the subnet administrator; 0 for never
+        audit_interval: Option<Duration> = None
+            => optional(value::audit_interval) as print::seconds,
+            flag("audit-interval", "SECONDS");
+
+        // This is empty once the files have been read, because `interfaces` then has their tables.
+        /// Paths or patterns of more files with interfaces, relative to this one
+        include: Vec<String> = Vec::new() => list(value::file_pattern);
+    }
+
+    not keys {
+        interfaces: Vec<InterfaceTable>;
+    }
 }
 
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            socket: DEFAULT_SOCKET.into(),
-            socket_group: None,
-            metrics: None,
-            audit_interval: None,
-            interfaces: Vec::new(),
+/// An `[[interface]]` table as it was written. It may hold a pattern, placeholders and host names,
+/// which `crate::plan` replaces to make an [`InterfaceConfig`] for each of its ports.
+pub type InterfaceTable = InterfaceConfig<AddressTemplate, RouteTemplate>;
+
+keys! {
+    pub const INTERFACE_KEYS: &[Key<InterfaceTable>];
+
+    /// The settings of one interface, as resolved for this host.
+    pub struct InterfaceConfig<A = Cidr, R = Route> {
+        /// The interface's name
+        name: String = "ipoib0".into() => one(template::name),
+            flag("name", "NAME"), always_shown();
+
+        /// The adapter's name, PCI address or GUID, or a port's GUID
+        device: Option<DeviceChoice> = None => optional(value::device),
+            flag("device", "DEVICE"), default_help("the first InfiniBand port");
+
+        /// The adapter's port, from 1
+        port: Option<u8> = None => optional(value::port),
+            flag("port", "N"), default_help("its first InfiniBand port");
+
+        // It always has the membership bit, however it was written.
+        /// The partition, such as 0x8001
+        pkey: Option<PKey> = None => optional(value::pkey),
+            flag("pkey", "KEY"), default_help("the one at index 0");
+
+        /// An address to give the interface, such as 10.0.0.2/24 or node7-ib/24
+        addresses: Vec<A> = Vec::new() => list(str::parse),
+            list_flag("address", "CIDR", ListFlag::Repeated), always_shown();
+
+        /// Routes through the interface
+        routes: Vec<R> = Vec::new() => each(RouteTemplate::read);
+
+        /// An MTU below the link's
+        mtu: Option<u16> = None => optional(value::mtu),
+            flag("mtu", "N"), default_help("the broadcast group's, less 4");
+
+        /// Segment and coalesce TCP in the daemon
+        offload: bool = true => one(value::switch),
+            flag("offload", "on|off"), always_shown();
+
+        /// Keep the interface, with its addresses, when the daemon stops
+        persist: bool = false => one(value::switch),
+            switch("persist"), overrides_file(), always_shown();
+
+        /// Wait for a device that is absent at the start, instead of failing
+        wait_for_device: bool = false => one(value::switch),
+            switch("wait-for-device"), overrides_file(), always_shown();
+
+        /// Wait for a device that is absent, and let `ipoibd wait` pass over the interface meanwhile
+        optional: bool = false => one(value::switch);
+
+        /// Keep the host off the link, which then serves only containers and virtual machines
+        guests_only: bool = false => one(value::switch),
+            switch("guests-only");
+
+        /// Always act as if the kernel's ib0 were up on this port and partition
+        shared: bool = false => one(value::switch),
+            switch("shared"), always_shown();
+
+        /// How many threads move the interface's packets
+        workers: usize = 1 => one(value::workers),
+            flag("workers", "N");
+
+        /// Pin the packet threads to these CPUs, one for each, such as 2,3
+        cpu: Vec<usize> = Vec::new() => list(value::cpu) as print::short_list,
+            list_flag("cpu", "N,...", ListFlag::WithCommas);
+
+        // A kernel driver moves packets ahead of every process, and -20 comes nearest to that.
+        /// The packet threads' nice value, where the process may take it
+        nice: i8 = -20 => one(value::nice),
+            flag("nice", "N");
+
+        /// The datagrams that can wait to be received
+        rx_buffers: Option<u32> = None => optional(value::rx_buffers),
+            flag("rx-buffers", "N"), default_help("1024, or what fits the locked memory");
+
+        /// The datagrams that each thread can queue to send
+        tx_buffers: Option<u32> = None => optional(value::tx_buffers),
+            flag("tx-buffers", "N"), default_help("512, or what fits");
+
+        /// Under load, wait for moments so as to work in batches
+        nap: bool = true => one(value::switch),
+            flag("nap", "on|off");
+
+        /// Leave out a received TCP acknowledgement when the next one says more
+        drop_superseded_acks: bool = true => one(value::switch),
+            flag("drop-superseded-acks", "on|off");
+
+        /// The DHCP client identifier: default, guid, client, or bytes such as 20:00:02:c9
+        dhcp_client_id: DhcpClientId = DhcpClientId::Default => one(value::dhcp_client_id),
+            flag("dhcp-client-id", "ID"), always_shown();
+
+        /// Stay awake for up to this long when a reply is expected; 0 to sleep at once
+        busy_poll: Option<Duration> = None => optional(value::busy_poll) as print::microseconds,
+            flag("busy-poll", "MICROSECONDS"), default_help("by the processor's speed");
+    }
+
+    not keys {
+        /// The included file that has the table, unless the main file does.
+        included_from: Option<PathBuf>;
+    }
+
+    impl<A, R> {
+        /// The same settings with other addresses and routes.
+        pub fn with_entries<B, S>(self, addresses: Vec<B>, routes: Vec<S>);
+    }
+}
+
+impl Table for Config {
+    const KEYS: &[Key<Self>] = DAEMON_KEYS;
+
+    fn unknown_key(key: &str) -> Diagnosis {
+        misspelling::at_the_top(key)
+    }
+}
+
+impl Table for InterfaceTable {
+    const KEYS: &[Key<Self>] = INTERFACE_KEYS;
+
+    fn unknown_key(key: &str) -> Diagnosis {
+        misspelling::in_an_interface(key)
+    }
+
+    fn finish(&mut self, node: &Node) -> Result<(), Fault> {
+        if node.get("name").is_none() && self.has_pattern() {
+            self.name = "ipoib{n}".into();
         }
-    }
-}
-
-/// An `[[interface]]` table. It may hold a pattern, placeholders and host names, which
-/// `crate::plan` replaces before the daemon makes an interface from it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct InterfaceConfig {
-    pub name: String,
-    pub device: Option<DeviceChoice>,
-    pub port: Option<u8>,
-    /// Always has the membership bit, however it was written. `None` follows index 0.
-    pub pkey: Option<PKey>,
-    pub addresses: Vec<Cidr>,
-    pub routes: Vec<Route>,
-    /// The whole list in place of `addresses`, if an entry has a placeholder or a host name.
-    pub address_templates: Vec<String>,
-    /// The same for `routes`.
-    pub route_templates: Vec<RouteTemplate>,
-    pub mtu: Option<u16>,
-    pub offload: bool,
-    pub persist: bool,
-    pub wait_for_device: bool,
-    /// Whether `ipoibd wait` passes over the interface while its device is absent.
-    pub optional: bool,
-    /// Whether the host keeps off the link, which then serves only containers and VMs.
-    pub guests_only: bool,
-    pub shared: bool,
-    pub workers: usize,
-    /// The processor of each worker. A shorter list is used again from its start.
-    pub cpu: Vec<usize>,
-    pub nice: i8,
-    pub rx_buffers: Option<u32>,
-    pub tx_buffers: Option<u32>,
-    pub dhcp_client_id: DhcpClientId,
-    /// The longest that the packet thread stays awake for a packet that it expects.
-    pub busy_poll: Option<Duration>,
-    pub nap: bool,
-    pub drop_superseded_acks: bool,
-    /// The included file that has the table, unless the main file does.
-    pub included_from: Option<PathBuf>,
-}
-
-impl Default for InterfaceConfig {
-    fn default() -> Self {
-        Self {
-            name: "ipoib0".into(),
-            device: None,
-            port: None,
-            pkey: None,
-            addresses: Vec::new(),
-            routes: Vec::new(),
-            address_templates: Vec::new(),
-            route_templates: Vec::new(),
-            mtu: None,
-            offload: true,
-            persist: false,
-            wait_for_device: false,
-            optional: false,
-            guests_only: false,
-            shared: false,
-            workers: 1,
-            cpu: Vec::new(),
-            nice: DEFAULT_NICE,
-            rx_buffers: None,
-            tx_buffers: None,
-            dhcp_client_id: DhcpClientId::Default,
-            busy_poll: None,
-            nap: true,
-            drop_superseded_acks: true,
-            included_from: None,
+        let [addresses, routes] =
+            ["addresses", "routes"].map(|key| node.get(key).map_or(&[][..], Node::items));
+        if let Some(entry) = addresses.first().or(routes.first()).filter(|_| self.guests_only) {
+            let cause = "with `guests_only`, the host has no addresses or routes on the interface";
+            return Err(entry.fault(Diagnosis::new(cause, "remove one key or the other")));
         }
+        // A list that is the same on every host is spelt as `ip` prints it.
+        if let Some(all) = self.addresses.iter().map(AddressTemplate::normalized).collect() {
+            self.addresses = all;
+        }
+        if let Some(all) = self.routes.iter().map(RouteTemplate::normalized).collect() {
+            self.routes = all;
+        }
+        let mut earlier = HashMap::new();
+        for (route, place) in self.routes.iter().zip(routes) {
+            let RouteTemplate { to, via, metric, table, src, mtu } = route;
+            if *earlier.entry((to, via, metric, table)).or_insert((src, mtu)) != (src, mtu) {
+                let cause =
+                    format!("two routes to {} differ only in `src` or `mtu`", value::excerpt(to));
+                return Err(
+                    place.fault(Diagnosis::new(cause, "give each its own `table` or `metric`"))
+                );
+            }
+        }
+        Ok(())
     }
 }
 
-impl InterfaceConfig {
-    /// The name of a table that gives none.
-    pub(super) fn default_name(device: Option<&DeviceChoice>) -> String {
-        if device.is_some_and(DeviceChoice::is_pattern) { "ipoib{n}" } else { "ipoib0" }.into()
-    }
-
+impl<A, R> InterfaceConfig<A, R> {
     /// Whether the table stands for every port that matches, and not for one.
     pub fn has_pattern(&self) -> bool {
         self.device.as_ref().is_some_and(DeviceChoice::is_pattern)
@@ -139,88 +235,48 @@ impl InterfaceConfig {
             tx_buffers: self.tx_buffers,
         }
     }
+}
 
-    /// Stores the entries of `addresses`, in their order.
-    pub(super) fn set_addresses(&mut self, entries: Vec<String>) {
-        match entries.iter().map(|entry| entry.parse()).collect() {
-            Ok(addresses) => self.addresses = addresses,
-            Err(_) => self.address_templates = entries,
-        }
-    }
-
-    /// Stores the entries of `routes`, in their order.
-    pub(super) fn set_routes(&mut self, entries: Vec<RouteTemplate>) {
-        match entries.iter().map(RouteTemplate::literal).collect() {
-            Some(routes) => self.routes = routes,
-            None => self.route_templates = entries,
-        }
+/// The table that gives these settings on any host.
+impl From<InterfaceConfig> for InterfaceTable {
+    fn from(config: InterfaceConfig) -> Self {
+        let addresses = config.addresses.iter().copied().map(Into::into).collect();
+        let routes = config.routes.iter().copied().map(Into::into).collect();
+        config.with_entries(addresses, routes)
     }
 }
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "socket = {}", quoted(self.socket.display()))?;
-        optional(f, "socket_group", self.socket_group.as_ref().map(quoted))?;
-        optional(f, "metrics", self.metrics.map(quoted))?;
-        optional(f, "audit_interval", self.audit_interval.map(|interval| interval.as_secs()))?;
-        optional(f, "interface", self.interfaces.is_empty().then_some("[]"))?;
+        self.normal_form().iter().try_for_each(|entry| writeln!(f, "{entry}"))?;
+        if self.interfaces.is_empty() {
+            writeln!(f, "interface = []")?;
+        }
         self.interfaces.iter().try_for_each(|interface| write!(f, "\n{interface}"))
     }
 }
 
-impl fmt::Display for InterfaceConfig {
+impl fmt::Display for InterfaceTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let addresses = self.addresses.iter().map(quoted);
-        let addresses: Vec<_> =
-            addresses.chain(self.address_templates.iter().map(quoted)).collect();
-        let routes = self.routes.iter().map(|&route| inline_table(&route.into()));
-        let routes: Vec<_> = routes.chain(self.route_templates.iter().map(inline_table)).collect();
         if let Some(file) = &self.included_from {
-            writeln!(f, "# From {}", quoted(file.display()))?;
+            writeln!(f, "# From {}", Node::text(file.display()))?;
         }
-        writeln!(f, "[[interface]]\nname = {}", quoted(&self.name))?;
-        optional(f, "device", self.device.as_ref().map(quoted))?;
-        optional(f, "port", self.port)?;
-        optional(f, "pkey", self.pkey.map(quoted))?;
-        writeln!(f, "addresses = [{}]", addresses.join(", "))?;
-        optional(f, "routes", (!routes.is_empty()).then(|| format!("[{}]", routes.join(", "))))?;
-        optional(f, "mtu", self.mtu)?;
-        writeln!(f, "offload = {}", self.offload)?;
-        writeln!(f, "persist = {}", self.persist)?;
-        writeln!(f, "wait_for_device = {}", self.wait_for_device)?;
-        optional(f, "optional", self.optional.then_some(true))?;
-        optional(f, "guests_only", self.guests_only.then_some(true))?;
-        writeln!(f, "shared = {}", self.shared)?;
-        optional(f, "workers", Some(self.workers).filter(|&workers| workers != 1))?;
-        match &self.cpu[..] {
-            [] | [_] => optional(f, "cpu", self.cpu.first())?,
-            list => writeln!(f, "cpu = {list:?}")?,
-        }
-        optional(f, "nice", Some(self.nice).filter(|&nice| nice != DEFAULT_NICE))?;
-        optional(f, "rx_buffers", self.rx_buffers)?;
-        optional(f, "tx_buffers", self.tx_buffers)?;
-        optional(f, "nap", (!self.nap).then_some(false))?;
-        optional(f, "drop_superseded_acks", (!self.drop_superseded_acks).then_some(false))?;
-        writeln!(f, "dhcp_client_id = {}", quoted(&self.dhcp_client_id))?;
-        optional(f, "busy_poll", self.busy_poll.map(|time| time.as_micros()))
+        writeln!(f, "[[interface]]")?;
+        self.normal_form().iter().try_for_each(|entry| writeln!(f, "{entry}"))
     }
 }
 
-fn optional(
-    f: &mut fmt::Formatter<'_>,
-    key: &str,
-    value: Option<impl fmt::Display>,
-) -> fmt::Result {
-    value.map_or(Ok(()), |value| writeln!(f, "{key} = {value}"))
+/// On the control socket and in the record, a table is a JSON object with the same keys.
+impl Serialize for InterfaceTable {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Node::from(Value::Table(self.normal_form())).serialize(serializer)
+    }
 }
 
-fn inline_table(RouteTemplate { to, via, metric }: &RouteTemplate) -> String {
-    let via = via.as_ref().map(|via| format!(", via = {}", quoted(via))).unwrap_or_default();
-    let metric = metric.map(|metric| format!(", metric = {metric}")).unwrap_or_default();
-    format!("{{ to = {}{via}{metric} }}", quoted(to))
-}
-
-/// A JSON string is also a TOML one, but for the character DEL.
-pub(super) fn quoted(value: impl fmt::Display) -> String {
-    serde_json::Value::from(value.to_string()).to_string().replace('\x7f', r"\u007f")
+impl<'de> Deserialize<'de> for InterfaceTable {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let object = serde_json::Map::deserialize(deserializer)?;
+        Self::read(&Node::from_json(&object.into()))
+            .map_err(|fault| de::Error::custom(fault.diagnosis))
+    }
 }

@@ -3,11 +3,13 @@
 //! A value is checked twice: with example values when it is read, so that a mistake shows on any
 //! host, and with the true ones when it is used.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
 
-use netlink::{Cidr, Prefix, Route};
+use netlink::Cidr;
 
-use super::value::{self, excerpt, invalid};
+use super::value::{self, invalid};
 use crate::diagnosis::Diagnosis;
 
 type Result<T> = std::result::Result<T, Diagnosis>;
@@ -25,10 +27,10 @@ pub struct Placeholders<'a> {
 }
 
 /// The shortest values, so that whatever is too long with these is too long on every host.
-const EXAMPLE: Placeholders = Placeholders { hostname: "h", device: "d", port: 1, n: 1 };
+pub(super) const EXAMPLE: Placeholders = Placeholders { hostname: "h", device: "d", port: 1, n: 1 };
 
 impl Placeholders<'_> {
-    /// Replaces each placeholder. What a value brings in is not looked at again.
+    /// Replaces each placeholder. Braces in the values themselves are left alone.
     pub fn fill(&self, template: &str) -> Result<String> {
         let mut pieces = template.split('{');
         let mut text = String::from(pieces.next().unwrap_or_default());
@@ -74,7 +76,7 @@ pub fn varies_by_port(template: &str) -> bool {
 }
 
 /// Checks `template` with example values, and says so if the fault is in the result.
-fn check<T>(template: &str, parse: impl Fn(&str) -> Result<T>) -> Result<String> {
+pub(super) fn check<T>(template: &str, parse: impl Fn(&str) -> Result<T>) -> Result<String> {
     let example = EXAMPLE.fill(template)?;
     match parse(&example) {
         Ok(_) => Ok(template.into()),
@@ -93,22 +95,7 @@ pub fn name(text: &str) -> Result<String> {
     }
 }
 
-/// Checks an entry of `addresses`.
-pub fn address(text: &str) -> Result<String> {
-    check(text, Address::parse)
-}
-
-/// Checks a route's `to`.
-pub fn destination(text: &str) -> Result<String> {
-    check(text, parse_destination)
-}
-
-/// Checks a route's `via`.
-pub fn gateway(text: &str) -> Result<String> {
-    check(text, Gateway::parse)
-}
-
-/// A question for the system's resolver.
+/// A name to look up, and the family of the address that is wanted.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HostName {
     pub name: String,
@@ -117,7 +104,7 @@ pub struct HostName {
 
 /// Whether the text is meant as a name. The resolver would take a mistyped address such as
 /// `10.0.1` for 10.0.0.1, so nothing that starts with a number counts.
-fn is_host_name(text: &str) -> bool {
+pub(super) fn is_host_name(text: &str) -> bool {
     let first_label = text.split('.').next().unwrap_or_default().to_ascii_lowercase();
     let is_number = match first_label.strip_prefix("0x") {
         Some(hex) => hex.bytes().all(|byte| byte.is_ascii_hexdigit()),
@@ -127,9 +114,58 @@ fn is_host_name(text: &str) -> bool {
     text.len() <= LONGEST_HOST_NAME && text.bytes().all(is_allowed) && !is_number
 }
 
+/// An entry of `addresses` as it was written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AddressTemplate(String);
+
+impl AddressTemplate {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The address on one host; `None` while its host name has none.
+    pub fn resolve(
+        &self,
+        values: &Placeholders,
+        look_up: impl FnOnce(HostName) -> Option<IpAddr>,
+    ) -> Result<Option<Cidr>> {
+        Ok(match Address::parse(&values.fill(&self.0)?)? {
+            Address::Literal(address) => Some(address),
+            Address::Named { host, prefix_len } => {
+                look_up(host).map(|address| Cidr { address, prefix_len })
+            }
+        })
+    }
+
+    /// The entry as `ip` would spell it, if it is the same on every host.
+    pub(super) fn normalized(&self) -> Option<Self> {
+        self.0.parse::<Cidr>().ok().map(Self::from)
+    }
+}
+
+impl FromStr for AddressTemplate {
+    type Err = Diagnosis;
+
+    fn from_str(text: &str) -> Result<Self> {
+        check(text, Address::parse).map(Self)
+    }
+}
+
+impl From<Cidr> for AddressTemplate {
+    fn from(address: Cidr) -> Self {
+        Self(address.to_string())
+    }
+}
+
+impl fmt::Display for AddressTemplate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 /// An entry of `addresses` with its placeholders filled in.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Address {
+enum Address {
     Literal(Cidr),
     /// A prefix longer than 32 bits asks for the name's IPv6 address.
     Named {
@@ -139,7 +175,7 @@ pub enum Address {
 }
 
 impl Address {
-    pub fn parse(text: &str) -> Result<Self> {
+    fn parse(text: &str) -> Result<Self> {
         if text.trim().contains([',', ' ']) {
             let cure = r#"write a list such as ["10.0.0.2/24", "fd00::2/64"], or repeat --address"#;
             return Err(invalid(text, "one address", cure));
@@ -155,103 +191,5 @@ impl Address {
         };
         let host = HostName { name: name.into(), is_ipv6: prefix_len > 32 };
         Ok(Self::Named { host, prefix_len })
-    }
-}
-
-/// A route's `via` with its placeholders filled in.
-enum Gateway {
-    Literal(IpAddr),
-    Named(String),
-}
-
-impl Gateway {
-    fn parse(text: &str) -> Result<Self> {
-        match text.parse::<IpAddr>() {
-            Ok(ip) if !ip.is_multicast() && !ip.is_unspecified() => Ok(Self::Literal(ip)),
-            _ if is_host_name(text) => Ok(Self::Named(text.into())),
-            _ => {
-                let cure = "give an address such as 10.0.0.1 or a host name, with no prefix length";
-                Err(invalid(text, "a gateway", cure))
-            }
-        }
-    }
-}
-
-/// `None` is the default route, whose family is its gateway's.
-fn parse_destination(text: &str) -> Result<Option<Prefix>> {
-    if text.eq_ignore_ascii_case("default") {
-        return Ok(None);
-    }
-    let fault = || invalid(text, "a network", "give one such as 10.1.0.0/16, or \"default\"");
-    let (address, len) = text.split_once('/').map_or((text, None), |(ip, len)| (ip, Some(len)));
-    let address: IpAddr = address.parse().map_err(|_| fault())?;
-    let bits = if address.is_ipv4() { 32 } else { 128 };
-    let len = len.map_or(Some(bits), |len| len.parse().ok().filter(|&len: &u8| len <= bits));
-    let len = len.ok_or_else(fault)?;
-    let host_bits = u32::from(bits - len);
-    let network: IpAddr = match address {
-        IpAddr::V4(ip) => (ip & Ipv4Addr::from_bits(u32::MAX.unbounded_shl(host_bits))).into(),
-        IpAddr::V6(ip) => (ip & Ipv6Addr::from_bits(u128::MAX.unbounded_shl(host_bits))).into(),
-    };
-    if network != address {
-        let cure = format!("write {network}/{len} for the network, or {address} for the one host");
-        return Err(invalid(text, "the first address of its network", cure));
-    }
-    Ok(Some(Prefix { address, len }))
-}
-
-/// An entry of `routes` as it was written.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct RouteTemplate {
-    pub to: String,
-    pub via: Option<String>,
-    pub metric: Option<u32>,
-}
-
-impl RouteTemplate {
-    /// The route and, if its `via` is still to be looked up, that gateway's name.
-    pub fn fill(&self, values: &Placeholders) -> Result<(Route, Option<HostName>)> {
-        let to = parse_destination(&values.fill(&self.to)?)?;
-        let gateway = self.via.as_ref().map(|via| Gateway::parse(&values.fill(via)?));
-        let (via, name) = match gateway.transpose()? {
-            Some(Gateway::Literal(ip)) => (Some(ip), None),
-            Some(Gateway::Named(name)) => (None, Some(name)),
-            None => (None, None),
-        };
-        let any = match via {
-            Some(IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
-            _ => Ipv4Addr::UNSPECIFIED.into(),
-        };
-        let to = to.unwrap_or(Prefix { address: any, len: 0 });
-        let is_ipv6 = to.address.is_ipv6();
-        if let Some(via) = via.filter(|via| via.is_ipv6() != is_ipv6) {
-            let cause = format!("the route to {} has the gateway {via}", excerpt(&self.to));
-            return Err(Diagnosis::new(cause, "make both IPv4, or both IPv6"));
-        }
-        Ok((
-            Route { via, metric: self.metric, ..Route::new(to) },
-            name.map(|name| HostName { name, is_ipv6 }),
-        ))
-    }
-
-    pub(super) fn check(&self) -> Result<()> {
-        self.fill(&EXAMPLE).map(drop)
-    }
-
-    /// Its `to` and its `via`.
-    pub fn texts(&self) -> impl Iterator<Item = &String> {
-        [&self.to].into_iter().chain(&self.via)
-    }
-
-    /// The route, if it is the same on every host.
-    pub(super) fn literal(&self) -> Option<Route> {
-        let (route, gateway_name) = self.fill(&EXAMPLE).ok()?;
-        (gateway_name.is_none() && !self.texts().any(|text| text.contains('{'))).then_some(route)
-    }
-}
-
-impl From<Route> for RouteTemplate {
-    fn from(Route { to, via, metric, .. }: Route) -> Self {
-        Self { to: to.to_string(), via: via.map(|via| via.to_string()), metric }
     }
 }

@@ -1,4 +1,4 @@
-//! Single values as people type them. Flags and the file share these parsers.
+//! Single values as people type them. Flags, the file and the control socket share these parsers.
 
 use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use datapath::PacketOptions;
-use netlink::Cidr;
+use netlink::{Cidr, Route};
 use wire::{Gid, Guid, LinkAddr, Mtu, PKey, QKey, Rate};
 
 use super::device::{DeviceChoice, PciAddress};
@@ -78,7 +78,7 @@ fn key<T: TryFrom<u64> + Into<u64> + Copy>(text: &str, what: &str) -> Result<Opt
     }
 }
 
-/// A partition's key, given its membership bit.
+/// A P_Key. Its membership bit is set, whether or not it was written.
 pub fn pkey(text: &str) -> Result<PKey> {
     let cure = "give one from 0x0001 to 0x7fff, or with the membership bit from 0x8001 to 0xffff";
     let pkey = key(text, "P_Key")?.map(PKey).filter(|pkey| pkey.is_valid());
@@ -159,6 +159,18 @@ pub fn address(text: &str) -> Result<Cidr> {
 
 pub fn metric(text: &str) -> Result<u32> {
     number(text, "a route's metric", 0..=u32::MAX)
+}
+
+/// The names in iproute2's `rt_tables` may differ from host to host, and are not read.
+pub fn routing_table(text: &str) -> Result<u32> {
+    let cure = "give main, local, default, or a number from 1 to 4294967295; for another name, \
+                give the number that it has in iproute2's rt_tables";
+    match text.to_ascii_lowercase().as_str() {
+        "default" => Ok(Route::DEFAULT_TABLE),
+        "main" => Ok(Route::MAIN_TABLE),
+        "local" => Ok(Route::LOCAL_TABLE),
+        _ => number(text, "", 1..=u32::MAX).map_err(|_| invalid(text, "a routing table", cure)),
+    }
 }
 
 pub fn switch(text: &str) -> Result<bool> {

@@ -1,6 +1,7 @@
 //! Settings that are allowed, but seldom meant.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::net::IpAddr;
 
 use super::settings::InterfaceConfig;
@@ -9,8 +10,8 @@ use super::template::{needs_port, unknown_placeholder, varies_by_port};
 /// Enough to show a mistake that was copied into every table.
 const MOST_WARNINGS: usize = 20;
 
-/// One sentence for each doubt about `tables`, with its cure.
-pub fn warnings(tables: &[InterfaceConfig]) -> Vec<String> {
+/// One sentence for each setting that is probably a mistake, with its cure.
+pub fn warnings<A: Display, R>(tables: &[InterfaceConfig<A, R>]) -> Vec<String> {
     const CURE: &str = "peers will reach it through either one";
     let mut warnings = Vec::new();
     let mut holders = HashMap::new();
@@ -30,7 +31,7 @@ pub fn warnings(tables: &[InterfaceConfig]) -> Vec<String> {
                  pattern such as mlx5_[01]"
             ));
         }
-        for address in own_addresses(table) {
+        for address in own_addresses(&table.addresses) {
             // The same text can mean two addresses if it names the port.
             let is_same_everywhere = !needs_port(&address);
             let (first, other) = *holders.entry(address.clone()).or_insert((index, name));
@@ -47,10 +48,10 @@ pub fn warnings(tables: &[InterfaceConfig]) -> Vec<String> {
     warnings
 }
 
-/// The table's addresses without their prefix lengths. A link-local one may be on many links.
-fn own_addresses(table: &InterfaceConfig) -> impl Iterator<Item = String> {
-    let literal = table.addresses.iter().map(ToString::to_string);
-    literal.chain(table.address_templates.iter().cloned()).filter_map(|entry| {
+/// The addresses without their prefix lengths. Link-local ones are left out, because each may be
+/// on many links.
+fn own_addresses(addresses: &[impl Display]) -> impl Iterator<Item = String> {
+    addresses.iter().map(ToString::to_string).filter_map(|entry| {
         let text = entry.split('/').next()?;
         match text.parse() {
             Ok(IpAddr::V6(ip)) if ip.is_unicast_link_local() => None,

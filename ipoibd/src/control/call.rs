@@ -5,7 +5,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::events::EventSink;
 use super::protocol::{Added, GroupName, GroupRecord, JoinSpec, MembershipId, Refusal, Reloaded};
 use crate::capture::CaptureSink;
-use crate::config::InterfaceConfig;
+use crate::config::InterfaceTable;
 use crate::report::{Groups, Neighbours, Reachability, Stats, Status, Target};
 
 /// One connection. No number is used twice.
@@ -83,7 +83,7 @@ pub enum Change {
     },
     /// `owner` is a label by which a program knows its own interfaces in `status`.
     Add {
-        interface: Box<InterfaceConfig>,
+        interface: Box<InterfaceTable>,
         owner: Option<String>,
         reply: Reply<Added>,
     },

@@ -10,7 +10,7 @@ use wire::ipoib::Partition;
 use wire::sa::{JoinState, McMemberRecord};
 use wire::{Lid, Mgid, Mtu, PKey, QKey, Rate};
 
-use crate::config::{InterfaceConfig, value};
+use crate::config::{InterfaceTable, value};
 use crate::diagnosis::Diagnosis;
 use crate::report::{Groups, Neighbours, Reachability, Stats, Status, Target, plain};
 
@@ -56,7 +56,7 @@ pub enum Request {
         force: Option<bool>,
     },
     Add {
-        interface: Box<InterfaceConfig>,
+        interface: Box<InterfaceTable>,
         owner: Option<String>,
     },
     Remove {

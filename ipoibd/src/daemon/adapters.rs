@@ -21,11 +21,11 @@ pub enum NoPort {
 
 impl Daemon {
     /// Finds the port that `config` means, and opens it unless another interface has.
-    pub(super) fn open_port(
+    pub(super) fn open_port<A, R>(
         &mut self,
         now: Instant,
         present: &[PortName],
-        config: &InterfaceConfig,
+        config: &InterfaceConfig<A, R>,
     ) -> Result<Guid, NoPort> {
         let name = match self.planning.planner().pick_port(present, config) {
             Ok(name) => name,

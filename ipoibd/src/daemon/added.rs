@@ -7,7 +7,7 @@ use super::change_queue::InProgress;
 use super::interface::discard_if_ours;
 use super::lifecycle::{Ending, guests};
 use super::state::Daemon;
-use crate::config::InterfaceConfig;
+use crate::config::InterfaceTable;
 use crate::control::{Added, Code, Refusal, Reply};
 use crate::diagnosis::Diagnosis;
 use crate::plan::{Origin, Planned, Table};
@@ -22,13 +22,13 @@ impl Daemon {
     pub(super) fn begin_add(
         &mut self,
         now: Instant,
-        config: InterfaceConfig,
+        config: InterfaceTable,
         owner: Option<String>,
         reply: Reply<Added>,
     ) -> Option<InProgress> {
         let table_name = config.name.clone();
         // Its guests' links would vanish with it at a restart.
-        match self.take_table(now, InterfaceConfig { persist: true, ..config }, owner) {
+        match self.take_table(now, InterfaceTable { persist: true, ..config }, owner) {
             Ok(is_new) => Some(InProgress::Adding { table_name, is_new, reply }),
             Err(refusal) => {
                 reply.send(Err(refusal)).ok();
@@ -41,7 +41,7 @@ impl Daemon {
     fn take_table(
         &mut self,
         now: Instant,
-        config: InterfaceConfig,
+        config: InterfaceTable,
         owner: Option<String>,
     ) -> Result<bool, Refusal> {
         check_request(&config, owner.as_deref())?;
@@ -174,7 +174,7 @@ impl Daemon {
     }
 }
 
-fn check_request(config: &InterfaceConfig, owner: Option<&str>) -> Result<(), Refusal> {
+fn check_request(config: &InterfaceTable, owner: Option<&str>) -> Result<(), Refusal> {
     let fault = if config.has_pattern() {
         Diagnosis::new(
             "a pattern can stand for several interfaces",

@@ -10,8 +10,8 @@ use tracing::{error, info, warn};
 
 use super::environment::Environment;
 use super::inbox::{Inbox, Input};
-use crate::config::InterfaceConfig;
 use crate::config::template::HostName;
+use crate::config::{InterfaceConfig, InterfaceTable};
 use crate::diagnosis::{Diagnosis, no_thread};
 use crate::plan::record::{Record, RecordFile};
 use crate::plan::{Host, Plan, Planner, system};
@@ -78,7 +78,7 @@ impl Planning {
     pub fn preview(
         &self,
         now: Instant,
-        tables: &[InterfaceConfig],
+        tables: &[InterfaceTable],
         environment: &Environment,
     ) -> fabric::Result<Plan> {
         let mut planner = self.planner.clone();
@@ -89,11 +89,15 @@ impl Planning {
     }
 
     /// Returns whether the record has changed.
-    pub fn note_pick(&mut self, config: &InterfaceConfig, port: &fabric::PortName) -> bool {
+    pub fn note_pick<A, R>(
+        &mut self,
+        config: &InterfaceConfig<A, R>,
+        port: &fabric::PortName,
+    ) -> bool {
         self.planner.note_pick(config, port)
     }
 
-    pub fn add(&mut self, table: InterfaceConfig, owner: Option<String>) {
+    pub fn add(&mut self, table: InterfaceTable, owner: Option<String>) {
         self.planner.add(table, owner);
         self.is_outdated = true;
     }

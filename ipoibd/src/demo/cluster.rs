@@ -14,7 +14,7 @@ use wire::PKey;
 use super::args::DemoArgs;
 use super::interrupt::Interrupt;
 use super::namespace::{Name, Namespace};
-use crate::config::{Config, InterfaceConfig};
+use crate::config::{Config, InterfaceTable};
 use crate::daemon::Embedded;
 use crate::report::{InterfaceStatus, LinkState};
 
@@ -85,7 +85,7 @@ impl Host {
 
         let (ipv4, ipv6) = (Ipv4Addr::new(10, 77, 0, number), format!("fd77::{number}").parse()?);
         let addresses = vec![format!("{ipv4}/24").parse()?, format!("{ipv6}/64").parse()?];
-        let interface = InterfaceConfig {
+        let interface = InterfaceTable {
             addresses,
             offload: args.offload,
             workers: args.workers,

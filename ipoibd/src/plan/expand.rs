@@ -3,13 +3,12 @@
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
-use netlink::{Cidr, Route};
-
 use super::names::Names;
 use super::numbering::{NumberedPort, number_ports};
-use crate::config::template::{self, Address, HostName, Placeholders, RouteTemplate};
+use crate::config::template::{self, AddressTemplate, HostName, Placeholders};
 use crate::config::{
-    DeviceChoice, HostPort, InterfaceConfig, MOST_INTERFACES, PickError, pick_among,
+    DeviceChoice, HostPort, InterfaceConfig, InterfaceTable, MOST_INTERFACES, PickError,
+    RouteTemplate, pick_among,
 };
 use crate::diagnosis::Diagnosis;
 
@@ -49,7 +48,7 @@ impl Origin {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Table {
-    pub config: InterfaceConfig,
+    pub config: InterfaceTable,
     pub origin: Origin,
 }
 
@@ -57,9 +56,10 @@ impl Table {
     /// Whether its interfaces cannot be described before their ports are known.
     pub fn needs_ports(&self) -> bool {
         let config = &self.config;
-        let routes = config.route_templates.iter().flat_map(RouteTemplate::texts);
-        let mut texts = [&config.name].into_iter().chain(&config.address_templates).chain(routes);
-        config.has_pattern() || texts.any(|text| template::needs_port(text))
+        let addresses = config.addresses.iter().map(AddressTemplate::as_str);
+        let routes = config.routes.iter().flat_map(RouteTemplate::texts);
+        let mut texts = [config.name.as_str()].into_iter().chain(addresses).chain(routes);
+        config.has_pattern() || texts.any(template::needs_port)
     }
 
     /// Whether an absent device is awaited, instead of being a failure. The daemon checks the
@@ -159,7 +159,8 @@ fn admit(plan: &mut Plan, candidates: Vec<(&Table, Planned)>, earlier: &Plan) {
     let existing: HashSet<_> = earlier.interfaces.iter().map(identity).collect();
     let mut candidates: Vec<_> = candidates.into_iter().enumerate().collect();
     candidates.sort_by_key(|(_, (_, planned))| !existing.contains(&identity(planned)));
-    let (mut taken, mut admitted) = (HashSet::new(), Vec::new());
+    let mut taken = HashSet::new();
+    let mut admitted = Vec::new();
     for (place, (table, planned)) in candidates {
         let name = &planned.config.name;
         let why = if taken.contains(name) {
@@ -218,63 +219,50 @@ fn fill(
     names: &Names,
     host_names: &mut BTreeSet<HostName>,
 ) -> Result<Planned, Diagnosis> {
-    let mut config = table.config.clone();
+    let mut config = table.config.clone().with_entries(Vec::new(), Vec::new());
     let mut values = Placeholders { hostname, device: "", port: 0, n: 0 };
     if let Some(NumberedPort { n, port: HostPort { name, .. }, .. }) = &numbered {
         values = Placeholders { hostname, device: &name.device, port: name.port, n: *n };
-        (config.device, config.port) = (Some(DeviceChoice::Guid(name.guid)), Some(name.port));
+        config.device = Some(DeviceChoice::Guid(name.guid));
+        config.port = Some(name.port);
     }
     config.name = values.fill_name(&config.name)?;
     config.wait_for_device = table.awaits_device();
     config.included_from = None;
 
-    let mut entries = Entries { values, names, host_names, problems: vec![], unresolved: vec![] };
-    for text in std::mem::take(&mut config.address_templates) {
-        let address = entries.address(&text);
-        config.addresses.extend(entries.or_problem(address));
+    let mut resolver = Resolver { names, host_names, problems: vec![], unresolved: vec![] };
+    for template in &table.config.addresses {
+        let address = template.resolve(&values, |host| resolver.look_up(host));
+        config.addresses.extend(resolver.or_problem(address));
     }
-    for template in std::mem::take(&mut config.route_templates) {
-        let route = entries.route(&template);
-        config.routes.extend(entries.or_problem(route));
+    for template in &table.config.routes {
+        let route = template.resolve(&values, |host| resolver.look_up(host));
+        config.routes.extend(resolver.or_problem(route));
     }
-    let Entries { problems, unresolved, .. } = entries;
-    let (origin, table_name) = (table.origin.clone(), table.config.name.clone());
-    Ok(Planned { config, origin, table_name, numbered, problems, unresolved })
+    Ok(Planned {
+        config,
+        origin: table.origin.clone(),
+        table_name: table.config.name.clone(),
+        numbered,
+        problems: resolver.problems,
+        unresolved: resolver.unresolved,
+    })
 }
 
-/// Fills in one interface's addresses and routes. `None` stands for one whose name has no address.
-struct Entries<'a> {
-    values: Placeholders<'a>,
+/// Answers one interface's host names from `names`, and notes why any entry is missing.
+struct Resolver<'a> {
     names: &'a Names,
     host_names: &'a mut BTreeSet<HostName>,
     problems: Vec<Diagnosis>,
     unresolved: Vec<String>,
 }
 
-impl Entries<'_> {
-    fn address(&mut self, template: &str) -> Result<Option<Cidr>, Diagnosis> {
-        Ok(match Address::parse(&self.values.fill(template)?)? {
-            Address::Literal(address) => Some(address),
-            Address::Named { host, prefix_len } => {
-                self.resolve(host).map(|address| Cidr { address, prefix_len })
-            }
-        })
-    }
-
-    fn route(&mut self, template: &RouteTemplate) -> Result<Option<Route>, Diagnosis> {
-        Ok(match template.fill(&self.values)? {
-            (route, None) => Some(route),
-            (route, Some(gateway)) => {
-                self.resolve(gateway).map(|via| Route { via: Some(via), ..route })
-            }
-        })
-    }
-
+impl Resolver<'_> {
     fn or_problem<T>(&mut self, entry: Result<Option<T>, Diagnosis>) -> Option<T> {
         entry.map_err(|why| self.problems.push(why)).ok().flatten()
     }
 
-    fn resolve(&mut self, host: HostName) -> Option<IpAddr> {
+    fn look_up(&mut self, host: HostName) -> Option<IpAddr> {
         let (name, address) = (&host.name, self.names.address(&host));
         match (address, self.names.fault(&host)) {
             (Some(_), None) => {}

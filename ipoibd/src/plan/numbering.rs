@@ -2,7 +2,7 @@
 
 use fabric::LinkLayer;
 
-use crate::config::{HostPort, InterfaceConfig, pick_among};
+use crate::config::{HostPort, InterfaceTable, pick_among};
 
 /// A port that a table has taken. It stays taken while its adapter is away.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub struct NumberedPort {
 
 /// What identifies a table from one reading of the files to the next. A pattern may be widened
 /// or narrowed without renumbering the interfaces that remain.
-fn table_key(table: &InterfaceConfig) -> String {
+fn table_key(table: &InterfaceTable) -> String {
     if table.has_pattern() {
         return table.name.clone();
     }
@@ -26,7 +26,7 @@ fn table_key(table: &InterfaceConfig) -> String {
 /// The table's ports, by number. Those in `earlier` keep theirs, and a new port gets the lowest
 /// that is free.
 pub fn number_ports(
-    table: &InterfaceConfig,
+    table: &InterfaceTable,
     present: &[HostPort],
     earlier: &[NumberedPort],
 ) -> Vec<NumberedPort> {
@@ -68,7 +68,7 @@ fn has_same_place(one: &HostPort, other: &HostPort) -> bool {
 }
 
 /// A virtual function has the GUID 0, and cannot be used, until its host gives it one.
-fn fits(table: &InterfaceConfig, port: &HostPort) -> bool {
+fn fits(table: &InterfaceTable, port: &HostPort) -> bool {
     port.name.link_layer == LinkLayer::InfiniBand
         && port.name.guid.0 != 0
         && port.fits(table.device.as_ref())
@@ -76,7 +76,7 @@ fn fits(table: &InterfaceConfig, port: &HostPort) -> bool {
 }
 
 /// The present ports that the table stands for, in the order of their numbers.
-fn candidates<'a>(table: &InterfaceConfig, present: &'a [HostPort]) -> Vec<&'a HostPort> {
+fn candidates<'a>(table: &InterfaceTable, present: &'a [HostPort]) -> Vec<&'a HostPort> {
     let mut ports: Vec<_> = present.iter().filter(|port| fits(table, port)).collect();
     if !table.has_pattern() {
         let picked = pick_among(present, table.device.as_ref(), table.port).ok();

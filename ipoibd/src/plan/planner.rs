@@ -13,7 +13,7 @@ use super::names::Names;
 use super::numbering::NumberedPort;
 use super::record::Record;
 use crate::config::template::HostName;
-use crate::config::{DeviceChoice, InterfaceConfig, PickError, pick_port};
+use crate::config::{DeviceChoice, InterfaceConfig, InterfaceTable, PickError, pick_port};
 use crate::diagnosis::Diagnosis;
 
 /// Its inputs take effect at the next [`Planner::replan`].
@@ -50,8 +50,8 @@ impl Planner {
     }
 
     /// Takes the tables of `file`, or of the flags, and looks up every host name again.
-    pub fn set_tables(&mut self, now: Instant, tables: &[InterfaceConfig], file: Option<&Path>) {
-        let table = |config: &InterfaceConfig| {
+    pub fn set_tables(&mut self, now: Instant, tables: &[InterfaceTable], file: Option<&Path>) {
+        let table = |config: &InterfaceTable| {
             let file = config.included_from.as_deref().or(file);
             let source = file.map_or("flags".into(), |file| file.display().to_string());
             Table { config: config.clone(), origin: Origin::Settings(source) }
@@ -60,7 +60,7 @@ impl Planner {
         self.names.refresh(now);
     }
 
-    pub fn add(&mut self, config: InterfaceConfig, owner: Option<String>) {
+    pub fn add(&mut self, config: InterfaceTable, owner: Option<String>) {
         self.added.push(Table { config, origin: Origin::Added { owner } });
     }
 
@@ -75,10 +75,10 @@ impl Planner {
 
     /// The port that `config` means. A name that no adapter has still means the one that had it,
     /// since udev may rename an adapter after it has been found.
-    pub fn pick_port(
+    pub fn pick_port<A, R>(
         &self,
         present: &[PortName],
-        config: &InterfaceConfig,
+        config: &InterfaceConfig<A, R>,
     ) -> Result<PortName, PickError> {
         let picked = pick_port(present, config.device.as_ref(), config.port);
         let (Err(PickError::Absent(_)), Some(DeviceChoice::Name(name))) = (&picked, &config.device)
@@ -93,7 +93,7 @@ impl Planner {
     }
 
     /// Takes the outcome of [`Planner::pick_port`], and returns whether it is news.
-    pub fn note_pick(&mut self, config: &InterfaceConfig, port: &PortName) -> bool {
+    pub fn note_pick<A, R>(&mut self, config: &InterfaceConfig<A, R>, port: &PortName) -> bool {
         config.device == Some(DeviceChoice::Name(port.device.clone()))
             && self.named.insert((port.device.clone(), port.port), port.guid) != Some(port.guid)
     }

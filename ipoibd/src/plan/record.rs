@@ -18,7 +18,7 @@ use wire::Guid;
 
 use super::numbering::NumberedPort;
 use crate::config::template::HostName;
-use crate::config::{HostPort, InterfaceConfig, PciAddress};
+use crate::config::{HostPort, InterfaceTable, PciAddress};
 use crate::files::{remove_if_present, with_suffix};
 use crate::report::plain;
 
@@ -29,7 +29,7 @@ const LARGEST_RECORD: u64 = 16 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Record {
     /// The tables that `ipoibd add` brought, each with its owner.
-    pub added: Vec<(InterfaceConfig, Option<String>)>,
+    pub added: Vec<(InterfaceTable, Option<String>)>,
     /// The numbered ports, each with the name of its interface.
     pub ports: Vec<(String, NumberedPort)>,
     pub names: Vec<(HostName, IpAddr)>,
@@ -134,7 +134,7 @@ struct StoredDevice {
 
 #[derive(Serialize, Deserialize)]
 struct StoredTable {
-    interface: InterfaceConfig,
+    interface: InterfaceTable,
     owner: Option<String>,
 }
 

@@ -11,7 +11,7 @@ use super::planner::Planner;
 use super::record::{Record, RecordFile};
 use super::system::choose;
 use crate::config::template::HostName;
-use crate::config::{HostPort, InterfaceConfig, PciAddress};
+use crate::config::{HostPort, InterfaceTable, PciAddress};
 
 fn port(device: &str, number: u8, guid: u64, pci: &str) -> HostPort {
     let link_layer =
@@ -21,7 +21,7 @@ fn port(device: &str, number: u8, guid: u64, pci: &str) -> HostPort {
     HostPort { name, pci: PciAddress::parse(pci) }
 }
 
-fn table(keys: Value) -> InterfaceConfig {
+fn table(keys: Value) -> InterfaceTable {
     serde_json::from_value(keys).unwrap()
 }
 
@@ -180,6 +180,21 @@ fn a_name_is_asked_for_ever_more_slowly_and_its_address_outlasts_the_resolver() 
     assert_eq!(problem.cause, "no server; 10.0.0.7 stays in use meanwhile");
     assert_eq!(addresses(&restarted), expected);
     assert!(restarted.has_tried_names());
+}
+
+#[test]
+fn a_route_waits_for_both_of_its_names_and_asks_for_them_at_once() {
+    let route = json!({"to": "default", "via": "gw", "src": "{device}", "table": 300, "mtu": 1500});
+    let ports = [port("own", 1, 1, "")];
+    let mut planner = planner(&[json!({"routes": route})], &ports, Record::default());
+    let now = Instant::now();
+    let names: Vec<_> = std::iter::from_fn(|| planner.poll_lookup(now)).collect();
+    for (name, last_byte) in names.iter().zip(1..) {
+        assert_eq!(addresses(&planner), "");
+        planner.handle_answer(now, name, Ok([10, 0, 0, last_byte].into()));
+        planner.replan(now);
+    }
+    assert_eq!(addresses(&planner), "0.0.0.0/0 via 10.0.0.1 table 300 src 10.0.0.2 mtu 1500");
 }
 
 #[test]

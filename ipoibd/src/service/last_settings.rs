@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
@@ -55,8 +55,7 @@ pub fn save(source: &Source, config: &Config) {
 /// The copy's path, and the first line that says whose copy it is.
 fn place(source: &Source) -> Option<(PathBuf, String)> {
     let file = source.file().filter(|_| source.is_unattended())?;
-    let socket = source.socket_flag().unwrap_or(Path::new(config::DEFAULT_SOCKET));
-    Some((with_suffix(socket, ".settings"), format!("# A copy of {file:?}\n")))
+    Some((with_suffix(source.socket(), ".settings"), format!("# A copy of {file:?}\n")))
 }
 
 fn read_copy(source: &Source) -> Option<Config> {

@@ -1,10 +1,15 @@
 //! Settings as people type them.
 
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
 use std::process::Child;
 
 use clap::Parser;
-use ipoibd::config::{Config, DeviceChoice, InterfaceConfig, Source, value};
+use ipoibd::config::{Config, DeviceChoice, InterfaceTable, Source, value};
 use tempfile::NamedTempFile;
 use wire::{Guid, PKey};
 
@@ -174,7 +179,7 @@ fn a_pkey_is_never_guessed() {
 
 #[test]
 fn flags_mean_what_the_keys_do() {
-    assert_eq!(load("").unwrap().interfaces, [InterfaceConfig::default()]);
+    assert_eq!(load("").unwrap().interfaces, [InterfaceTable::default()]);
     let file = file(NORMAL);
     let from_file = load(&format!("--config {}", file.path().display())).unwrap();
     let first = load(
@@ -240,7 +245,7 @@ fn a_table_passes_through_json_unchanged() {
     for text in [EVERY_NODE, TYPED] {
         for table in ipoibd::config::read(file(text).path()).unwrap().interfaces {
             let json = serde_json::to_string(&table).unwrap();
-            assert_eq!(serde_json::from_str::<InterfaceConfig>(&json).unwrap(), table, "{json}");
+            assert_eq!(serde_json::from_str::<InterfaceTable>(&json).unwrap(), table, "{json}");
         }
     }
 }
@@ -258,10 +263,16 @@ fn a_fault_in_a_template_or_a_route_shows_on_any_host() {
         ("device = 'mlx5_[0'", "is not a pattern"),
         ("routes = ['10.1.0.0/16']", "a route is a table"),
         ("routes = [{ via = '10.0.0.1' }]", "has no `to`"),
-        ("routes = [{ to = 'default', gw = '10.0.0.1' }]", "its keys are `to`, `via` and"),
+        ("routes = [{ to = 'default', gw = '10.0.0.1' }]", "`metric`, `src`, `table` and `mtu`"),
         ("routes = [{ to = '10.1.2.3/16' }]", "write 10.1.0.0/16 for the network"),
         ("routes = [{ to = 'fd00::/8', via = '10.0.0.1' }]", "both IPv4, or both IPv6"),
         ("routes = [{ to = 'default', via = '10.0.0.1/24' }]", "with no prefix length"),
+        ("routes = [{ to = 'fd00::/8', src = '10.0.0.1' }]", "has the source 10.0.0.1"),
+        ("routes = [{ to = 'default', src = '10.0.0.1/24' }]", "is not a source address"),
+        ("routes = [{ to = 'default', table = 'storage' }]", "the number that it has in"),
+        ("routes = [{ to = 'default', table = 0 }]", "from 1 to 4294967295"),
+        ("routes = [{ to = 'default', src = 'fd00::1', mtu = 1279 }]", "give 1280 or more"),
+        ("routes = [{ to = 'default' }, { to = '0.0.0.0/0', mtu = 1400 }]", "differ only in"),
         ("addresses = '10.0.0.1/24'\nguests_only = true", "the host has no addresses"),
     ] {
         let error = check(format!("[[interface]]\n{line}\n"), failure);
@@ -315,14 +326,14 @@ fn what_is_too_large_gets_a_short_refusal() {
 #[test]
 fn included_files_add_their_tables_in_name_order() {
     let root = tempfile::Builder::new().prefix("[etc]").tempdir().unwrap();
-    let write = |name: &str, text: &str| std::fs::write(root.path().join(name), text).unwrap();
+    let write = |name: &str, text: &str| fs::write(root.path().join(name), text).unwrap();
     let table = |name: &str| format!("[[interface]]\nname = '{name}'\ndevice = '{name}'\n");
     let read = || ipoibd::config::read(&root.path().join("main.toml"));
     let fault = || format!("{:#}", read().unwrap_err());
 
     write("main.toml", &format!("include = ['conf.d/*.toml', '*.toml']\n{}", table("main")));
     assert_eq!(read().unwrap().interfaces.len(), 1, "the directory need not exist");
-    std::fs::create_dir_all(root.path().join("conf.d/folder.toml")).unwrap();
+    fs::create_dir_all(root.path().join("conf.d/folder.toml")).unwrap();
     for name in ["20.toml", "10.toml", ".#10.toml", "10.toml.rpmsave"] {
         write(&format!("conf.d/{name}"), &table(name));
     }
@@ -337,6 +348,83 @@ fn included_files_add_their_tables_in_name_order() {
     assert_has(&fault(), "move `include` to the main file");
     write("main.toml", "include = 'absent.toml'");
     assert_has(&fault(), "cannot read ");
+}
+
+/// Reads `main.toml` with no right to pass over permissions, as the daemon does at a reload. The
+/// result is the number of interfaces.
+fn include_unprivileged(root: &Path, pattern: &str) -> Result<usize, String> {
+    let main = root.join("main.toml");
+    fs::write(&main, format!("include = '{pattern}'")).unwrap();
+    // Capabilities belong to a thread.
+    let read = std::thread::spawn(move || {
+        caps::clear(None, caps::CapSet::Effective).unwrap();
+        ipoibd::config::read(&main)
+    });
+    read.join().unwrap().map(|config| config.interfaces.len()).map_err(|error| format!("{error:#}"))
+}
+
+#[test]
+fn an_include_that_is_denied_anywhere_on_its_way_is_refused() {
+    let root = tempfile::tempdir().unwrap();
+    let root = root.path();
+    fs::create_dir_all(root.join("site/conf.d")).unwrap();
+    fs::write(root.join("site/conf.d/a.toml"), "[[interface]]").unwrap();
+    symlink("site/conf.d", root.join("link")).unwrap();
+    let absolute = format!("{}/site/conf.d/*.toml", root.display());
+    let patterns = ["site/conf.d/*.toml", "s*/conf.d/a.toml", "s*/*/*", "link/*.toml", "l*/a.toml"];
+    for pattern in patterns.into_iter().chain([&*absolute, "site/conf.d/a.toml"]) {
+        assert_eq!(include_unprivileged(root, pattern), Ok(1), "{pattern}");
+        let mut denials = vec![("site/conf.d/a.toml", 0o200)];
+        denials.extend(["site", "site/conf.d"].iter().flat_map(|&at| [(at, 0o000), (at, 0o600)]));
+        denials.extend((!pattern.ends_with("a.toml")).then_some(("site/conf.d", 0o300)));
+        for (path, mode) in denials {
+            let set = |mode| fs::set_permissions(root.join(path), Permissions::from_mode(mode));
+            set(mode).unwrap();
+            let outcome = include_unprivileged(root, pattern);
+            set(0o700).unwrap();
+            let error = outcome.expect_err(&format!("{pattern} with {mode:o} on {path}"));
+            assert_has(&error, "Permission denied");
+            assert_has(&error, "let the daemon's user read");
+        }
+    }
+}
+
+#[test]
+fn only_what_does_not_exist_is_left_out_of_an_include() {
+    let root = tempfile::tempdir().unwrap();
+    // Neither this directory's name nor its file's is UTF-8.
+    let root = &root.path().join(OsStr::from_bytes(b"\xe9tc"));
+    for directory in ["good", "broken"] {
+        fs::create_dir_all(root.join(directory)).unwrap();
+    }
+    fs::write(root.join(OsStr::from_bytes(b"good/caf\xe9.toml")), "[[interface]]").unwrap();
+    for (link, target) in [
+        ("good/masked.toml", "/dev/null"),
+        ("good/.#lock.toml", "absent"),
+        ("broken/a.toml", "absent"),
+        ("unmounted", "absent"),
+        ("loop", "loop"),
+    ] {
+        symlink(target, root.join(link)).unwrap();
+    }
+    for (pattern, count) in [("good/*", 1), ("[gm]*/*.toml", 1), ("absent/*", 0), ("g*/absent", 0)]
+    {
+        assert_eq!(include_unprivileged(root, pattern), Ok(count), "{pattern}");
+    }
+    for (pattern, expected) in [
+        ("broken/*.toml", "broken link"),
+        ("b*/a.toml", "broken link"),
+        ("unmounted/*.toml", "broken link"),
+        ("unmounted/conf.d/*.toml", "broken link"),
+        ("u*/a.toml", "broken link"),
+        ("loop/*.toml", "broken link"),
+        ("main.toml/*.toml", "make it a directory"),
+        (&format!("{}/*", "x".repeat(300)), "File name too long"),
+    ] {
+        let error = include_unprivileged(root, pattern).expect_err(pattern);
+        assert_has(&error, "main.toml, line 1");
+        assert_has(&error, expected);
+    }
 }
 
 #[test]

@@ -35,6 +35,10 @@ pub struct Route {
 impl Route {
     /// The number of the table `main`.
     pub const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
+    /// The number of the table `default`, which the kernel's rules consult after `main`.
+    pub const DEFAULT_TABLE: u32 = libc::RT_TABLE_DEFAULT as u32;
+    /// The number of the table `local`, which they consult first.
+    pub const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 
     /// The route to a network on the link, with every default.
     pub fn new(to: Prefix) -> Self {

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
 use fabric_soft::Subnet;
-use ipoibd::config::InterfaceConfig;
+use ipoibd::config::InterfaceTable;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -20,7 +20,7 @@ fn add(host: &Host, table: Value) -> Value {
     ask(host, json!({"op": "add", "interface": table, "owner": "test"}))
 }
 
-fn table(keys: Value) -> InterfaceConfig {
+fn table(keys: Value) -> InterfaceTable {
     serde_json::from_value(keys).unwrap()
 }
 
@@ -120,7 +120,7 @@ fn a_reload_that_would_move_or_cut_off_a_guest_changes_nothing() {
     let (settings, before) = (a.settings().clone(), a.status());
     let elsewhere = table(json!({"device": "absent0", "optional": true}));
     for interfaces in
-        [vec![], vec![InterfaceConfig { pkey: Some(STORAGE), ..settings }], vec![elsewhere]]
+        [vec![], vec![InterfaceTable { pkey: Some(STORAGE), ..settings }], vec![elsewhere]]
     {
         a.config.interfaces = interfaces;
         a.reload();

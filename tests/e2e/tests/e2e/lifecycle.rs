@@ -1,17 +1,17 @@
 //! What an administrator does to a running daemon and its interface.
 
 use fabric_soft::Subnet;
-use ipoibd::config::{DeviceChoice, InterfaceConfig};
+use ipoibd::config::{DeviceChoice, InterfaceTable};
 use wire::PKey;
 
 use crate::support::*;
 
-fn storage_interface(address: &str) -> InterfaceConfig {
-    InterfaceConfig {
+fn storage_interface(address: &str) -> InterfaceTable {
+    InterfaceTable {
         name: "storage0".into(),
         pkey: Some(STORAGE),
         addresses: vec![address.parse().unwrap()],
-        ..InterfaceConfig::default()
+        ..InterfaceTable::default()
     }
 }
 
@@ -100,7 +100,7 @@ fn an_interface_that_a_reload_cannot_start_says_why_and_harms_no_other() {
     let [mut a, b] = hosts(&Subnet::default());
     let pulse = Pulse::start(&a, &b);
     let device = Some(DeviceChoice::Name("absent0".into()));
-    a.config.interfaces.push(InterfaceConfig { device, ..storage_interface("10.88.0.1/24") });
+    a.config.interfaces.push(InterfaceTable { device, ..storage_interface("10.88.0.1/24") });
     a.reload();
     let reason = || a.daemon().status().unwrap().interfaces.pop().unwrap().reason;
     wait_for("the reason", || reason().is_some_and(|reason| reason.contains("absent0")));

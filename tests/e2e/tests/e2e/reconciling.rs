@@ -1,14 +1,16 @@
 //! The kernel refuses, drops or keeps what the settings ask for.
 
 use fabric_soft::Subnet;
+use ipoibd::config::RouteTemplate;
 use netlink::{Prefix, Route};
+use serde_json::{Value, json};
 
 use crate::support::*;
 
 const DISABLE_IPV6: &str = "ipv6/conf/ipoib0/disable_ipv6";
 
-fn route(to: &str, len: u8, via: &str) -> Route {
-    Route { via: Some(ip(via)), ..Route::new(Prefix { address: ip(to), len }) }
+fn route(to: &str, len: u8, via: &str) -> RouteTemplate {
+    Route { via: Some(ip(via)), ..Route::new(Prefix { address: ip(to), len }) }.into()
 }
 
 fn has_route(host: &Host, to: &str) -> bool {
@@ -75,7 +77,7 @@ fn an_administrators_routes_outlast_a_change_of_address() {
 fn configured_routes_follow_the_link_and_the_settings() {
     let routes = [route("10.99.0.0", 16, "10.77.0.254"), route("fd99::", 64, "fd77::254")];
     let [mut a] = hosts_with(&Subnet::default(), |host| {
-        (host.settings().routes, host.settings().persist) = (routes.into(), true);
+        (host.settings().routes, host.settings().persist) = (routes.to_vec(), true);
     });
     let has_both = |a: &Host| has_route(a, "10.99.0.0/16") && has_route(a, "fd99::/64");
     assert!(has_both(&a));
@@ -128,4 +130,57 @@ fn an_interface_for_guests_serves_the_host_again_after_a_restart() {
     a.start();
     assert_eq!(a.addresses("ipoib0"), addresses);
     await_traffic(&b, &a);
+}
+
+#[test]
+fn a_route_has_the_source_table_and_mtu_of_the_settings_and_no_twin() {
+    let [mut a] = hosts_with(&Subnet::default(), |host| host.settings().persist = true);
+    let families = [("-4", "10.99.0.0", "10.77.0.254"), ("-6", "fd99::", "fd77::254")];
+    let await_routes = |a: &Host, expected: &[Value]| {
+        let shown = |(family, to, _): (&str, &str, &str)| {
+            let routes = a.ip(&format!("-j {family} route show table all {to}/16"));
+            let routes: Vec<Value> = serde_json::from_str(&routes).unwrap();
+            routes
+                .into_iter()
+                .map(|own| json!([own["table"], own["prefsrc"], own["metrics"][0]["mtu"]]))
+        };
+        wait_for("the routes", || families.into_iter().flat_map(shown).eq(expected.to_vec()));
+    };
+    // The sources are new, so the IPv6 route has to wait for duplicate address detection.
+    let sources = ["10.77.0.9", "fd77::9"];
+    a.settings().addresses.extend(["10.77.0.9/16", "fd77::9/64"].map(|own| own.parse().unwrap()));
+    for (has_src, table, mtu, restarts) in [
+        (true, None, Some(1600), false),
+        (true, None, Some(1400), false),
+        (false, None, None, true),
+        (true, Some(1000), None, false),
+        (false, Some(7), Some(1500), true),
+        (true, None, Some(1600), true),
+    ] {
+        let sources = sources.map(|src| has_src.then(|| src.to_owned()));
+        let routes = families.iter().zip(sources.clone());
+        a.settings().routes = routes
+            .map(|(&(_, to, via), src)| RouteTemplate { src, table, mtu, ..route(to, 16, via) })
+            .collect();
+        if restarts {
+            a.stop();
+            a.start();
+        } else {
+            a.reload();
+        }
+        let table = table.map(|table| table.to_string());
+        await_routes(&a, &sources.map(|src| json!([table, src, mtu])));
+    }
+
+    // The kernel changes an IPv6 route's MTU with the interface's.
+    for (of_interface, of_routes) in [(1500, 1500), (2044, 1600)] {
+        a.ip(&format!("link set ipoib0 mtu {of_interface}"));
+        await_routes(&a, &sources.map(|src| json!([null, src, of_routes])));
+    }
+    // With its source, the kernel deletes an IPv4 route, and takes the source off an IPv6 one.
+    a.ip("address del 10.77.0.9/16 dev ipoib0");
+    a.ip("address del fd77::9/64 dev ipoib0");
+    await_routes(&a, &[]);
+    a.reload();
+    await_routes(&a, &sources.map(|src| json!([null, src, 1600])));
 }

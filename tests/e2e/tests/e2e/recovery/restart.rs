@@ -43,7 +43,7 @@ fn crash(host: &mut Host) {
 #[test]
 fn after_a_crash_only_our_partitions_unwanted_groups_are_left() {
     let mut scene = persistent(&subnet_with(two_partitions()));
-    let other = ipoibd::config::InterfaceConfig {
+    let other = ipoibd::config::InterfaceTable {
         name: "storage0".into(),
         pkey: Some(STORAGE),
         ..Default::default()

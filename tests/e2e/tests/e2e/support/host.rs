@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use fabric_soft::{Adapter, AdapterConfig, Subnet};
-use ipoibd::config::{Config, InterfaceConfig};
+use ipoibd::config::{Config, InterfaceTable};
 use ipoibd::daemon::Embedded;
 use ipoibd::report::{Group, GroupState, InterfaceStatus, LinkState};
 use netlink::Netlink;
@@ -50,7 +50,7 @@ impl Host {
         let workers = std::env::var("IPOIBD_WORKERS").map_or(1, |count| count.parse().unwrap());
         let config = Config {
             socket: directory.path().join("control"),
-            interfaces: vec![InterfaceConfig {
+            interfaces: vec![InterfaceTable {
                 addresses: addresses.into(),
                 workers,
                 ..Default::default()
@@ -62,7 +62,7 @@ impl Host {
     }
 
     /// The first interface's settings, for the next start or reload.
-    pub fn settings(&mut self) -> &mut InterfaceConfig {
+    pub fn settings(&mut self) -> &mut InterfaceTable {
         &mut self.config.interfaces[0]
     }
 

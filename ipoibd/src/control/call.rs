@@ -15,8 +15,8 @@ pub struct ClientId(pub u64);
 /// Where the answer goes to a call that can be refused.
 pub type Reply<T = ()> = oneshot::Sender<Result<T, Refusal>>;
 
-/// What a client wants of the daemon. Each client has one call outstanding at most, and names
-/// only memberships that it holds.
+/// What a client wants of the daemon. Each client waits for one call at most, and names only
+/// memberships that it holds. When it hangs up, the channel for the reply is closed.
 #[derive(Debug)]
 pub enum Call {
     Status(oneshot::Sender<Status>),
@@ -73,7 +73,8 @@ pub enum Call {
     Change(Change),
 }
 
-/// A change to the daemon's set of interfaces. Each is answered once it has been carried out.
+/// A change to the daemon's set of interfaces. Each is answered once it has been carried out,
+/// and is carried out even if its client has hung up.
 #[derive(Debug)]
 pub enum Change {
     /// Read the files again. Only with `force` may that cut guests off, or move them.

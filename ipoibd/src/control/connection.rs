@@ -7,20 +7,29 @@ use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::call::{Call, Change, ClientId, Reply, ask};
 use super::events::{MOST_MEMBERSHIPS_IN_ALL, Memberships};
+use super::hang_up::hang_up;
 use super::listings::{Kind, Listing, Listings};
 use super::protocol::{Code, JoinRequest, Message, Refusal, Request};
+use super::quota::{Quota, Slot};
 use crate::capture::Capture;
 use crate::diagnosis::Diagnosis;
+use crate::report::{Reachability, Target};
 
 const LONGEST_REQUEST: usize = 4096;
 /// How long a client may take over a line, either way, or stay silent while it holds nothing.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
-const DIAGNOSES_AT_ONCE: usize = 16;
+const MOST_CLIENTS: usize = 256;
+/// A client that waits for a diagnosis or a change counts against one of these in place of
+/// [`MOST_CLIENTS`], so that slow requests cannot keep others out.
+const MOST_DIAGNOSES: usize = 256;
+const MOST_CHANGES: usize = 256;
+/// Each has up to three queries open, of the 64 that a port allows.
+const MOST_RUNNING_DIAGNOSES: usize = 16;
 const MOST_CAPTURES: usize = 4;
 
 /// What all connections have in common.
@@ -29,8 +38,11 @@ pub struct Shared {
     calls: mpsc::Sender<Call>,
     listings: Listings,
     membership_slots: Arc<Semaphore>,
-    capture_slots: Arc<Semaphore>,
-    diagnosis_slots: Arc<Semaphore>,
+    clients: Quota,
+    captures: Quota,
+    changes: Quota,
+    diagnoses: Quota,
+    running_diagnoses: Arc<Semaphore>,
 }
 
 impl Shared {
@@ -39,9 +51,17 @@ impl Shared {
             listings: Listings::start(&calls),
             calls,
             membership_slots: Arc::new(Semaphore::new(MOST_MEMBERSHIPS_IN_ALL)),
-            capture_slots: Arc::new(Semaphore::new(MOST_CAPTURES)),
-            diagnosis_slots: Arc::new(Semaphore::new(DIAGNOSES_AT_ONCE)),
+            clients: Quota::new(MOST_CLIENTS, "clients"),
+            captures: Quota::new(MOST_CAPTURES, "captures"),
+            changes: Quota::new(MOST_CHANGES, "requests for a change"),
+            diagnoses: Quota::new(MOST_DIAGNOSES, "requests for a diagnosis"),
+            running_diagnoses: Arc::new(Semaphore::new(MOST_RUNNING_DIAGNOSES)),
         }
+    }
+
+    /// Counts one more client.
+    pub fn admit(&self) -> Result<Slot, Refusal> {
+        self.clients.take()
     }
 }
 
@@ -60,18 +80,24 @@ pub struct Connection {
     stream: BufReader<UnixStream>,
     requests: Requests,
     client: ClientId,
+    /// Its share of the quota of clients, or of the quota of the slow request that it has made.
+    slot: Slot,
+    /// Set when a slow request has found its quota full.
+    is_surplus: bool,
     shared: Shared,
     memberships: Memberships,
     /// Takes over the connection once its request is answered.
-    capture: Option<(Capture, OwnedSemaphorePermit)>,
+    capture: Option<(Capture, Slot)>,
 }
 
 impl Connection {
-    pub fn new(stream: UnixStream, client: ClientId, shared: Shared) -> Self {
+    pub fn new(stream: UnixStream, client: ClientId, slot: Slot, shared: Shared) -> Self {
         Self {
             stream: BufReader::new(stream),
             requests: Requests::default(),
             client,
+            slot,
+            is_surplus: false,
             memberships: Memberships::new(Arc::clone(&shared.membership_slots)),
             shared,
             capture: None,
@@ -79,7 +105,7 @@ impl Connection {
     }
 
     pub async fn run(mut self) {
-        let ending = self.converse().await;
+        let ending = self.serve_requests().await;
         if self.memberships.ever_added() {
             self.shared.calls.send(Call::Closed(self.client)).await.ok();
         }
@@ -95,14 +121,17 @@ impl Connection {
     }
 
     /// Ends with the client's last request, or with the reason why it is sent away.
-    async fn converse(&mut self) -> io::Result<Option<Refusal>> {
+    async fn serve_requests(&mut self) -> io::Result<Option<Refusal>> {
         while self.capture.is_none() {
             let may_idle = !self.memberships.is_empty();
             let answer = tokio::select! {
                 line = self.requests.next(&mut self.stream, may_idle) => match line {
-                    Ok(Some(line)) => {
-                        self.answer(&line).await.unwrap_or_else(|why| Message::Error(why).into())
-                    }
+                    Ok(Some(line)) => match self.answer_unless_gone(&line).await? {
+                        Ok(answer) => answer,
+                        // Left open, it would hold a client's slot with nothing to wait for.
+                        Err(refusal) if self.is_surplus && !may_idle => return Ok(Some(refusal)),
+                        Err(refusal) => Message::Error(refusal).into(),
+                    },
                     Ok(None) => break,
                     Err(refusal) => return Ok(Some(refusal)),
                 },
@@ -126,6 +155,23 @@ impl Connection {
         timeout(CLIENT_TIMEOUT, write).await?
     }
 
+    /// Fails as soon as the client hangs up, which drops all that its request holds or waits for.
+    async fn answer_unless_gone(&mut self, line: &[u8]) -> io::Result<Result<Answer, Refusal>> {
+        let hang_up = hang_up(self.stream.get_ref());
+        self.is_surplus = false;
+        let answer = tokio::select! {
+            // A change is begun even if its client has gone before the request was read.
+            biased;
+            answer = self.answer(line) => answer,
+            () = hang_up => return Err(io::ErrorKind::BrokenPipe.into()),
+        };
+        // After a slow request it counts as a client again, as soon as there is room.
+        if let Ok(slot) = self.shared.admit() {
+            self.slot = slot;
+        }
+        Ok(answer)
+    }
+
     async fn answer(&mut self, line: &[u8]) -> Result<Answer, Refusal> {
         let (client, calls) = (self.client, &self.shared.calls);
         let list = async |kind| self.shared.listings.get(kind).await.map(Answer::Shared);
@@ -139,10 +185,7 @@ impl Connection {
                 return Ok(Message::Record(record).into());
             }
             Request::Diagnose { target, interface } => {
-                // Each has up to three queries open, of the 64 that a port allows.
-                let _turn = self.shared.diagnosis_slots.acquire().await;
-                let call = |reply| Call::Diagnose { target, interface, reply };
-                return Ok(Message::Diagnosis(ask(calls, call).await??).into());
+                return Ok(Message::Diagnosis(self.diagnose(target, interface).await?).into());
             }
             Request::Join(request) => self.join(request).await?,
             Request::Attach { id } => {
@@ -163,30 +206,58 @@ impl Connection {
             }
             Request::Reload { force } => {
                 let force = force.unwrap_or(false);
-                let reloaded = self.change(|reply| Change::Reload { force, reply }).await?;
+                let reloaded = self.change(move |reply| Change::Reload { force, reply }).await?;
                 return Ok(Message::Reloaded(reloaded).into());
             }
             Request::Add { interface, owner } => {
-                let added = self.change(|reply| Change::Add { interface, owner, reply }).await?;
+                let added =
+                    self.change(move |reply| Change::Add { interface, owner, reply }).await?;
                 return Ok(Message::Added(added).into());
             }
             Request::Remove { name, force } => {
                 let force = force.unwrap_or(false);
-                self.change(|reply| Change::Remove { name, force, reply }).await?;
+                self.change(move |reply| Change::Remove { name, force, reply }).await?;
             }
         }
         Ok(Message::Ok.into())
     }
 
+    /// Moves the connection from the quota of clients to that of a slow request.
+    fn count_against(&mut self, quota: &Quota) -> Result<(), Refusal> {
+        self.slot = quota.take().inspect_err(|_| self.is_surplus = true)?;
+        Ok(())
+    }
+
+    async fn diagnose(
+        &mut self,
+        target: Target,
+        interface: Option<String>,
+    ) -> Result<Reachability, Refusal> {
+        self.count_against(&self.shared.diagnoses.clone())?;
+        let _turn = self.shared.running_diagnoses.acquire().await;
+        ask(&self.shared.calls, |reply| Call::Diagnose { target, interface, reply }).await?
+    }
+
     /// The socket's group may look and join, but making interfaces takes an administrator.
-    async fn change<T>(&self, change: impl FnOnce(Reply<T>) -> Change) -> Result<T, Refusal> {
+    async fn change<T: Send + 'static>(
+        &mut self,
+        change: impl FnOnce(Reply<T>) -> Change + Send + 'static,
+    ) -> Result<T, Refusal> {
         let own_user = rustix::process::geteuid().as_raw();
         let peer = self.stream.get_ref().peer_cred();
         if !peer.is_ok_and(|peer| [0, own_user].contains(&peer.uid())) {
             let cause = "only root and the daemon's user may change its interfaces";
             return Err(Refusal::new(Code::Forbidden, Diagnosis::new(cause, "run as root")));
         }
-        ask(&self.shared.calls, |reply| Call::Change(change(reply))).await?
+        self.count_against(&self.shared.changes.clone())?;
+        let calls = self.shared.calls.clone();
+        let slot = Arc::clone(&self.slot);
+        // The change outlasts a hang-up, and keeps its slot so that the daemon's queue is bounded.
+        let outcome = tokio::spawn(async move {
+            let _slot = slot;
+            ask(&calls, |reply| Call::Change(change(reply))).await?
+        });
+        outcome.await.map_err(|_| Refusal::stopping())?
     }
 
     async fn join(&mut self, request: JoinRequest) -> Result<(), Refusal> {
@@ -210,8 +281,7 @@ impl Connection {
         if !self.memberships.is_empty() {
             return Err(Refusal::new(Code::BadRequest, "a capture needs its own connection"));
         }
-        let slot = Arc::clone(&self.shared.capture_slots).try_acquire_owned();
-        let slot = slot.map_err(|_| Refusal::new(Code::Quota, "too many captures are running"))?;
+        let slot = self.shared.captures.take()?;
         let (capture, sink) = Capture::new(count, with_sa);
         ask(&self.shared.calls, |reply| Call::Capture { interface, sink, reply }).await??;
         self.capture = Some((capture, slot));

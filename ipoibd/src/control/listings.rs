@@ -16,6 +16,8 @@ use super::protocol::{Code, Message, Refusal};
 
 /// For all listings that clients have yet to read.
 const MOST_UNREAD_BYTES: usize = 32 << 20;
+/// A client that hangs up leaves its entry behind, so the quota of clients is no bound on these.
+const QUEUE_LEN: usize = 1024;
 const LONGEST_REST: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
@@ -48,14 +50,14 @@ impl Listing {
 
 /// The queues of waiting clients, one for each [`Kind`], so that a slow kind delays no other.
 #[derive(Clone)]
-pub struct Listings([mpsc::UnboundedSender<Reply<Arc<Listing>>>; 4]);
+pub struct Listings([mpsc::Sender<Reply<Arc<Listing>>>; 4]);
 
 impl Listings {
     /// The tasks end when the last clone is dropped.
     pub fn start(calls: &mpsc::Sender<Call>) -> Self {
         let unread = Arc::default();
         Self([Kind::Status, Kind::Groups, Kind::Neighbours, Kind::Stats].map(|kind| {
-            let (queue, waiting) = mpsc::unbounded_channel();
+            let (queue, waiting) = mpsc::channel(QUEUE_LEN);
             tokio::spawn(serve(kind, waiting, calls.clone(), Arc::clone(&unread)));
             queue
         }))
@@ -63,19 +65,23 @@ impl Listings {
 
     pub async fn get(&self, kind: Kind) -> Result<Arc<Listing>, Refusal> {
         let (reply, answer) = tokio::sync::oneshot::channel();
-        self.0[kind as usize].send(reply).ok();
+        self.0[kind as usize].send(reply).await.ok();
         answer.await.unwrap_or_else(|_| Err(Refusal::stopping()))
     }
 }
 
 async fn serve(
     kind: Kind,
-    mut waiting: mpsc::UnboundedReceiver<Reply<Arc<Listing>>>,
+    mut waiting: mpsc::Receiver<Reply<Arc<Listing>>>,
     calls: mpsc::Sender<Call>,
     unread: Arc<Mutex<Unread>>,
 ) {
     let mut clients = Vec::new();
     while waiting.recv_many(&mut clients, usize::MAX).await > 0 {
+        clients.retain(|client| !client.is_closed());
+        if clients.is_empty() {
+            continue;
+        }
         let start = Instant::now();
         let listing = make(kind, &calls)
             .await

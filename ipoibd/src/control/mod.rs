@@ -4,10 +4,12 @@ mod call;
 pub(crate) mod client;
 mod connection;
 mod events;
+mod hang_up;
 pub(crate) mod late_group;
 mod listener;
 mod listings;
 pub(crate) mod protocol;
+mod quota;
 pub mod server;
 
 pub(crate) use call::ask;

@@ -10,10 +10,8 @@ use tokio::task::JoinSet;
 use super::call::{Call, ClientId};
 use super::connection::{Connection, Shared};
 pub use super::listener::Listener;
-use super::protocol::{Code, Message, Refusal};
+use super::protocol::{Message, Refusal};
 use crate::diagnosis::Diagnosis;
-
-const MOST_CLIENTS: usize = 256;
 
 /// Serves clients until the receiver of `calls` is gone. Dropping the future closes them all
 /// and removes the socket.
@@ -28,12 +26,16 @@ pub async fn serve(listener: Listener, calls: mpsc::Sender<Call>) -> io::Result<
         };
         while clients.try_join_next().is_some() {}
         match accepted {
-            Ok((stream, _)) if clients.len() < MOST_CLIENTS => {
-                clients.spawn(Connection::new(stream, client, shared.clone()).run());
-            }
-            Ok((stream, _)) => turn_away(stream),
+            Ok((stream, _)) => match shared.admit() {
+                Ok(slot) => {
+                    clients.spawn(Connection::new(stream, client, slot, shared.clone()).run());
+                }
+                Err(refusal) => turn_away(stream, refusal),
+            },
             Err(error) => pause_after(&error).await,
         }
+        // A burst must not fill the quota with clients whose requests have not been read yet.
+        tokio::task::yield_now().await;
     }
     Ok(())
 }
@@ -44,9 +46,8 @@ pub(crate) async fn pause_after(error: &io::Error) {
     tokio::time::sleep(Duration::from_secs(1)).await;
 }
 
-fn turn_away(stream: UnixStream) {
-    let message = format!("the daemon serves at most {MOST_CLIENTS} clients at once");
-    let line = Message::Error(Refusal::new(Code::Quota, message)).encode();
+fn turn_away(stream: UnixStream, refusal: Refusal) {
+    let line = Message::Error(refusal).encode();
     // A new socket has room for one line, and if the client has left there is nobody to tell.
     stream.into_std().and_then(|mut stream| stream.write_all(&line?)).ok();
 }

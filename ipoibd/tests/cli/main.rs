@@ -1,4 +1,4 @@
-//! The real binary and the real servers, with each test standing in for the daemon's actor.
+//! The real binary and the real servers, with each test standing in for the daemon's event loop.
 
 mod capture;
 mod changes;
@@ -9,4 +9,5 @@ mod metrics;
 mod mock;
 mod ports;
 mod protocol;
+mod slow_requests;
 mod socket;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use ipoibd::control::server::{Listener, serve};
 use ipoibd::control::{Call, ClientId, EventSink, GroupRecord, JoinSpec};
 use ipoibd::report::{InterfaceStatus, LinkState, Status};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::runtime::Builder;
@@ -33,6 +33,9 @@ impl Mock {
     }
 
     pub fn start_in(directory: TempDir) -> Self {
+        // Some tests hold both ends of hundreds of connections.
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
         let socket = directory.path().join("control.sock");
         let listener = Listener::bind(&socket, None).unwrap();
         let http = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -48,10 +51,7 @@ impl Mock {
     }
 
     pub fn next_call(&mut self) -> Call {
-        let runtime = Builder::new_current_thread().enable_time().build().unwrap();
-        let call =
-            runtime.block_on(async { tokio::time::timeout(DEADLINE, self.calls.recv()).await });
-        call.expect("no call came").unwrap()
+        within_deadline(self.calls.recv()).unwrap()
     }
 
     pub fn answer_status(&mut self, interfaces: Vec<InterfaceStatus>) {
@@ -107,6 +107,12 @@ impl Peer {
     pub fn receive(&mut self) -> Value {
         serde_json::from_str(&read_line(&mut self.0)).unwrap()
     }
+}
+
+#[track_caller]
+pub fn within_deadline<T>(event: impl Future<Output = T>) -> T {
+    let runtime = Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(async { tokio::time::timeout(DEADLINE, event).await }).expect("nothing came")
 }
 
 pub fn read_line(from: &mut impl BufRead) -> String {

@@ -54,13 +54,13 @@ pub struct RemoveArgs {
 }
 
 pub fn reload(ReloadArgs { force, daemon, socket_from }: ReloadArgs) -> Result<()> {
-    // The file comes second, because the daemon must also be told to read one that has a fault.
+    // The socket is tried first, so that a file with a fault is still reported by the daemon.
     let socket = match socket_from.filter(|_| !daemon.socket.exists()) {
         Some(file) => config::read(&file).context("cannot reload")?.socket,
         None => daemon.socket,
     };
     let Reloaded { failures, warnings } =
-        query(&socket, &Request::Reload { force: force.then_some(true) }, TIMEOUT)
+        query(&socket, &Request::Reload { force: Some(force) }, TIMEOUT)
             .context("cannot reload")?;
     warnings.iter().for_each(|warning| warn(warning));
     if failures.is_empty() {

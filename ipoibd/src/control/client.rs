@@ -72,7 +72,12 @@ impl Client {
             return Err(refusal.into());
         }
         let unreadable = || format!("cannot read the answer from {}", self.path.display());
-        serde_json::from_str(&line).map(Some).with_context(unreadable)
+        let cure = "if ipoibd has been upgraded, restart the daemon";
+        let answer = serde_json::from_str(&line);
+        answer
+            .map(Some)
+            .map_err(|why| Diagnosis::new(why.to_string(), cure))
+            .with_context(unreadable)
     }
 
     /// Lifts the time limit on reading. SIGINT or SIGTERM then asks the daemon to finish, so

@@ -28,41 +28,15 @@ pub enum Request {
     Neighbours {},
     Stats {},
     Join(JoinRequest),
-    Attach {
-        id: MembershipId,
-    },
-    Detach {
-        id: MembershipId,
-    },
-    Cancel {
-        id: MembershipId,
-    },
-    Lookup {
-        interface: Option<String>,
-        group: Option<GroupName>,
-    },
-    Capture {
-        interface: Option<String>,
-        count: Option<NonZeroU64>,
-        sa: Option<bool>,
-    },
-    Diagnose {
-        target: Target,
-        interface: Option<String>,
-    },
-    Reload {
-        /// An older daemon refuses a field that it does not know.
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        force: Option<bool>,
-    },
-    Add {
-        interface: Box<InterfaceTable>,
-        owner: Option<String>,
-    },
-    Remove {
-        name: String,
-        force: Option<bool>,
-    },
+    Attach { id: MembershipId },
+    Detach { id: MembershipId },
+    Cancel { id: MembershipId },
+    Lookup { interface: Option<String>, group: Option<GroupName> },
+    Capture { interface: Option<String>, count: Option<NonZeroU64>, sa: Option<bool> },
+    Diagnose { target: Target, interface: Option<String> },
+    Reload { force: Option<bool> },
+    Add { interface: Box<InterfaceTable>, owner: Option<String> },
+    Remove { name: String, force: Option<bool> },
 }
 
 impl Request {

@@ -11,15 +11,13 @@ pub type Counts = BTreeMap<String, u64>;
 pub struct Stats {
     pub interfaces: Vec<InterfaceStats>,
     pub ports: Vec<PortStats>,
-    #[serde(default)]
     pub daemon: DaemonStats,
 }
 
 /// What concerns the whole process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct DaemonStats {
-    /// Since the Unix epoch.
+    /// The start, in seconds since the Unix epoch.
     pub start_time_seconds: f64,
     /// Whether the last reload left any part of the files out of force.
     pub reload_failed: bool,
@@ -28,24 +26,22 @@ pub struct DaemonStats {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct InterfaceStats {
     pub name: String,
-    /// Such as `rx_packets` and `tx_bytes`. Each is the metric `ipoibd_NAME_total`.
+    /// Counters such as `rx_packets` and `tx_bytes`. Each is the metric `ipoibd_NAME_total`.
     pub counters: Counts,
     /// Packets dropped, by reason.
     pub drops: Counts,
-    /// Such as the sizes of tables. Each is the metric `ipoibd_NAME`.
+    /// Levels such as the sizes of tables. Each is the metric `ipoibd_NAME`.
     pub gauges: Counts,
 }
 
 /// One port's state, and its dealings with the SA. Every number but the gauges only grows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct PortStats {
     pub device: String,
     pub port: u8,
-    /// Such as `requests` and `timeouts`. Each is the metric `ipoibd_sa_NAME_total`.
+    /// Counters such as `requests` and `timeouts`. Each is the metric `ipoibd_sa_NAME_total`.
     pub sa: Counts,
     /// Memberships joined, failed and lost.
     pub joins: Counts,
@@ -64,13 +60,13 @@ pub struct PortStats {
 /// A distribution of times, as Prometheus has it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Histogram {
-    /// In rising order.
+    /// The buckets, in rising order.
     pub buckets: Vec<Bucket>,
     pub count: u64,
     pub sum_seconds: f64,
 }
 
-/// How many times were at most `le_seconds`, those of lower buckets included.
+/// Counts the samples of at most `le_seconds`, including those of the lower buckets.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bucket {
     pub le_seconds: f64,

@@ -6,14 +6,14 @@ use std::process::ExitCode;
 
 use crate::diagnosis::Diagnosis;
 
-/// Unlike `print!`, returns the error of a closed pipe.
+/// Writes to standard output. A closed pipe is an error here, where `print!` would panic.
 pub fn print(text: impl Display) -> io::Result<()> {
     let mut out = io::stdout().lock();
     out.write_all(text.to_string().as_bytes())?;
     out.flush()
 }
 
-/// A line on standard error. If that is closed, there is nowhere to say so.
+/// Writes a line to standard error. If that is closed, there is nowhere to say so.
 pub fn remark(text: impl Display) {
     writeln!(io::stderr(), "{text}").ok();
 }
@@ -30,7 +30,7 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-/// Prints a failure. A reader that has left, as `head` does, is none.
+/// Prints the error, if there is one. A reader that stops early, as `head` does, is no failure.
 pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
     match outcome {
         Err(error) if error.downcast_ref().map(io::Error::kind) != Some(ErrorKind::BrokenPipe) => {
@@ -41,7 +41,7 @@ pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
     }
 }
 
-/// An error that prints `summary`, and below it each of `causes`.
+/// Makes an error that prints `summary`, and below it each of `causes`.
 pub fn with_causes(summary: impl Display, causes: Vec<String>) -> anyhow::Error {
     const MOST_CAUSES: usize = 50;
     let left_out = causes.len().saturating_sub(MOST_CAUSES);
@@ -56,7 +56,7 @@ pub fn warn(text: &str) {
     remark(format_args!("warning: {}", printable(text)));
 }
 
-/// What failed, each cause below it, and the cure.
+/// Lays an error out in lines: what failed, each cause below it, and the cure.
 pub fn describe(error: &anyhow::Error) -> String {
     let (causes, cure) = Diagnosis::causes_and_cure(error.as_ref());
     let labels = ["error"].into_iter().chain(std::iter::repeat("cause"));

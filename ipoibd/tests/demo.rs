@@ -25,7 +25,8 @@ fn prefix(test: &str) -> String {
 
 impl Demo {
     fn start(test: &str, arguments: &[&str]) -> Self {
-        let (prefix, mut command) = (prefix(test), Command::new(IPOIBD));
+        let prefix = prefix(test);
+        let mut command = Command::new(IPOIBD);
         command.args(["demo", "--prefix", &prefix]).args(arguments).stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
         Self { lines: BufReader::new(child.stdout.take().unwrap()).lines(), child, prefix }

@@ -59,7 +59,7 @@ test_two_rails_in_one_subnet() {
     wait_up 2
     always_resolves 10.0.0.2 "$(qpn_bytes 0)"
     always_resolves 10.0.0.3 "$(qpn_bytes 1)"
-    # The host asks on the first rail in the name of the second.
+    # The host sends an ARP request on the first rail, with the second rail's address as its source.
     ip -n host2 neighbour flush all
     reaches 2 10.0.0.1 -W 20 -I 10.0.0.3
     peer_knows 10.0.0.3 "$(qpn_bytes 1)"
@@ -77,7 +77,7 @@ test_ib0_beside_us() {
     ipoib_up 2 10.0.0.12/24
     always_resolves 10.0.0.2 "$(qpn_bytes)"
     always_resolves 10.0.0.12 "$(on 2 cut -c4- /sys/class/net/ib0/address)"
-    # The host asks on ib0 in our name.
+    # The host sends an ARP request on ib0, with the address of the daemon's interface as its source.
     ip -n host2 -batch - <<<$'route add 10.0.0.1 dev ib0\nneighbour flush all'
     reaches 2 10.0.0.1 -W 20 -I 10.0.0.2
     wait_for 4 peer_knows 10.0.0.2 "$(qpn_bytes)"

@@ -15,7 +15,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* The newest of each kind that 4.18 has. */
+/* These are the newest system call and the newest netlink attributes that 4.18 has. */
 #define LAST_CALL SYS_rseq
 #define LAST_LINK_ATTRIBUTE IFLA_NEW_IFINDEX
 #define LAST_ADDRESS_ATTRIBUTE IFA_RT_PRIORITY

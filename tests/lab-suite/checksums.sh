@@ -38,7 +38,7 @@ tcp_is_exact_every_way() {
 }
 
 # The daemon is stopped meanwhile, so that it finds the datagrams in one batch and may merge them.
-a_spoilt_datagram_is_dropped() {
+a_corrupt_datagram_is_dropped() {
     local listener
     datagrams 2 list 8 >"$SCRATCH/numbers" &
     listener=$!
@@ -58,7 +58,7 @@ test_an_honest_adapter_is_given_plain_tcp_and_udp() {
     same "$(counter 2 tx_csum_filled) $(user_qps 2 | grep -c ^qp)" "$PROBES 1"
     report_has 2 stats ".interfaces[0].counters.rx_bytes < $PROBES * 300"
 
-    # The first also has to wait for its path.
+    # The first datagram also has to wait for its path.
     echoes_with 1 10.0.0.1 plain 1001
     echoes_with 1 fd00::1 plain 1001
     echoes_with 5 10.0.0.1 segments 1001
@@ -70,7 +70,7 @@ test_an_honest_adapter_is_given_plain_tcp_and_udp() {
     echoes_with 0 fd00::1 options 1001
     (($(filled_by tcp_is_exact_every_way) > 1000))
     (($(counter 2 rx_csum_ok) > 500))
-    a_spoilt_datagram_is_dropped
+    a_corrupt_datagram_is_dropped
     same "$(counter 2 tx_csum_ignored)" 0
 }
 
@@ -102,7 +102,7 @@ test_an_adapter_that_ignores_the_request_is_not_asked_again() {
     same "$(offloaded)" ""
     datagrams 2 ask 10.0.0.1 plain 1001
     tcp_is_exact_every_way
-    a_spoilt_datagram_is_dropped
+    a_corrupt_datagram_is_dropped
     same "$(counter 2 tx_csum_ignored) $(counter 2 tx_csum_filled) $(counter 2 rx_csum_ok)" "$PROBES 0 0"
     fails grep -i checksum "$(log_of 2)"
 }

@@ -40,7 +40,7 @@ lease_once() {
         &>>"$SCRATCH/udhcpc$1.log"
 }
 
-# All at once, so that each also hears the replies to the others. They have Debian's settings.
+# The clients run together, so that each also hears the others' replies. They have Debian's settings.
 test_three_clients_get_renew_and_release() {
     local i udhcpc reservations=() leases=()
     local dhclient=(dhclient -cf "$TOOLS/etc/dhcp/dhclient.conf" -sf "$SCRATCH/hook1"
@@ -76,9 +76,9 @@ test_three_clients_get_renew_and_release() {
     for i in 1 2 3; do wait_event dnsmasq "DHCPRELEASE\(ib0\) 10.0.0.$i "; done
     wait_for 30 leases_are
 
-    # On the fabric: no hardware address, and the broadcast flag just while there is no IP address.
+    # On the fabric a request has no hardware address, and has the broadcast flag only before a lease.
     local forms='s/^ *([0-9.]+)\.68 > ([0-9.]+)\.67: .*(htype [0-9]+, hlen [0-9]+).*(Flags \[.*\]).*/\1 \2 \3 \4/p'
-    # udhcpc renews from a passing socket that can swallow a quick answer, and then asks everyone.
+    # udhcpc renews from a short-lived socket that can swallow a quick answer, and then broadcasts.
     local rebinding='10.0.0.3 255.255.255.255 htype 32, hlen 0 Flags [none]'
     same "$(sed -En "$forms" "$SCRATCH/requests" | sort -u | grep -Fxv "$rebinding")" \
         "0.0.0.0 255.255.255.255 htype 32, hlen 0 Flags [Broadcast]

@@ -10,8 +10,8 @@ verdict_is() {
     same $status "$([[ $1 == reachable ]] && echo 0 || echo 1)"
 }
 
-# storage MEMBERSHIP_1 MEMBERSHIP_2: full, limited, or none for host 1.
-storage() {
+# storage_partition MEMBERSHIP_1 MEMBERSHIP_2: full, limited, or none for host 1.
+storage_partition() {
     local first
     first="$(port_guid 1)=$1, "
     sm_partitions <<END
@@ -24,7 +24,7 @@ has_pkey() { grep -qx "$2" /sys/class/infiniband/"vib$1"/ports/1/pkeys/[0-3]; }
 sa_has_no_node() { [[ $(saquery -C vib0 NR) != *"$(port_guid "$1")"* ]]; }
 
 test_every_verdict() {
-    storage full full
+    storage_partition full full
     fabric_up
     ipoibd_up 1 --pkey 0x1
     ipoibd_up 2 --pkey 0x1
@@ -46,7 +46,7 @@ test_every_verdict() {
     ip -n host3 link delete ib0.8001
     verdict_is reachable "$(port_guid 1)" 10.0.0.1
 
-    storage limited limited
+    storage_partition limited limited
     sm_sweep
     wait_for 30 has_pkey 1 0x0001
     wait_for 30 status_is 2 limited_member true
@@ -54,14 +54,14 @@ test_every_verdict() {
     wait_up 2
     verdict_is both_limited 'make one of them a full member' 10.0.0.1
 
-    storage none full
+    storage_partition none full
     sm_sweep
     wait_for 30 status_is 1 reason "not in the port's table"
     wait_for 30 status_is 2 limited_member false
     wait_up 2
     verdict_is other_partition 'is not in partition 0x8001' 10.0.0.1
 
-    storage full full
+    storage_partition full full
     sm_sweep
     wait_up 1
     ipoibd_stop 1

@@ -53,7 +53,7 @@ test_the_rpm_needs_and_runs_on_only_what_rhel_8_has() {
     settings=$(grep -rho '^[A-Za-z]\+' usr/lib/systemd/system)
     same "$(grep -Fxv -f <(printf '%s\n' "${OF_SYSTEMD_239[@]}") <<<"$settings")" ""
     fails grep -rq '^[^#]*modprobe@' usr/lib/systemd/system
-    # It does not know this name, and a line that it finds empty clears the set.
+    # systemd 239 does not know CAP_BPF, and a line with no name that it knows clears the set.
     fails grep -rqx 'CapabilityBoundingSet=CAP_BPF' usr/lib/systemd/system
 
     fabric_up

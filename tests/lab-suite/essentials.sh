@@ -31,7 +31,8 @@ while True:
     time.sleep(max(0, again - time.monotonic()))
 END
     wait_for 90 report_has 2 stats '.interfaces[0].gauges.groups_sent_to >= 4096'
-    # The host's first groups go idle after a minute, and solicitations fill that room first.
+    # The host's first groups go idle after a minute, and solicitations take their places
+    # before they use the reserve.
     wait_for 60 a_new_solicitation_uses_the_reserve
     # These peers have not been asked for before.
     for address in 10.0.0.1 fd00::1 10.0.0.3 fd00::3; do wait_reaches 2 $address; done

@@ -5,13 +5,13 @@ set_up() { sysctl -qw net.core.optmem_max=1048576; }
 
 attachments_reach() { (($(user_qps 2 | grep -c "mgid $1") >= $2)); }
 
-# 2,000 packets over some seconds. The capture shows each request that names the group.
+# The host sends 2,000 packets over some seconds. The capture shows each request that names the group.
 a_flood_to_a_refused_group_is_quiet() {
     local requests
     capture_start
     on 2 ping -q -c 2000 -i 0.001 -l 20 -W 1 -L -I ipoib0 239.99.99.99 >/dev/null || true
     capture_stop "$SCRATCH/flood.pcap"
-    # Its last four bytes, once in each request and once in each refusal.
+    # The MGID's last bytes appear once in each request and once in each refusal.
     requests=$(($(LC_ALL=C grep -aoP '\x00\x0f\x63\x63\x63' "$SCRATCH/flood.pcap" | wc -l) / 2))
     ((requests >= 1 && requests <= 20)) || fail "$requests requests went to the SA"
     (($(grep -Ec 'f63:6363|239\.99\.99\.99' "$(log_of 2)") <= 1))
@@ -20,7 +20,7 @@ a_flood_to_a_refused_group_is_quiet() {
 has_refused_groups() { report_has 2 groups 'any(.groups[]; .reason // "" | test("resources|MLID"))'; }
 has_reregistered() { report_has 2 stats '.ports[0].events.client_reregister > 0'; }
 
-# With 1,100 groups. Those of IPv6 sort after all the others, and must still be joined first.
+# The host has 1,100 groups. IPv6's sort after all the others, and must still be joined first.
 essential_groups_survive_a_restart() {
     listen 2 239.3.0.{1..100}
     sm_restart

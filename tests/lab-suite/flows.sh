@@ -4,7 +4,7 @@
 SUITE=${BASH_SOURCE[0]%/*}
 
 # Fields 19 and 41 of a thread's stat are its nice value and its policy: 0 is normal, and 3 batch.
-worker_stands_at() {
+worker_priority_is() {
     [[ $(awk '$2 == "(packets)" { print $19, $41 }' "/proc/${daemons[$1]}/task/"*/stat) == "$2" ]]
 }
 
@@ -15,8 +15,8 @@ test_a_full_queue_holds_up_no_other_sender() {
     ipoibd_up 2 --workers 1
     wait_reaches 2 10.0.0.1
     ahead=$(on 2 /usr/bin/python3 "$SUITE/flows.py" overtake 10.0.0.1 "$VIB/vib2/tx_hold")
-    # Each waits for the send queue and a round of the lanes, but not for the thousand in the TAP.
-    # About one UDP flow in six has the flood's own lane.
+    # A packet waits for the send queue and one round of the TAP's queues, but not for the whole flood.
+    # About one UDP flow in six shares the flood's queue.
     (($(jq '[.icmp, .tcp, (.udp | sort | .[28])] | max' <<<"$ahead") < 900)) || fail "$ahead"
     [[ ${IBLAB_KERNEL:-} != newest ]] || was_slowed=1
     same "$(jq .was_slowed <<<"$ahead")" $was_slowed
@@ -44,8 +44,8 @@ test_a_worker_gives_way_under_load_and_only_then() {
     for load in "50 -20 3" "1 $ordinary 0"; do
         ip netns exec host1 /usr/bin/python3 "$SUITE/flows.py" request 10.0.0.2 "${load%% *}" &
         client=$!
-        wait_for 120 worker_stands_at 1 "${load#* }"
+        wait_for 120 worker_priority_is 1 "${load#* }"
         kill $client
-        wait_for 30 worker_stands_at 1 "-20 0"
+        wait_for 30 worker_priority_is 1 "-20 0"
     done
 }

@@ -42,13 +42,13 @@ END
     two_rails_up
 }
 
-# manager_start COMMAND...: a /sys that cannot be written tells it not to wait for udev.
+# manager_start COMMAND...: a /sys that cannot be written tells the manager not to wait for udev.
 manager_start() {
     ip netns exec host2 sh -c 'mount -o remount,bind,ro /sys && exec "$@"' sh "$@" &>>"$SCRATCH/manager.log" &
     manager=$!
 }
 
-# reboot_host COMMAND...: only the files are left.
+# reboot_host COMMAND...: starts host 2 again, with nothing left of it but its files.
 reboot_host() {
     kill "$manager"
     wait "$manager"

@@ -8,7 +8,7 @@ wait_row() { wait_for 60 row_is "$@"; }
 status_says() { [[ $(ctl 2 status) == *"$1"* ]]; }
 exists() { ip -n host2 link show "$1" &>/dev/null; }
 
-# Any restart or loss of carrier changes this.
+# fingerprint NAME: prints text that changes if the interface is restarted or loses its carrier.
 fingerprint() { row "$1" && on 2 cat "/sys/class/net/$1/"{ifindex,carrier_changes}; }
 
 ipv4_of() { ip -n host2 -4 -o address show dev "$1" | awk '{ print $4 }'; }
@@ -90,7 +90,7 @@ END
     wait_for 30 sa_lacks 3 ff12:401b:8002::ffff:ffff
     same "$(user_qps 3)" ""
 
-    # Another port and partition, on the same TAP.
+    # The interface moves to another port and partition, and keeps its TAP.
     reload <<<"$steady"$'\n'"$(interface one vib3 0x8002 10.2.0.4)"
     wait_row one 'up vib3 1 0x8002 '
     same "$(ip -n host2 -o link show one | cut -d: -f1) $(row absent)" "$others "
@@ -183,7 +183,7 @@ END
     ip -n host1 -batch - <<<$'route add 10.20.0.0/24 via 10.0.0.2\nroute add fd20::/64 via fd00::2'
     for address in 10.20.0.20 fd20::20; do
         wait_reaches 1 $address
-        # Answered only once the router's "too big" has made the sender fragment.
+        # The ping is answered only once the router's "too big" has made the sender fragment.
         wait_reaches 1 $address -s 1900
         contains "$(ip -n host1 route get $address)" 'mtu 1500'
         tcp_is_exact 1 20 $address 1
@@ -197,14 +197,14 @@ carries_traffic() {
     wait_reaches 1 fd00::2
 }
 
-# says REASON: both `status` and the log do.
-says() { wait_for 30 status_says "$1" && wait_event ipoibd2 "$1"; }
+# wait_reason REASON: waits until both `status` and the log give that reason.
+wait_reason() { wait_for 30 status_says "$1" && wait_event ipoibd2 "$1"; }
 
 test_an_interface_like_any_other() {
     fabric_up
     kernel_up 1
     ipoibd_up 2
-    # The port's rate, and not the broadcast group's 10 Gb/s.
+    # The speed is the port's rate, and not the broadcast group's 10 Gb/s.
     contains "$(port_attr 2 rate)" '^40 Gb'
     contains "$(on 2 ethtool ipoib0)" 'Speed: 40000Mb/s'
     contains "$(ip -n host2 link show ipoib0)" 'alias ipoibd \(ipoib0\) on vib2 port 1, partition 0xffff$'
@@ -230,14 +230,14 @@ test_an_interface_like_any_other() {
     carries_traffic
 
     ip -n host2 link set fabric0 netns host20
-    says 'moved to another network namespace'
+    wait_reason 'moved to another network namespace'
     wait_for 30 sa_lacks 2 "$BROADCAST"
     ip -n host20 link set fabric0 netns host2
     ip -n host2 link set fabric0 up
     carries_traffic
 
     ip -n host2 link delete fabric0
-    says 'has been deleted'
+    wait_reason 'has been deleted'
     wait_for 30 sa_lacks 2 "$BROADCAST"
     kill -HUP "${daemons[2]}"
     wait_row ipoib0 up

@@ -107,7 +107,7 @@ test_beside_a_live_ib0() {
     both_have_their_own 3 $ib0_on_vib3
 }
 
-# The daemon's QP is one of the two.
+# The daemon's QP is attached to the all-nodes group already, so the second attachment is ib0's.
 ib0_hears_all_nodes() { (($(grep -c 'mgid ff12:601b:ffff::1 ' "$VIB/vib2/qps") == 2)); }
 
 ib0_found_a_duplicate() { [[ $(ip -n "host$1" -6 address show dev ib0 dadfailed) ]]; }

@@ -13,7 +13,7 @@ declare -gA daemons=()
 # jq itself takes ten times as long to start, which in the guest is most of a second.
 jq() { gojq "$@"; }
 
-# --- The runner's ---
+# --- For the runner ---
 
 begin_test() {
     set -eEuo pipefail
@@ -43,7 +43,7 @@ describe_failure() {
 
 fail() { echo "$*" >&2; return 1; }
 
-# Unlike "!", it stops the test.
+# fails COMMAND...: stops the test if the command succeeds, which "!" would not do.
 fails() { ! "$@" &>/dev/null || fail "this should have failed: $*"; }
 
 # same ACTUAL EXPECTED

@@ -19,7 +19,7 @@ test_host_groups() {
     kernel_up 1
     ipoibd_up 2
 
-    # The first two share a MAC, and the last two an MGID.
+    # The first two groups share a MAC, and the last two an MGID.
     listen 2 239.1.2.3 239.129.2.3 ff05::1:3 ff08::1:3
     local group
     for group in 239.1.2.3 239.129.2.3 ff05::1:3 ff08::1:3 ff02::1; do wait_group_answers 1 $group; done
@@ -50,7 +50,7 @@ test_host_groups() {
     wait_for 30 dad_has_failed 2
 }
 
-# The rest runs while the sender's minute of idleness passes.
+# A group that was sent to is left after an idle minute, and the other checks run meanwhile.
 test_senders_and_programs() {
     fabric_up
     kernel_up 1
@@ -171,13 +171,13 @@ test_kernel_on_the_same_port() {
     wait_for 30 status_is 2 shared true
     wait_for 30 resolves 10.0.0.2
 
-    # Its leave cuts us off, and we come back.
+    # A leave on ib0 cuts the daemon off, and the daemon joins again.
     ipoib_down 2
     wait_for 30 status_is 2 shared false
     wait_for 30 sa_member 2 "$BROADCAST"
     wait_for 30 resolves 10.0.0.2
 
-    # We never cut it off: not by leaving a group, and not by stopping.
+    # The daemon never cuts ib0 off, either by leaving a group or by stopping.
     ipoib_up 2
     ip -n host2 address add 239.1.2.3 dev ib0 autojoin
     listen 2 239.1.2.3

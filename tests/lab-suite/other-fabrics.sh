@@ -13,7 +13,7 @@ set_up() {
 holds() { (($(user_qps "$1" | grep -c "mgid $2") == $3)); }
 holds_any() { ! holds "$1" "$2" 0; }
 
-# It asks from vib0, whose view of the SA is the plain one.
+# The query goes from vib0, whose view of the SA is the plain one.
 is_no_member() { local groups; groups=$(memberships "$1") && [[ $groups != *"$2 "* ]]; }
 nothing_is_leaving() { report_has "$1" groups 'all(.groups[]; .state != "leaving")'; }
 
@@ -64,7 +64,7 @@ test_an_eviction_is_repaired_without_tables() {
     for i in 1 2; do ipoibd_up $i --audit-interval 1; done
     for i in 1 2; do
         wait_for 60 status_is $i audit rejoin
-        # Stopped, so that the damage can be seen before it is repaired.
+        # The daemon is stopped, so that the damage can be seen before it is repaired.
         kill -STOP "${daemons[$i]}"
         delete_memberships $i
         wait_for 30 is_no_member $i "$BROADCAST"
@@ -86,7 +86,7 @@ test_omni_path_mtus_and_a_deaf_sa() {
     drop_sa 2 tx all
     listen 2 239.1.0.{1..100}
     wait_for 30 stat_exceeds 2 '.ports[0].sa.timeouts' 0
-    # The fault's length, and no wait for a condition.
+    # This sleep is the length of the fault, and does not wait for a condition.
     sleep 4
     drop_sa 2 tx 0
     start=$(now_ms)

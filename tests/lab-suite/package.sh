@@ -23,9 +23,9 @@ quiet_dpkg() { booted dpkg --force-depends "$@" &>/tmp/dpkg.log || fail "dpkg $*
 # The host's libraries are in no database of rpm's.
 quiet_rpm() { booted rpm --dbpath /tmp/rpm --nodeps "$@" &>/tmp/rpm.log || fail "rpm $*: $(</tmp/rpm.log)"; }
 
-# What a real system has and the guest lacks, or the reverse.
+# Makes the guest like a real system, where the two differ.
 prepare_guest() {
-    # As on RHEL, where only root can write to it.
+    # On RHEL, only root can write to this folder.
     chmod 755 /run/lock
     chmod 666 /dev/net/tun
     sysctl -q fs.protected_regular=2
@@ -161,7 +161,7 @@ watchdog_is_fed() {
     [[ $(property ipoibd NRestarts) == "$restarts" ]] || fail "the watchdog restarted the daemon"
 }
 
-# A daemon of root's, in a network namespace of its own.
+# Runs a second daemon as root, in a network namespace of its own.
 rival() { exec ip netns exec host2 ipoibd run --device vib2 --address $SELF/24 --socket /tmp/root.sock; }
 service_names_the_rival() { [[ $(booted journalctl -u ipoibd -n 20; booted ipoibd status) == *"already runs on vib2"* ]]; }
 
@@ -183,7 +183,7 @@ root_and_the_service_keep_each_other_out() {
     wait_for 60 reaches_us $SELF
 }
 
-# is_removed: but for the settings, and another program's TAP.
+# is_removed: nothing of the package is left but its settings, and another program's TAP stays.
 is_removed() {
     unit_is ipoibd inactive || fail "the service is still there"
     if has_link ipoib0 || has_link ipoib1; then fail "an interface is left"; fi

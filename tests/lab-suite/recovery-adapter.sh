@@ -23,7 +23,7 @@ test_cable() {
 
 # --- The queue pair ---
 
-# More than the send queue holds, and fewer than the TAP's queue or the peer's receive queue.
+# A burst overfills the send queue, but fits the TAP's queue and the peer's receive queue.
 BURST=700
 
 # Withholds completions until the daemon stops reading the TAP. Sets $depth to the slots then in use.
@@ -99,15 +99,15 @@ test_full_send_queue_and_qp_errors() {
 
 # --- A new QPN ---
 
-# The kernel's table shows link addresses whole, so it is the witness of announcements.
-witness_up() {
+# The kernel's table shows link addresses whole, so it shows which announcements arrived.
+kernel_peer_up() {
     kernel_up 3
     subject_up
     remember 3
-    witness_learns
+    kernel_peer_learns
 }
 
-witness_learns() {
+kernel_peer_learns() {
     local address
     for address in "${QUIET_ADDRESSES[@]}"; do wait_reaches 3 "$address"; done
 }
@@ -129,7 +129,7 @@ new_qpn_is_announced() {
 
 test_adapter_vanishes_and_returns() {
     fabric_up 0
-    witness_up
+    kernel_peer_up
     hca_unplug 2
     wait_for 30 carrier_is 2 0
     wait_for 30 status_is 2 reason 'is gone'
@@ -175,11 +175,11 @@ test_a_renamed_adapter() {
 
 test_killed_or_stopped_with_persist() {
     fabric_up 0
-    witness_up
+    kernel_peer_up
     restart_after KILL --persist
     wait_for 30 sa_lacks 2 $UNWANTED
     recovered
-    witness_learns
+    kernel_peer_learns
     restart_after TERM
     wait_for 30 sa_lacks 2 $UNWANTED
     recovered
@@ -188,7 +188,7 @@ test_killed_or_stopped_with_persist() {
 test_killed_beside_another_partition() {
     partitions 'Blue=0x0001,ipoib:ALL=full;'
     fabric_up 0
-    witness_up
+    kernel_peer_up
     ipoib_child 2 0x8001
     restart_after KILL
     wait_for 30 sa_lacks 2 $UNWANTED
@@ -199,11 +199,11 @@ test_killed_beside_another_partition() {
 test_killed_beside_the_kernel() {
     fabric_up 0
     ipoib_up 2
-    # Else it would answer ARP for the daemon's addresses.
+    # Otherwise ib0 would answer ARP for the daemon's addresses.
     on 2 sysctl -qw net.ipv4.conf.ib0.arp_ignore=1 net.ipv6.conf.ib0.disable_ipv6=1
     # The daemon also listens for the kernel's IGMP and MLD.
     GROUP_COUNT=$((GROUP_COUNT + 2))
-    witness_up
+    kernel_peer_up
     restart_after KILL --audit-interval 1
     wait_for 30 stat_exceeds 2 '.ports[0].sa.audits' 1
     same "$(stat_of 2 '.ports[0].sa.leave_requests')" 0
@@ -218,8 +218,8 @@ freeze_thread() {
 
 test_stuck_packet_thread_ends_the_process() {
     fabric_up 0
-    witness_up
-    # A witness that gave the address up during the outage would ignore its announcement.
+    kernel_peer_up
+    # A peer that gave the address up during the outage would ignore its announcement.
     on 3 sysctl -qw net.ipv6.neigh.ib0.ucast_solicit=100
     local name status=0
     name=$(grep -lx packets "/proc/${daemons[2]}/task/"*/comm)
@@ -249,7 +249,7 @@ test_over_mtu_never_reaches_the_adapter() {
     wait_reaches 2 fd00::1
     local before
     before=$(echoes_sent)
-    # Stopped, or it would lower the MTU again before a packet could use it. Each is a byte too long.
+    # A daemon that ran would lower the MTU again at once. Each packet is one byte too long.
     kill -STOP "${daemons[2]}"
     ip -n host2 link set ipoib0 mtu 4092
     on 2 ping -c1 -W60 -M "do" -s 2017 10.0.0.1 &>"$SCRATCH/ipv4.log" &

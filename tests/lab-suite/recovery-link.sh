@@ -103,8 +103,9 @@ test_subnet_prefix_changes() {
 
 # --- Partitions ---
 
-# blue FLAGS I...: partition 0x8001 has these ports, and vib0, or the SA would hide its groups there.
-blue() {
+# second_partition FLAGS I...: partition 0x8001 has these ports, and vib0, or the SA
+# would hide its groups there.
+second_partition() {
     local i members=
     for i in 0 "${@:2}"; do members+="${members:+,}$(port_guid "$i")=full"; done
     partitions "Blue=0x0001,ipoib$1:$members;"
@@ -132,7 +133,7 @@ is_down_for_lack_of_the_pkey() {
 }
 
 test_pkey_absent_added_withdrawn_and_moved() {
-    blue '' 1
+    second_partition '' 1
     fabric_up 0
     kernel_up 3
     ipoibd_up 1 --pkey 0x8001
@@ -140,22 +141,22 @@ test_pkey_absent_added_withdrawn_and_moved() {
     add_quiet_addresses
     is_down_for_lack_of_the_pkey
 
-    blue '' 1 2
+    second_partition '' 1 2
     sm_sweep 0
     wait_up 2
     remember 1
 
-    blue '' 1
+    second_partition '' 1
     sm_sweep 0
     is_down_for_lack_of_the_pkey
 
-    blue '' 1 2
+    second_partition '' 1 2
     sm_sweep 0
     recovered
 
     # Its old index now holds the default partition's key.
     has_pkey 2 1 0x8001
-    blue ,indx0 1 2
+    second_partition ,indx0 1 2
     sm_sweep 0
     wait_for 30 has_pkey 2 0 0x8001
     wait_for 30 is_in_partition 8001
@@ -171,7 +172,7 @@ test_index_0_changes() {
     remember 1
     wait_reaches 2 10.0.0.3
 
-    blue ,indx0 1 2
+    second_partition ,indx0 1 2
     sm_sweep 0
     wait_for 60 is_in_partition 8001
     recovered

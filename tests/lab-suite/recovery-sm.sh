@@ -87,7 +87,7 @@ test_silent_sa_after_reregister() {
     drop_sa 2 tx all
     sm_restart 0
     wait_reregister 0
-    # Ten seconds of them.
+    # These replies take ten seconds.
     wait_replies 1 100
     wait_for 30 is_in_no_group
     same "$(attachments 2)" "$before"
@@ -98,7 +98,7 @@ test_silent_sa_after_reregister() {
 
 test_membership_deleted_in_silence() {
     pair_under_pings --audit-interval 1
-    # Stopped, so that the damage can be seen before it is repaired.
+    # The daemon is stopped, so that the damage can be seen before it is repaired.
     kill -STOP "${daemons[2]}"
     delete_memberships 2
     wait_for 30 sa_lacks 2 "$BROADCAST"
@@ -115,7 +115,7 @@ test_an_audit_costs_one_request() {
     local before
     before=$(ctl 2 stats --json | jq -c '.ports[0].sa')
     wait_for 30 stat_exceeds 2 '.ports[0].sa.audits' "$(jq '.audits + 2' <<<"$before")"
-    # One may be unanswered at either moment.
+    # One request may still await its answer at either reading.
     report_has 2 stats "def others: .requests - .join_requests - .timeouts - .audits;
         .ports[0].sa | others - ($before | others) <= 1 and .audit_repairs == 0"
 }

@@ -66,7 +66,7 @@ test_a_second_daemon_and_malformed_packets() {
     kernel_up 1
     ipoibd_up 2
     local output before
-    # Even from another namespace.
+    # A second daemon is refused even in another namespace.
     output=$(timeout 30 "$IPOIBD" run --device vib2 --socket "$SCRATCH/second.sock" 2>&1) &&
         fail "a second daemon ran"
     contains "$output" 'already runs on vib2'

@@ -56,7 +56,7 @@ END
     wait_reaches 1 10.0.0.3
     contains "$(ip -n host2 route)" '10.9.0.0/24 via 10.0.0.1 dev ipoib0'
 
-    # A name that does not resolve is a reason, and is tried again.
+    # A name that does not resolve shows as the interface's reason, and is tried again.
     wait_for 60 report_has 2 status '.interfaces[1].state == "up"'
     contains "$(field ipoib1 reason)" 'node7-ib1 does not resolve'
     refused 'ipoib1 lacks an address' ctl 2 wait --timeout 0

@@ -25,7 +25,7 @@ set_up() {
         rpc.nfsd -N 3 -G 10 2' sh "$EXPORT" &>"$SCRATCH/nfsd.log"
 }
 
-# mount_nfs FOLDER COMMAND...: with that command before `mount`. The client caches no attributes.
+# mount_nfs FOLDER COMMAND...: runs `mount` under that command. The client caches no attributes.
 mount_nfs() {
     "${@:2}" mount -i -t nfs4 -o vers=4.2,addr=10.0.0.1,clientaddr=10.0.0.2,actimeo=0,lookupcache=none 10.0.0.1:/ "$1"
 }
@@ -134,7 +134,7 @@ test_the_program_is_on_nfs_over_its_own_link_and_memory_runs_out() {
     wait_reaches 1 10.0.0.2
 
     cable_pull 2
-    # The write fails, since not all of that can be taken.
+    # The write fails, since the kernel cannot reclaim that much.
     echo 1G 2>/dev/null >$group/memory.reclaim || true
     cable_plug 2
     wait_up 2

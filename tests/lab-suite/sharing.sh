@@ -4,7 +4,7 @@
 GROUP=239.1.2.3
 MGID=ff12:401b:ffff::f01:203
 
-# No audit can come to the rescue of a repair that is missing.
+# Audits are off, since one would hide a missing repair.
 set_up() {
     fabric_up
     kernel_up 1
@@ -19,7 +19,8 @@ kernel_has_joined() { [[ $(qps 2 | awk '$1 == "qp" { theirs = $3 == "kernel" } t
 in_pod() { nsenter --net="/proc/$pod/ns/net" "$@"; }
 has_own_namespace() { [[ $(readlink "/proc/$1/ns/net") != "$(readlink /proc/self/ns/net)" ]]; }
 
-# pod_up moved|hidden: ipoib-cni moves its child. One that is made in place has no id to be listed by.
+# pod_up moved|hidden: a child interface is moved into the pod, as by ipoib-cni, or is made there,
+# where the daemon has no namespace ID to list it by.
 pod_up() {
     unshare --net sleep 600 &
     pod=$!
@@ -47,8 +48,8 @@ pod_has_lost_nothing() {
     wait_group_answers 1 $GROUP
 }
 
-# deaf_for LABEL PING... FUNCTION: after the function, the ping must be answered again for good.
-deaf_for() {
+# measure_outage LABEL PING... FUNCTION: after the function, the ping must be answered again for good.
+measure_outage() {
     local start pinger
     ip netns exec host1 "${@:2:$#-2}" >"$SCRATCH/replies" 2>/dev/null &
     pinger=$!
@@ -80,7 +81,7 @@ lives_beside_a_pod() {
 
     daemon_up
     in_pod sysctl -qw net.ipv4.icmp_echo_ignore_broadcasts=1
-    deaf_for "broadcasts after a $1 pod's end" ping -nD -i 0.1 -L -b -I ib0 10.0.0.255 delete_pod
+    measure_outage "broadcasts after a $1 pod's end" ping -nD -i 0.1 -L -b -I ib0 10.0.0.255 delete_pod
     wait_for 30 status_is 2 shared false
     wait_for 30 resolves fd00::2
 }
@@ -99,7 +100,8 @@ test_a_group_outlasts_a_leave_on_ib0_and_our_identity_returns() {
         on 2 sysctl -qw net.ipv4.conf.ib0.force_igmp_version=$version
         change_groups add 2 ib0 $GROUP
         wait_for 30 kernel_has_joined $MGID
-        deaf_for "a group that ib0 leaves with IGMPv$version" ping -nD -i 0.1 -L -I ib0 $GROUP leave_on_ib0
+        measure_outage "a group that ib0 leaves with IGMPv$version" \
+            ping -nD -i 0.1 -L -I ib0 $GROUP leave_on_ib0
     done
     ipoib_down 2
     wait_reaches 1 fe80::214:5a1:b2c3:21%ib0

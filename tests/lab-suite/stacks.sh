@@ -144,7 +144,7 @@ test_the_hosts_own_macvlan_and_ipvlan_on_a_bond() {
     give_addresses macvlan0
     fails_over 10.0.0.2 fd00::2
 
-    # The kernel allows one kind at a time.
+    # The kernel does not allow a macvlan and an ipvlan on one device together.
     change_groups delete 2 macvlan0 239.1.2.3 ff05::77
     ip -n host2 link delete macvlan0
     ip -n host2 link add link bond0 name ipvlan0 type ipvlan mode l2

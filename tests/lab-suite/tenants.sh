@@ -32,7 +32,7 @@ add_pod() {
     same "$(partitions)" 0x8001
 }
 
-pod_is_at_home() {
+pod_is_in_its_partition() {
     wait_reaches 21 10.1.0.1
     fails reaches 21 10.1.0.3
     same "$(partitions)" 0x8001
@@ -44,15 +44,15 @@ test_the_sm_changes_index_0() {
     add_pod
     first_key 2
     wait_for 30 status_is 2 problems 'stays in partition 0x8001'
-    pod_is_at_home
+    pod_is_in_its_partition
 
-    # A link that is down is a guest too.
+    # A macvlan counts as a guest even while it is down.
     ipoibd_stop 2 KILL
     ip -n host21 link set eth0 down
     daemon_up
     wait_for 30 status_is 2 problems 'stays in partition 0x8001'
     ip -n host21 link set eth0 up
-    pod_is_at_home
+    pod_is_in_its_partition
 
     network 1 | cni DEL 21
     wait_for 30 status_is 2 pkey $((0x8002))
@@ -63,12 +63,12 @@ test_the_settings_name_another_partition() {
     add_pod
     settings $'pkey = 0x8002\naddresses = ["10.2.0.2/16"]'
     contains "$(ctl 2 reload 2>&1 && echo succeeded)" 'nothing has changed: ipoib0 has 1 guest'
-    pod_is_at_home
+    pod_is_in_its_partition
 
     ipoibd_stop 2
     daemon_up
     wait_for 30 status_is 2 problems 'stays in partition 0x8001'
-    pod_is_at_home
+    pod_is_in_its_partition
     same "$(ip -n host2 -4 address show ipoib0)" ''
 
     ctl 2 reload --force

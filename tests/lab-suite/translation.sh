@@ -23,7 +23,7 @@ counter_is() { report_has 2 stats ".interfaces[0].counters.$1"; }
 test_arping_and_a_reservation_by_guid() {
     wait_reaches 1 10.0.0.2
     on 1 arping -c3 -w 30 -I ib0 10.0.0.2 >"$SCRATCH/arping.log"
-    # The reply finds its way to a program that asks in the name of another interface.
+    # The reply finds its way to a program that asks with another interface's address.
     ip -n host2 address add 10.0.0.77/32 dev lo
     on 2 arping -c1 -w 30 -I ipoib0 -s 10.0.0.77 10.0.0.1 >>"$SCRATCH/arping.log"
 

@@ -7,8 +7,10 @@ use wire::{Grh, LinkAddr, PKey, QKey, Qpn};
 
 use super::packet::{Datagram, Direction, SaMessage};
 
-/// Link type 242: 40 bytes, then the datagram. The prefix holds the destination's link address
-/// alone, or else is shaped like a GRH with the source's QPN in bytes 5 to 7.
+/// Frames a datagram as link type 242, which puts 40 bytes in front of it.
+///
+/// For an outgoing datagram those hold only the destination's link address. For an incoming one
+/// they are shaped like a GRH, with the source's QPN in bytes 5 to 7.
 pub fn ipoib(datagram: &Datagram) -> Vec<u8> {
     let Datagram { source, destination, .. } = datagram;
     let mut prefix = [0; Grh::LEN];
@@ -29,8 +31,8 @@ pub fn ipoib(datagram: &Datagram) -> Vec<u8> {
     bytes
 }
 
-/// Link type 197: an ERF record, as `ibdump` writes. Wireshark 4.0 does not know type 247,
-/// which would hold the bare packet.
+/// Frames a MAD as link type 197, an ERF record, as `ibdump` does. Wireshark 4.0 does not know
+/// type 247, which would hold the bare packet.
 pub fn erf(message: &SaMessage, since_epoch: Duration) -> Vec<u8> {
     const HEADER_LEN: u16 = 16;
     const INFINIBAND: u8 = 21;

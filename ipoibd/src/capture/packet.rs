@@ -36,6 +36,6 @@ pub struct SaMessage<'a> {
     pub direction: Direction,
     pub source: Lid,
     pub destination: Lid,
-    /// Of a table that is longer than one MAD, only that much is kept.
+    /// The capture keeps only the first MAD of a longer table.
     pub bytes: &'a [u8],
 }

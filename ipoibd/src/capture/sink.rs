@@ -67,10 +67,10 @@ impl CaptureSink {
 
     fn offer(&self, direction: Direction, copy: impl FnOnce(Duration) -> (Origin, Vec<u8>)) {
         match self.queue.try_reserve() {
-            Ok(room) => {
+            Ok(permit) => {
                 let since_epoch = since_epoch();
                 let (origin, bytes) = copy(since_epoch);
-                room.send(Packet { origin, direction, since_epoch, bytes });
+                permit.send(Packet { origin, direction, since_epoch, bytes });
             }
             Err(mpsc::error::TrySendError::Full(())) => {
                 self.dropped.fetch_add(1, Ordering::Relaxed);

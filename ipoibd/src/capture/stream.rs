@@ -19,16 +19,16 @@ use tokio::sync::mpsc;
 use super::packet::Direction;
 use super::sink::{CaptureSink, Origin, Packet, since_epoch};
 
-/// About 17 MiB at the largest MTU.
+/// A full queue takes about 17 MiB at the largest MTU.
 const QUEUE_LEN: usize = 4096;
-/// Few enough that encoding them does not hold up the control plane.
+/// A batch is small enough that encoding it does not hold up the control plane.
 const BATCH_LEN: usize = 64;
 const SNAP_LEN: u32 = 1 << 18;
 
 /// The reading end of a [`CaptureSink`].
 pub struct Capture {
     queue: mpsc::Receiver<Packet>,
-    /// An interface may come later, so the capture outlasts the daemon's copies of this.
+    /// This copy keeps the queue open while the daemon has no interface to capture from.
     sink: CaptureSink,
     remaining: u64,
 }
@@ -65,7 +65,7 @@ impl Capture {
 
 struct File {
     writer: PcapNgWriter<Vec<u8>>,
-    /// By interface number.
+    /// The index in this list is the interface's ID in the file.
     origins: Vec<Origin>,
 }
 
@@ -112,7 +112,7 @@ impl File {
         (self.origins.len() - 1).try_into().map_err(io::Error::other)
     }
 
-    /// Books the whole capture's losses to its first interface.
+    /// Records all the capture's drops in the statistics of its first interface.
     fn finish(&mut self, dropped: u64) -> io::Result<()> {
         if self.origins.is_empty() {
             return Ok(());

@@ -54,7 +54,8 @@ impl Daemon<'_> {
 
     /// Waits until the interface carries traffic.
     pub fn await_interface(self, name: &str) -> Result<InterfaceStatus> {
-        let (deadline, mut pause) = (Instant::now() + TIMEOUT, FIRST_POLL);
+        let deadline = Instant::now() + TIMEOUT;
+        let mut pause = FIRST_POLL;
         loop {
             let outcome = working(self.interface(name)?);
             if outcome.is_ok() || Instant::now() >= deadline {

@@ -1,4 +1,4 @@
-//! Failures as the runtime is told them (CNI specification, section 5, "Error").
+//! Failures as they are reported to the runtime (CNI specification, section 5, "Error").
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use crate::diagnosis::Diagnosis;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A number and not an enum, because a delegate's own codes are passed on.
+/// An error code. It is a number and not an enum, because a delegate's own codes are passed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Code(u32);
 

@@ -12,14 +12,15 @@ use super::error::{Code, Result};
 use super::request::{Attachment, NEWEST_VERSION, Network, Object, variable};
 use super::result;
 
-/// It differs from the newest only in lacking GC, STATUS and some optional fields.
+/// This version of the specification differs from the newest only in
+/// lacking GC, STATUS and some optional fields.
 const PREVIOUS_VERSION: &str = "1.0.0";
 
 pub struct Macvlan<'a> {
     program: PathBuf,
     search_path: String,
     network: &'a Network,
-    /// The version in which we speak to it.
+    /// The version of the specification that the plugin is called with.
     version: &'static str,
 }
 
@@ -83,7 +84,7 @@ impl<'a> Macvlan<'a> {
         outcome.map(drop)
     }
 
-    /// Passes on GC or STATUS, if it knows them.
+    /// Passes on GC or STATUS, if the plugin knows them.
     pub fn forward(&self, command: &str) -> Result<()> {
         if self.version != NEWEST_VERSION {
             return Ok(());
@@ -91,7 +92,8 @@ impl<'a> Macvlan<'a> {
         self.run(command, &self.config_without_master(), &[]).map(drop)
     }
 
-    /// Older versions insist on a master that exists, even where they have no use for one.
+    /// Older releases of the plugin insist on a master that exists, even for an operation that has
+    /// no use for one.
     fn config_without_master(&self) -> Value {
         self.config("lo")
     }
@@ -107,7 +109,7 @@ impl<'a> Macvlan<'a> {
         config.into()
     }
 
-    /// Returns its standard output. Its own error is passed on as it is.
+    /// Runs the plugin and returns its standard output. Its own error is passed on as it is.
     fn run(&self, command: &str, config: &Value, variables: &[(&str, &str)]) -> Result<Vec<u8>> {
         let run = || -> io::Result<_> {
             // Unlike a pipe, a file cannot block us while the delegate is writing.

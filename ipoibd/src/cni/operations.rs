@@ -37,10 +37,10 @@ pub fn add(network: &Network) -> Result<Object> {
     let connect = || {
         let parent = claim_parent(network, &placement, &attachment)?;
         check_mtu(placement.mtu, &daemon(network).await_interface(&parent)?)?;
-        check_is_no_port(&parent)?;
+        check_not_enslaved(&parent)?;
         let make_link = || {
             let added = macvlan.add(&parent, placement.mtu)?;
-            // The link keeps its parent in the partition from now on, but did not until now.
+            // The macvlan now holds its parent in the partition, which it may have left before.
             check_partition(&placement, &daemon(network).await_interface(&parent)?)?;
             pod.await_carrier(&attachment.ifname)?;
             if result::has_ipv6(&added) {
@@ -48,10 +48,11 @@ pub fn add(network: &Network) -> Result<Object> {
             }
             Ok(added)
         };
-        make_link().inspect_err(|_| mention(macvlan.delete(&attachment, Some(&pod.namespace))))
+        make_link()
+            .inspect_err(|_| log_cleanup_failure(macvlan.delete(&attachment, Some(&pod.namespace))))
     };
     let added = connect().inspect_err(|_| {
-        mention(release(network, |record| is_record_of(record, network, &attachment)));
+        log_cleanup_failure(release(network, |record| is_record_of(record, network, &attachment)));
     })?;
     Ok(match network.fields.get("prevResult") {
         Some(Value::Object(previous)) => result::chain(previous, added),
@@ -76,8 +77,11 @@ fn claim_parent(
     };
     // The record comes first: if we are killed, the runtime's DEL then finds the interface.
     records.pods.retain(|record| !is_record_of(record, network, attachment));
-    let (attachment, network_name) = (attachment.clone(), network.name.clone());
-    records.pods.push(Record { network: network_name, attachment, parent: name.clone() });
+    records.pods.push(Record {
+        network: network.name.clone(),
+        attachment: attachment.clone(),
+        parent: name.clone(),
+    });
     records.save()?;
     if let Parent::Missing(port, pkey) = parent {
         daemon(network).add(&name, &port, pkey)?;
@@ -85,7 +89,8 @@ fn claim_parent(
     Ok(name)
 }
 
-/// Such as `ibcni0.8001`. The packages' rule for udev covers the names that start with `ib`.
+/// Finds a free name, such as `ibcni0.8001`. The packages' udev rule covers the names that
+/// start with `ib`.
 fn unused_name(pkey: PKey, interfaces: &[InterfaceStatus]) -> String {
     let is_unused = |name: &String| {
         interfaces.iter().all(|interface| interface.name != *name)
@@ -115,8 +120,8 @@ fn check_partition(placement: &Placement, parent: &InterfaceStatus) -> Result<()
     }
 }
 
-/// Linux puts no macvlan on a port of a bond or a bridge, and would only call it busy.
-fn check_is_no_port(parent: &str) -> Result<()> {
+/// Linux refuses a macvlan on a port of a bond or a bridge, and its EBUSY would not say why.
+fn check_not_enslaved(parent: &str) -> Result<()> {
     let master = || {
         let host = Netlink::open().ok()?;
         host.link_by_index(host.link_by_name(parent).ok()??.master?).ok()?
@@ -158,16 +163,19 @@ fn release(network: &Network, is_stale: impl Fn(&Record) -> bool) -> Result<()> 
     for interface in interfaces.iter().filter(|interface| is_ours(interface)) {
         let is_on_it = |record: &Record| record.parent == interface.name;
         if !records.pods.iter().any(is_on_it) {
-            // The daemon remembers a guest for a while after it has gone. But where we have no
-            // record at all, its guests may be pods whose records were lost.
-            mention(daemon(network).remove(&interface.name, released.iter().any(is_on_it)));
+            // The daemon remembers a guest for a while after it has gone, so the removal is forced
+            // if we have just released a pod there. Otherwise its guests may be pods whose records
+            // were lost.
+            log_cleanup_failure(
+                daemon(network).remove(&interface.name, released.iter().any(is_on_it)),
+            );
         }
     }
     Ok(())
 }
 
-/// For a failure that must not take the place of the operation's own outcome.
-fn mention<T>(outcome: Result<T>) {
+/// A failure to clean up must not take the place of the operation's own outcome.
+fn log_cleanup_failure<T>(outcome: Result<T>) {
     if let Err(why) = outcome {
         remark(format_args!("ipoibd: while tidying up: {why}"));
     }
@@ -219,7 +227,8 @@ pub fn collect_garbage(network: &Network) -> Result<()> {
     network.require_version("GC", NEWEST_VERSION)?;
     let valid: HashSet<_> = network.valid_attachments()?.into_iter().collect();
     let macvlan = Macvlan::find(network)?;
-    let (mut freed, mut outcome) = (HashSet::new(), Ok(()));
+    let mut freed = HashSet::new();
+    let mut outcome = Ok(());
     for Record { attachment, .. } in records_of(network)? {
         // The reference plugins free no address at GC, so each stale attachment gets its DEL.
         // If that fails, the record stays for the next GC.

@@ -12,7 +12,7 @@ use super::error::{Code, Result};
 use crate::config::{DEFAULT_SOCKET, DeviceChoice, value};
 use crate::diagnosis::Diagnosis;
 
-/// In order, which is also their order as text.
+/// The supported versions from the oldest to the newest, which is also their order as text.
 pub const VERSIONS: [&str; 4] = ["0.3.1", "0.4.0", "1.0.0", NEWEST_VERSION];
 pub const NEWEST_VERSION: &str = "1.1.0";
 const OWN_KEYS: [&str; 5] = ["device", "port", "pkey", "mtu", "socket"];
@@ -62,7 +62,7 @@ impl Attachment {
     }
 }
 
-/// A container's or a network's name.
+/// Checks the name of a container or a network.
 fn identifier(text: &str) -> std::result::Result<String, Diagnosis> {
     let is_valid = text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
@@ -75,7 +75,7 @@ pub struct Network {
     pub version: &'static str,
     pub name: String,
     pub socket: PathBuf,
-    /// All of it, for the delegate.
+    /// The whole configuration, which is passed on to the delegate.
     pub fields: Object,
 }
 
@@ -139,8 +139,8 @@ impl Network {
     }
 }
 
-/// Other keys belong to the runtime or the delegate. But a misspelt `pkey` would put the pod in
-/// the wrong partition, and so would a `master`.
+/// Returns the cure for a key that must be refused. Most unknown keys belong to the runtime or the
+/// delegate, but a misspelt `pkey` or a `master` would put the pod in the wrong partition.
 fn misplaced_key(key: &str) -> Option<String> {
     let lower = key.to_lowercase();
     if matches!(&*lower, "master" | "linkincontainer" | "partition") {
@@ -171,8 +171,7 @@ fn setting<T>(
             Err(Diagnosis::new(format!("{} has the wrong type", excerpt(other)), "give a string"))
         }
     };
-    let invalid = |why: Diagnosis| {
-        Code::INVALID_CONFIGURATION.error(format!("`{key}`: {}", why.cause), why.cure)
-    };
-    parsed.map(Some).map_err(invalid)
+    parsed
+        .map(Some)
+        .map_err(|why| Code::INVALID_CONFIGURATION.diagnosed(why.context(format!("`{key}`"))))
 }

@@ -13,7 +13,7 @@ pub fn has_ipv6(result: &Object) -> bool {
     list(result, "ips").iter().any(|ip| ip["address"].as_str().is_some_and(|a| a.contains(':')))
 }
 
-/// Puts what the earlier plugins of a chain have made in front of what we have.
+/// Puts what the earlier plugins of a chain have made in front of our own result.
 pub fn chain(previous: &Object, mut own: Object) -> Object {
     let offset = list(previous, "interfaces").len() as u64;
     for ip in own.get_mut("ips").and_then(Value::as_array_mut).into_iter().flatten() {

@@ -37,7 +37,7 @@ pub struct CaptureArgs {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Totals {
     captured: u64,
     dropped: u64,
 }
@@ -46,12 +46,12 @@ pub fn capture(args: CaptureArgs) -> Result<()> {
     let CaptureArgs { write: path, count, interface, no_sa, daemon } = args;
     let mut client = Client::connect(&daemon.socket, ANSWER_TIMEOUT)?;
     client.request::<Message>(&Request::Capture { interface, count, sa: Some(!no_sa) })?;
-    // Only now, so that a refusal leaves an earlier file alone.
+    // The file is created only now, so that a refusal leaves an earlier one alone.
     let cannot_write = || format!("cannot write to {}", path.display());
     let file = create(&path).with_context(cannot_write)?;
     client.follow_until_interrupted()?;
     remark("capturing");
-    let Tally { captured, dropped } = copy(&mut client, file).with_context(cannot_write)?;
+    let Totals { captured, dropped } = copy(&mut client, file).with_context(cannot_write)?;
     remark(format!("{captured} packets captured, {dropped} missed"));
     if count.is_some_and(|count| count.get() == captured) { Ok(()) } else { client.finish() }
 }
@@ -66,25 +66,25 @@ fn create(path: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// Ends with the stream. A block that the daemon's death cut off is left out.
-fn copy(client: &mut Client, mut file: File) -> Result<Tally> {
-    let mut tally = Tally::default();
+/// Copies until the stream ends. A block that the daemon's death cut off is left out.
+fn copy(client: &mut Client, mut file: File) -> Result<Totals> {
+    let mut totals = Totals::default();
     let mut encoder = PcapNgWriter::new(Vec::new())?;
     file.write_all(encoder.get_ref())?;
-    let Ok(mut reader) = PcapNgReader::new(client.raw()) else { return Ok(tally) };
+    let Ok(mut reader) = PcapNgReader::new(client.raw()) else { return Ok(totals) };
     while let Some(Ok((block, _))) = reader.next_block() {
         encoder.get_mut().clear();
         encoder.write_block(&block)?;
         file.write_all(encoder.get_ref())?;
         match block {
-            Block::EnhancedPacket(_) => tally.captured += 1,
+            Block::EnhancedPacket(_) => totals.captured += 1,
             Block::InterfaceStatistics(statistics) => {
                 if let [InterfaceStatisticsOption::IsbOsDrop(dropped)] = statistics.options[..] {
-                    tally.dropped = dropped;
+                    totals.dropped = dropped;
                 }
             }
             _ => {}
         }
     }
-    Ok(tally)
+    Ok(totals)
 }

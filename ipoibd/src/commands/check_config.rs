@@ -47,7 +47,8 @@ fn plan(config: &Config, host: &Host) -> Plan {
 fn show_on_this_host(config: Config) -> Result<()> {
     let host = Host { name: system::host_name(), ports: system::ports(&Verbs::default())? };
     let plan = plan(&config, &host);
-    let (mut warnings, mut faults) = (config::warnings(&plan.configs()), Vec::new());
+    let mut warnings = config::warnings(&plan.configs());
+    let mut faults = Vec::new();
     let mut text = Config { interfaces: Vec::new(), ..config }.to_string();
     if !plan.interfaces.is_empty() {
         text = text.replace("\ninterface = []\n", "\n");

@@ -1,4 +1,4 @@
-//! `ipoibd diagnose`: why a peer cannot be reached. The daemon does the asking.
+//! `ipoibd diagnose`: why a peer cannot be reached. The daemon asks the link and the SA.
 
 use std::net::{IpAddr, ToSocketAddrs};
 use std::time::Duration;
@@ -51,13 +51,15 @@ pub fn diagnose(args: &DiagnoseArgs) -> Result<()> {
     Ok(printed?)
 }
 
-/// A name may also have addresses on other networks, so the first that is routed to us counts.
+/// A name may also have addresses on other networks, so the verdict is about the first address
+/// that the host routes through ipoibd.
 fn diagnose_name(name: &str, ask: impl Fn(Target) -> Result<Reachability>) -> Result<Reachability> {
     let unresolved = || format!("cannot resolve {:?}", value::excerpt(name));
     let cure = "give an IP address, a port GUID, or a name that `getent hosts` knows";
     let addresses = (name, 0).to_socket_addrs();
     let addresses = addresses.map_err(|error| Diagnosis::from(error).or_cure(cure));
-    let (mut steps, mut verdict) = (Vec::new(), Verdict::NoRoute);
+    let mut steps = Vec::new();
+    let mut verdict = Verdict::NoRoute;
     for address in addresses.with_context(unresolved)?.map(|address| address.ip()) {
         let report = ask(Target::Address(address))?;
         if report.verdict != Verdict::NoRoute {

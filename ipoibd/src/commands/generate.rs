@@ -27,7 +27,7 @@ pub fn generate(mut program: Command, what: Generated, directory: &Path) -> Resu
     write().with_context(|| format!("cannot write to {}", directory.display()))
 }
 
-/// A page in section 8 for the program, and one for each command.
+/// Writes a page in section 8 for the program, and one for each command.
 fn write_man_pages(program: Command, directory: &Path) -> std::io::Result<()> {
     let mut program = program.disable_help_subcommand(true);
     program.build();

@@ -13,7 +13,7 @@ use crate::output::{print, printable};
 
 #[derive(Debug, Args)]
 pub struct JoinArgs {
-    /// An MGID, an IP group or `broadcast`; the prefix `mgid:` or `ip:` settles which
+    /// An MGID, an IP group or `broadcast`; the prefix `mgid:` or `ip:` says which
     pub group: GroupName,
     /// The interface, if the daemon has several
     #[arg(long, short, value_name = "NAME")]

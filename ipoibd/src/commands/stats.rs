@@ -32,16 +32,19 @@ pub fn stats(args: &StatsArgs) -> Result<()> {
         return show(&args.report, &Request::Stats {}, totals);
     };
     let separator = if std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
-    let (mut before, mut then) = (Vec::new(), Instant::now());
+    let mut before = Vec::new();
+    let mut then = Instant::now();
     loop {
         let stats: Stats = query(&args.report.daemon.socket, &Request::Stats {}, ANSWER_TIMEOUT)?;
-        let (rows, now) = (rows(&stats), Instant::now());
+        let now = Instant::now();
+        let rows = rows(&stats);
         if args.report.json {
             print(serde_json::to_string(&stats)? + "\n")?;
         } else {
             print(format!("{separator}{}", rates(&before, &rows, now - then)))?;
         }
-        (before, then) = (rows, now);
+        before = rows;
+        then = now;
         std::thread::sleep(interval.max(SHORTEST_INTERVAL));
     }
 }
@@ -114,7 +117,7 @@ fn rates(before: &[Row], rows: &[Row], elapsed: Duration) -> Table<4> {
     Table::new(["OF", "NAME", "VALUE", "RATE"], rows)
 }
 
-/// Nothing for a gauge, at the first look, or across a restart.
+/// A gauge has no rate, nor has a counter in the first sample or across a restart.
 fn rate(before: &[Row], row: &Row, elapsed: Duration) -> Option<String> {
     if before.is_empty() || row.kind == Kind::Gauge {
         return None;

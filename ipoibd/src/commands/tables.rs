@@ -39,7 +39,7 @@ pub fn status(status: &Status) -> String {
     format!("{}{}{notes}", Table::new(header, rows), if notes.is_empty() { "" } else { "\n" })
 }
 
-/// One line for each place that interfaces came from, unless the flags are the only one.
+/// Gives a line to each source of settings, unless the command line is the only source.
 fn sources(status: &Status) -> Vec<String> {
     let mut names = BTreeMap::<_, Vec<_>>::new();
     for interface in &status.interfaces {

@@ -46,7 +46,7 @@ pub fn wait(args: &WaitArgs) -> Result<()> {
     }
 }
 
-/// Why the wait must go on. It need not if there is nothing to wait for.
+/// Lists the reasons to go on waiting. A daemon with no required interface gives none.
 fn obstacles(args: &WaitArgs, status: &Status) -> Vec<String> {
     let by_name = |name: &String| match status.interfaces.iter().find(|own| own.name == *name) {
         Some(interface) => obstacle(interface),
@@ -61,7 +61,7 @@ fn obstacles(args: &WaitArgs, status: &Status) -> Vec<String> {
     if args.any && each.contains(&None) { Vec::new() } else { each.into_iter().flatten().collect() }
 }
 
-/// Those who wait want to use the interface, so it must have its addresses too.
+/// Says why the interface cannot be used yet. It must be up, and have all its addresses.
 fn obstacle(interface: &InterfaceStatus) -> Option<String> {
     if interface.state == LinkState::Down {
         return Some(interface.why_down());

@@ -23,7 +23,7 @@ const LOOPBACK_INDEX: u32 = 1;
 
 pub struct Cluster {
     pub subnet: Subnet,
-    /// At least two.
+    /// There are at least two hosts.
     pub hosts: Vec<Host>,
     /// Holds the control sockets and the tools' output.
     pub directory: TempDir,
@@ -34,7 +34,7 @@ impl Cluster {
     pub fn start(args: &DemoArgs, interrupt: &Interrupt) -> Result<Self> {
         let partitions = vec![Partition { mtu: args.ib_mtu, ..Partition::ipoib(PKey::DEFAULT) }];
         let subnet = Subnet::new(SubnetConfig { partitions, ..SubnetConfig::default() });
-        // Not in TMPDIR, which may be too long for a socket's path, or hidden by our own /run.
+        // TMPDIR may be too long for a socket's path, or be hidden by the demo's own /run.
         let directory = TempDir::with_prefix_in("ipoibd-demo-", "/tmp")?;
         let mut cluster = Self { subnet, hosts: Vec::new(), directory };
         for number in 1..=args.hosts {
@@ -77,13 +77,14 @@ impl Host {
     fn start(args: &DemoArgs, number: u8, adapter: Adapter, directory: &Path) -> Result<Self> {
         let name = format!("{}{number}", args.prefix.as_deref().unwrap_or(DEFAULT_PREFIX));
         let namespace = Namespace::new()?;
-        // Without a name, not even SIGKILL leaves a namespace behind.
+        // A namespace without a name goes with the process, even at SIGKILL.
         let is_named = args.keep || args.prefix.is_some();
         let _published = is_named.then(|| namespace.publish(&name)).transpose()?;
         let netlink = namespace.inside(|| Ok(Netlink::open()?))?;
         netlink.set_up(LOOPBACK_INDEX, true)?;
 
-        let (ipv4, ipv6) = (Ipv4Addr::new(10, 77, 0, number), format!("fd77::{number}").parse()?);
+        let ipv4 = Ipv4Addr::new(10, 77, 0, number);
+        let ipv6 = format!("fd77::{number}").parse()?;
         let addresses = vec![format!("{ipv4}/24").parse()?, format!("{ipv6}/64").parse()?];
         let interface = InterfaceTable {
             addresses,
@@ -94,9 +95,10 @@ impl Host {
         let socket = directory.join(format!("{name}.sock"));
         let config =
             Config { socket: socket.clone(), interfaces: vec![interface], ..Config::default() };
-        let home = namespace.clone();
-        let daemon = Embedded::start(Arc::new(adapter.host()), config, move || home.enter())
-            .with_context(|| format!("cannot start the daemon of {name}"))?;
+        let own_namespace = namespace.clone();
+        let daemon =
+            Embedded::start(Arc::new(adapter.host()), config, move || own_namespace.enter())
+                .with_context(|| format!("cannot start the daemon of {name}"))?;
         Ok(Self { name, ipv4, ipv6, socket, adapter, namespace, daemon, netlink, _published })
     }
 

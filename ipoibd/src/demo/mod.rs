@@ -17,27 +17,27 @@ use crate::output::{Table, or_dash, print};
 pub use args::DemoArgs;
 use cluster::Cluster;
 use interrupt::Interrupt;
-use privileges::Standing;
+use privileges::Privileges;
 use text::{heading, lines};
 
-/// All that it makes is owned by a value, so every way out of here cleans up.
+/// Everything that the demo makes is owned by a value, so any return cleans up.
 pub fn main(args: &DemoArgs) -> Result<()> {
     if !args.keep {
         tool::require_all()?;
     }
-    let standing = privileges::acquire()?;
+    let privileges = privileges::acquire()?;
     let interrupt = Interrupt::catch()?;
-    let outcome = run(args, standing, &interrupt);
+    let outcome = run(args, privileges, &interrupt);
     if args.keep && interrupt.check().is_err() {
         return Ok(());
     }
-    // Ctrl-C also ends our children, whose failure is then no news.
+    // Ctrl-C also ends the demo's children, so it is reported in place of their failure.
     interrupt.check()?;
     outcome?;
     Ok(print("\nEvery step passed, and all that the demo made is removed.\n")?)
 }
 
-fn run(args: &DemoArgs, standing: Standing, interrupt: &Interrupt) -> Result<()> {
+fn run(args: &DemoArgs, privileges: Privileges, interrupt: &Interrupt) -> Result<()> {
     heading(format_args!("{} hosts on the software fabric", args.hosts))?;
     lines("The switch, adapters and subnet manager are simulated in this process.")?;
     lines("The daemons, their TAP interfaces and the kernel's IP stack are real.")?;
@@ -46,7 +46,7 @@ fn run(args: &DemoArgs, standing: Standing, interrupt: &Interrupt) -> Result<()>
     if !args.keep {
         return tour::run(&cluster, interrupt);
     }
-    describe_use(&cluster, standing)?;
+    describe_use(&cluster, privileges)?;
     print(format_args!("\nready: {} hosts are up; Ctrl-C removes them\n", args.hosts))?;
     interrupt.wait()
 }
@@ -78,13 +78,13 @@ fn describe_link(cluster: &Cluster) -> Result<()> {
     Ok(lines(Table::new(["HOST", "IPV4", "IPV6", "MAC", "LID", "QPN", "GID"], rows))?)
 }
 
-fn describe_use(cluster: &Cluster, standing: Standing) -> io::Result<()> {
+fn describe_use(cluster: &Cluster, privileges: Privileges) -> io::Result<()> {
     heading("Namespaces and control sockets")?;
     let rows = cluster.hosts.iter().map(|h| [h.name.clone(), h.socket.display().to_string()]);
     lines(Table::new(["NAMESPACE", "SOCKET"], rows))?;
-    let enter = match standing {
-        Standing::Privileged => String::new(),
-        Standing::UserNamespace => {
+    let enter = match privileges {
+        Privileges::Held => String::new(),
+        Privileges::UserNamespace => {
             format!("nsenter -t {} -U -m --preserve-credentials ", std::process::id())
         }
     };

@@ -16,7 +16,7 @@ use crate::diagnosis::Diagnosis;
 
 const NAMES: &str = "/run/netns";
 
-/// The kernel removes it once nothing refers to it.
+/// A network namespace, which the kernel removes once nothing refers to it.
 #[derive(Clone)]
 pub struct Namespace(Arc<File>);
 
@@ -29,7 +29,7 @@ impl Namespace {
         Ok(Self(Arc::new(file.context("cannot make a network namespace")?)))
     }
 
-    /// Moves the calling thread here.
+    /// Moves the calling thread into the namespace.
     pub fn enter(&self) -> io::Result<()> {
         Ok(setns(&self.0, CloneFlags::CLONE_NEWNET)?)
     }
@@ -62,7 +62,7 @@ impl Namespace {
     }
 }
 
-/// Dropping it removes the name.
+/// A namespace's entry in `/run/netns`, which is removed when this is dropped.
 pub struct Name(PathBuf);
 
 impl Drop for Name {
@@ -73,8 +73,8 @@ impl Drop for Name {
     }
 }
 
-/// Makes the directory a shared mount, as `ip netns add` does. If that did so later, it would
-/// bury our names under copies, and we could not remove them.
+/// Makes the directory a shared mount, as `ip netns add` does. If `ip` did so later, its bind
+/// mount would cover the demo's entries with copies, and they could not be removed.
 fn share_names() -> io::Result<()> {
     let flags = MsFlags::MS_SHARED | MsFlags::MS_REC;
     let share = || mount(None::<&str>, NAMES, None::<&str>, flags, None::<&str>);

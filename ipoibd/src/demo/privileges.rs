@@ -14,14 +14,17 @@ use crate::service::raise_descriptor_limit;
 const TUN: &str = "/dev/net/tun";
 
 #[derive(Clone, Copy)]
-pub enum Standing {
-    Privileged,
-    /// With a `/run` of its own, so that others must enter it to see the namespaces' names.
+pub enum Privileges {
+    /// The process was started with the capabilities.
+    Held,
+    /// The process has a user namespace and a `/run` of its own, so others must enter them to see
+    /// the network namespaces' names.
     UserNamespace,
 }
 
-/// Comes before any thread is started: only a process of one thread may change user namespace.
-pub fn acquire() -> Result<Standing> {
+/// Call this before any thread is started, since only a process of one thread may enter a new user
+/// namespace.
+pub fn acquire() -> Result<Privileges> {
     let cure = format!("run it with sudo, or give this user access to {TUN}");
     File::options()
         .read(true)
@@ -34,14 +37,14 @@ pub fn acquire() -> Result<Standing> {
 
     let held = caps::read(None, CapSet::Effective)?;
     if held.contains(&Capability::CAP_SYS_ADMIN) && held.contains(&Capability::CAP_NET_ADMIN) {
-        return Ok(Standing::Privileged);
+        return Ok(Privileges::Held);
     }
     let cure = "run it with sudo (a container needs CAP_SYS_ADMIN and CAP_NET_ADMIN), or allow \
                 unprivileged user namespaces";
     enter_user_namespace()
         .map_err(|error| Diagnosis::from(error).or_cure(cure))
         .context("the demo needs root or a user namespace, and cannot make one")?;
-    Ok(Standing::UserNamespace)
+    Ok(Privileges::UserNamespace)
 }
 
 fn enter_user_namespace() -> std::io::Result<()> {

@@ -59,7 +59,7 @@ impl Tour<'_> {
         Tool::spawn(self.cluster, self.from, &line)
     }
 
-    /// With a deadline ping replaces what it has lost, so its own summary would hide that.
+    /// Counts the replies, because with a deadline ping sends more requests in place of lost ones.
     fn finish_ping(&self, ping: Tool, count: usize) -> Result<String> {
         let output = ping.finish(self.interrupt)?;
         let is_answered = |number: &usize| output.contains(&format!("icmp_seq={number} ttl"));
@@ -95,7 +95,8 @@ impl Tour<'_> {
             let mlid = self.cluster.subnet.group(mgid).context("the SA has no such group")?.mlid;
             result(&group.to_string(), format!("a socket's join made {mgid}, MLID {mlid}"))?;
 
-            let (sender, mut received) = (sender(self.from, group)?, 0);
+            let sender = sender(self.from, group)?;
+            let mut received = 0;
             for _ in 0..DATAGRAMS {
                 sender.send_to(b"ipoibd", (group, GROUP_PORT))?;
             }
@@ -130,7 +131,8 @@ impl Tour<'_> {
                 Ok(groups.iter().all(|(mgid, ..)| joined.contains_key(mgid)))
             })?;
         }
-        let (count, took) = (held.concat().len(), start.elapsed().as_millis());
+        let took = start.elapsed().as_millis();
+        let count = held.concat().len();
         result("started", "after 100 pings, knowing no member of any group".into())?;
         result("rejoined", format!("all {count} memberships, in {took} ms"))?;
         result("ping", self.finish_ping(ping, 200)?)

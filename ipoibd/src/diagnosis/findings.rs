@@ -15,7 +15,7 @@ pub struct Stopped(pub Diagnosis);
 pub struct Findings<'a>(pub &'a mut dyn Write);
 
 impl Findings<'_> {
-    /// A closed pipe must not change the verdict.
+    /// Prints a line of text. A closed pipe is ignored, since it must not change the verdict.
     pub fn plain(&mut self, text: impl Display) {
         writeln!(self.0, "{}", printable(&text.to_string())).ok();
     }
@@ -28,7 +28,7 @@ impl Findings<'_> {
         self.line("note", step, text);
     }
 
-    /// Something that lets the link work, though probably not as its operator means it to.
+    /// Prints something that lets the link work, though probably not as its operator means it to.
     pub fn warn(&mut self, step: &str, warning: &Diagnosis) {
         self.with_cure("WARN", step, warning);
     }

@@ -28,13 +28,13 @@ pub enum Record<T> {
 pub struct PeerRecords {
     pub node: Record<NodeRecord>,
     pub port: Record<PortInfoRecord>,
-    /// From our port, in our partition.
+    /// The path from our port, in our partition.
     pub path: Record<PathRecord>,
-    /// Of our broadcast group.
+    /// The peer's membership of our broadcast group.
     pub membership: Record<McMemberRecord>,
 }
 
-/// The steps so far.
+/// The findings so far, which each way of ending turns into a report.
 #[derive(Default)]
 pub struct Steps(Vec<Finding>);
 
@@ -133,8 +133,8 @@ fn describe_path(path: &PathRecord) -> Finding {
     )
 }
 
-/// Only a trusted port may read P_Key tables. But a limited member can join the broadcast group,
-/// and a port outside the partition cannot.
+/// Explains a missing path. Only a trusted port may read P_Key tables, so the broadcast group tells
+/// the cases apart: a limited member can join it, and a port outside the partition cannot.
 fn without_a_path(
     link: &LocalEnd,
     guid: Guid,

@@ -10,7 +10,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 use crate::output::printable;
 
-/// Children inherit the variable, so it counts only if it describes our own stream.
+/// A child inherits `JOURNAL_STREAM`, so it counts only if it describes our own standard error.
 fn stderr_is_journal() -> bool {
     rustix::fs::fstat(std::io::stderr()).is_ok_and(|stream| {
         std::env::var("JOURNAL_STREAM") == Ok(format!("{}:{}", stream.st_dev, stream.st_ino))

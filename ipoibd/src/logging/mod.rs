@@ -55,20 +55,20 @@ pub fn flush() {
     QUEUE.await_empty(FLUSH_TIMEOUT);
 }
 
-/// The lines that were dropped since the start.
+/// Counts the lines that were dropped since the start.
 pub fn lost_lines() -> u64 {
     QUEUE.lost()
 }
 
 fn send(line: &[u8]) {
-    // A thread inherits capabilities, so it starts only with the first line, which the daemon
-    // writes after it has dropped them.
+    // A thread inherits capabilities, so the log's thread starts with the first line, which the
+    // daemon writes after it has dropped them.
     static HAS_THREAD: OnceLock<bool> = OnceLock::new();
     let spawn = || std::thread::Builder::new().name("log".into()).spawn(write_lines).is_ok();
     if *HAS_THREAD.get_or_init(spawn) {
         QUEUE.push(line);
     } else {
-        // The daemon is about to fail for the same want of threads, and must be able to say so.
+        // The daemon is about to fail for the same lack of threads, and must be able to say so.
         io::stderr().write_all(line).ok();
     }
 }

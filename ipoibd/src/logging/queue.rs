@@ -5,12 +5,12 @@ use std::io::Write;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// Some 8,000 lines.
+/// This holds about 8,000 lines.
 const MOST_BYTES: usize = 1 << 20;
 
 enum Item {
     Line(Vec<u8>),
-    /// So many lines were dropped at this place.
+    /// The number of lines that were dropped at this place.
     Gap(u64),
 }
 
@@ -21,7 +21,7 @@ struct State {
     lost: u64,
 }
 
-/// Its lock is never held during a write.
+/// A bounded queue of lines, whose lock is never held during a write.
 pub struct Queue {
     state: Mutex<State>,
     changed: Condvar,
@@ -37,7 +37,7 @@ impl Queue {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Never waits for the reader.
+    /// Queues a line or counts it as lost, and never waits for the reader.
     pub fn push(&self, line: &[u8]) {
         let mut state = self.lock();
         if state.bytes + line.len() <= MOST_BYTES {

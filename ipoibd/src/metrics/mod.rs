@@ -39,7 +39,7 @@ pub async fn serve(listener: std::net::TcpListener, calls: mpsc::Sender<Call>) -
         };
         while tasks.try_join_next().is_some() {}
         by_age.retain(|task| !task.is_finished());
-        // The oldest makes room, so that idle connections cannot lock a scraper out.
+        // The oldest client is closed, so that idle connections cannot lock a scraper out.
         if by_age.len() == MOST_CLIENTS {
             by_age.remove(0).abort();
         }

@@ -71,7 +71,8 @@ impl Page {
 
     fn port(&mut self, stats: &PortStats) {
         let number = stats.port.to_string();
-        let (device, port) = (("device", stats.device.as_str()), ("port", number.as_str()));
+        let device = ("device", stats.device.as_str());
+        let port = ("port", number.as_str());
         for (name, &level) in &stats.gauges {
             let (name, level) = match name.as_str() {
                 "sm_reachable" => (name.clone(), level),
@@ -111,8 +112,9 @@ impl Page {
     }
 
     fn counter(&mut self, name: &str, labels: &Labels, count: u64) {
-        let (mut metric, mut counter) = (Metric::default(), proto::Counter::default());
+        let mut counter = proto::Counter::default();
         counter.set_value(count as f64);
+        let mut metric = Metric::default();
         metric.set_counter(counter);
         self.add(format!("ipoibd_{name}_total"), MetricType::COUNTER, labels, metric);
     }
@@ -150,10 +152,11 @@ fn histogram(times: &Histogram) -> Metric {
         bucket.set_cumulative_count(own.count);
         bucket
     });
-    let (mut metric, mut histogram) = (Metric::default(), proto::Histogram::default());
+    let mut histogram = proto::Histogram::default();
     histogram.set_bucket(buckets.collect());
     histogram.set_sample_count(times.count);
     histogram.set_sample_sum(times.sum_seconds);
+    let mut metric = Metric::default();
     metric.set_histogram(histogram);
     metric
 }

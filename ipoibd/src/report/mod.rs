@@ -53,7 +53,7 @@ pub struct InterfaceStatus {
     /// The broadcast group's rate.
     #[serde(with = "plain", rename = "rate_mbps")]
     pub rate: Option<Rate>,
-    /// Whether leaves are withheld, for the sake of a kernel interface.
+    /// Whether the daemon leaves no group, because a kernel interface may need the membership.
     pub shared: bool,
     pub offload: bool,
     /// The kinds of outgoing packet whose checksums are left to the adapter, such as `tcp4`.
@@ -117,7 +117,6 @@ pub struct Groups {
 
 /// One port's membership of one group.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Group {
     pub device: String,
     pub port: u8,
@@ -163,7 +162,7 @@ pub enum Why {
     Host { groups: Vec<IpAddr> },
     /// Something bridged behind the interface listens.
     Guest,
-    /// The kernel's IPoIB on the same port says there which groups it leaves.
+    /// The kernel's IPoIB on the same port sends its IGMP and MLD leaves to this group.
     Kernel,
     /// Packets were sent to it lately.
     Sender,
@@ -177,7 +176,6 @@ pub struct Neighbours {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Neighbour {
     pub interface: String,
     pub kind: NeighbourKind,
@@ -200,10 +198,10 @@ pub struct Neighbour {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NeighbourKind {
-    /// Across the fabric.
+    /// A node across the fabric.
     #[default]
     Peer,
-    /// Behind the interface, on a bridge or a macvlan.
+    /// A container or virtual machine behind the interface, on a bridge or a macvlan.
     Guest,
 }
 
@@ -211,7 +209,7 @@ pub enum NeighbourKind {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NeighbourState {
-    /// Heard from, with no path asked for.
+    /// It has been heard from, and no path has been asked for.
     #[default]
     Known,
     Resolving,

@@ -67,7 +67,7 @@ plain! {
     QKey as u32, "a Q_Key": |qkey| qkey.0, |number| Some(QKey(number));
     Gid as Ipv6Addr, "a GID": |gid| gid.0.into(), |address| Some(Gid(address.octets()));
     Mgid as Ipv6Addr, "an MGID": |mgid| mgid.0.into(), |address| Some(Mgid(address.octets()));
-    // A string, because a JSON number is exact only to 53 bits.
+    // A GUID is a string, because a JSON number is exact only to 53 bits.
     Guid as String, "a GUID": |guid| guid.to_string(),
         |text| u64::from_str_radix(text.strip_prefix("0x")?, 16).ok().map(Guid);
     Mac as String, "a MAC address": |mac| mac.to_string(),

@@ -9,7 +9,7 @@ use wire::Guid;
 use crate::config::value;
 use crate::diagnosis::Diagnosis;
 
-/// Whom to reach.
+/// The peer to reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Target {
@@ -23,7 +23,7 @@ pub struct Reachability {
     pub steps: Vec<Finding>,
 }
 
-/// The first of these that applies.
+/// The conclusion, which is the first of these that applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
@@ -47,7 +47,7 @@ pub enum Verdict {
     NoAnswer,
 }
 
-/// One thing that was asked, and what came of it.
+/// What one step of a diagnosis has found.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub step: String,
@@ -113,7 +113,7 @@ impl fmt::Display for Target {
     }
 }
 
-/// As JSON has it.
+/// A verdict prints as it does in JSON.
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)

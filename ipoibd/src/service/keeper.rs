@@ -2,7 +2,8 @@
 //!
 //! After the last unit, systemd ends every process and only then unmounts what was busy, which
 //! writes over the link. It spares a process of root's whose first argument starts with `@`. The
-//! daemon must not be root's, so it leaves such a process asleep, to take its place at that time.
+//! daemon must not be root's, so it forks such a process, the keeper, which sleeps until that time
+//! and then runs as the daemon.
 
 #![allow(unsafe_code)]
 
@@ -22,7 +23,7 @@ unsafe extern "C" {
 
 /// Which process the caller has become.
 pub enum Role {
-    /// The daemon. Its end wakes the keeper, if it has one, by closing this.
+    /// The daemon. When it exits this pipe closes, which wakes the keeper.
     Daemon { _alive: Option<PipeWriter> },
     /// The keeper, once both the daemon and the service manager have gone.
     Successor,
@@ -33,7 +34,8 @@ pub fn start() -> io::Result<Role> {
     if !is_manager_there().unwrap_or(false) {
         return Ok(Role::Daemon { _alive: None });
     }
-    let ((mut daemon, alive), parent) = (io::pipe()?, getpid());
+    let (mut daemon, alive) = io::pipe()?;
+    let parent = getpid();
     // SAFETY: the process has one thread, so the child may do all that the parent may.
     if let ForkResult::Parent { .. } = unsafe { fork() }? {
         return Ok(Role::Daemon { _alive: Some(alive) });
@@ -54,8 +56,8 @@ pub fn start() -> io::Result<Role> {
     Ok(Role::Successor)
 }
 
-/// Whether the service manager listens. It stops when it hands over to its last steps, and starts
-/// again only after a soft reboot.
+/// Whether systemd listens on its notification socket. It stops when it executes systemd-shutdown,
+/// and starts again only after a soft reboot.
 pub fn is_manager_there() -> Option<bool> {
     let path = std::env::var_os("NOTIFY_SOCKET")
         .filter(|path| path.as_encoded_bytes().starts_with(b"/"))?;

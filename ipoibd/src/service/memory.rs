@@ -19,14 +19,15 @@ pub fn become_resident() {
     // SAFETY: the request takes only numbers.
     unsafe { libc::prctl(PR_SET_IO_FLUSHER, 1_usize, 0_usize, 0_usize, 0_usize) };
     // Under a limit, locking future mappings would make allocations fail.
-    if has_no_limit() {
+    if may_lock_without_limit() {
         mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT).ok();
     }
     lock_code();
 }
 
-/// A process in a user namespace can have CAP_IPC_LOCK to no effect, so the kernel is asked.
-fn has_no_limit() -> bool {
+/// A process in a user namespace can have CAP_IPC_LOCK to no effect, so this tries a lock
+/// under a limit of zero.
+fn may_lock_without_limit() -> bool {
     let limit = getrlimit(Resource::Memlock);
     if limit.current.is_none() {
         return true;

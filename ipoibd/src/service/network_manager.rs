@@ -12,18 +12,18 @@ const PROFILES: &str = "/etc/NetworkManager/system-connections";
 const LONGEST_PROFILE: u64 = 1 << 20;
 
 /// For each TAP that has profiles, whether one of them takes several queues.
-static KINDS: OnceLock<BTreeMap<String, bool>> = OnceLock::new();
+static IS_MULTI_QUEUE: OnceLock<BTreeMap<String, bool>> = OnceLock::new();
 
-/// Only root can read them, so this comes before the daemon changes its user.
+/// Only root can read the profiles, so call this before the daemon changes its user.
 pub fn read_profiles() {
-    KINDS.get_or_init(|| kinds_in(Path::new(PROFILES)));
+    IS_MULTI_QUEUE.get_or_init(|| multi_queue_by_name(Path::new(PROFILES)));
 }
 
 pub fn expects_one_queue(name: &str) -> bool {
-    KINDS.get().and_then(|kinds| kinds.get(name)) == Some(&false)
+    IS_MULTI_QUEUE.get().and_then(|kinds| kinds.get(name)) == Some(&false)
 }
 
-fn kinds_in(folder: &Path) -> BTreeMap<String, bool> {
+fn multi_queue_by_name(folder: &Path) -> BTreeMap<String, bool> {
     let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_plain = |data: fs::Metadata| data.is_file() && data.len() <= LONGEST_PROFILE;
     let files = paths.filter(|path| fs::metadata(path).is_ok_and(is_plain));
@@ -58,6 +58,9 @@ mod tests {
             fs::write(folder.path().join(number.to_string()), text).unwrap();
         }
         let expected = [("both", true), ("new", true), ("old", false)];
-        assert_eq!(kinds_in(folder.path()), expected.map(|(name, is)| (name.into(), is)).into());
+        assert_eq!(
+            multi_queue_by_name(folder.path()),
+            expected.map(|(name, is)| (name.into(), is)).into()
+        );
     }
 }

@@ -1,5 +1,5 @@
 //! Gives up all that the program does not need. Capabilities belong to threads, so this comes
-//! before any lasting one is started.
+//! before any lasting thread is started.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, lchown};
@@ -12,7 +12,8 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use super::RUNTIME_DIRECTORY;
 use super::accounts::Account;
 
-/// For the TAP; for a controlled Q_Key, which any rejoin may bring; and for the rings.
+/// The daemon needs CAP_NET_ADMIN for the TAP, CAP_NET_RAW for a controlled Q_Key, which any rejoin
+/// may bring, and CAP_IPC_LOCK for the rings.
 const NEEDED: [Capability; 3] =
     [Capability::CAP_NET_ADMIN, Capability::CAP_NET_RAW, Capability::CAP_IPC_LOCK];
 
@@ -23,7 +24,7 @@ pub enum RealUser {
     Root,
 }
 
-/// For a client, which needs no capability.
+/// Changes a client to the service's user, with no capability.
 pub fn become_wanted_user() -> anyhow::Result<()> {
     Account::wanted()?.map_or(Ok(()), |account| change_user(&account, RealUser::Account))
 }
@@ -33,16 +34,17 @@ pub fn become_service(account: &Account, real: RealUser) -> anyhow::Result<()> {
     let made = DirBuilder::new().recursive(true).mode(0o755).create(RUNTIME_DIRECTORY);
     made.and_then(|()| lchown(RUNTIME_DIRECTORY, Some(account.uid), Some(account.gid)))
         .with_context(|| format!("cannot make {RUNTIME_DIRECTORY}"))?;
-    limit_the_future()?;
+    forbid_new_privileges()?;
     rustix::thread::set_keep_capabilities(true)?;
     change_user(account, real)?;
     drop_capabilities()
 }
 
 fn change_user(account: &Account, real: RealUser) -> anyhow::Result<()> {
-    let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+    let uid = Uid::from_raw(account.uid);
+    let gid = Gid::from_raw(account.gid);
     let change = || {
-        // The unit may have given some with SupplementaryGroups=.
+        // The unit may have given groups with SupplementaryGroups=.
         let given = getgroups()?.into_iter().filter(|group| group.as_raw() != 0);
         setgroups(
             &given.chain(account.groups.iter().copied().map(Gid::from_raw)).collect::<Vec<_>>(),
@@ -53,7 +55,7 @@ fn change_user(account: &Account, real: RealUser) -> anyhow::Result<()> {
     change().with_context(|| format!("cannot become user {uid}"))
 }
 
-fn limit_the_future() -> anyhow::Result<()> {
+fn forbid_new_privileges() -> anyhow::Result<()> {
     // With this limit the packet threads can take any nice value, and no capability has to stay.
     // Only root may raise it; the unit has LimitNICE= too.
     let _ = setrlimit(Resource::Nice, Rlimit { current: Some(40), maximum: Some(40) });
@@ -68,7 +70,7 @@ fn limit_the_future() -> anyhow::Result<()> {
 }
 
 pub fn drop_capabilities() -> anyhow::Result<()> {
-    limit_the_future()?;
+    forbid_new_privileges()?;
     let kept = &caps::read(None, CapSet::Permitted)? & &CapsHashSet::from(NEEDED);
     caps::clear(None, CapSet::Inheritable)?;
     caps::set(None, CapSet::Effective, &kept)?;

@@ -1,5 +1,6 @@
 //! Keeps the service from writing or running files. Unlike a mount namespace, Landlock needs no
-//! look at the folders that it protects. A kernel without it leaves only the user's own rights.
+//! look at the folders that it protects. On a kernel without Landlock, only the user's own rights
+//! limit the service.
 
 use std::path::Path;
 
@@ -9,7 +10,7 @@ use landlock::{
 
 use super::RUNTIME_DIRECTORY;
 
-/// Holds for the calling thread and those that it starts.
+/// Confines the calling thread and the threads that it starts.
 pub fn confine(socket: &Path) -> Result<(), RulesetError> {
     let writes = AccessFs::from_write(ABI::V3);
     let own = [Path::new(RUNTIME_DIRECTORY), &socket.with_file_name(".")].map(Path::to_owned);
@@ -17,7 +18,7 @@ pub fn confine(socket: &Path) -> Result<(), RulesetError> {
         .handle_access(writes | AccessFs::Execute)?
         .create()?
         .add_rules(path_beneath_rules(own, writes))?
-        // The unit says which devices and which sysctls.
+        // The systemd unit narrows these down to the devices and sysctls that are needed.
         .add_rules(path_beneath_rules(
             ["/dev", "/proc/sys"],
             AccessFs::WriteFile | AccessFs::Truncate,

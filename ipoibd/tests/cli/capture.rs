@@ -93,8 +93,8 @@ fn a_slow_reader_loses_copies_and_is_told_how_many() {
     std::fs::write(&file, output.stdout).unwrap();
     let kept = tshark(&file, "arp", &["frame.number"]).len();
     assert!((4096..OFFERED).contains(&kept), "{kept}");
-    let tally = format!("{kept} packets captured, {} missed", OFFERED - kept);
-    assert_eq!(read_line(&mut remarks), tally);
+    let totals = format!("{kept} packets captured, {} missed", OFFERED - kept);
+    assert_eq!(read_line(&mut remarks), totals);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! `reload`, `add` and `remove`, as far as the daemon's door.
+//! `reload`, `add` and `remove`, from the command line to the call that the daemon gets.
 
 use ipoibd::control::{Added, Call, Change, Code, Refusal, Reloaded};
 use ipoibd::diagnosis::Diagnosis;

@@ -74,7 +74,7 @@ impl Host {
         self.folder.path().join(name)
     }
 
-    /// An answer with a `code` is a failure.
+    /// Sets what `macvlan` answers to `command`. An answer with a `code` is a failure.
     fn macvlan_says(&self, command: &str, answer: &Value) {
         fs::write(self.path(command), answer.to_string()).unwrap();
     }
@@ -87,7 +87,7 @@ impl Host {
         calls.filter(|call| call["command"] != "VERSION").collect()
     }
 
-    /// Each as its command, container and namespace.
+    /// The same calls, each as its command, container and namespace.
     fn delegated_in_short(&self) -> Vec<String> {
         let words = |call: &Value| {
             ["command", "container", "netns"].map(|key| call[key].as_str().unwrap()).join(" ")
@@ -156,7 +156,7 @@ fn an_added_interface_goes_with_its_last_pod_and_another_stays() {
         [&config["type"], &config["master"], &config["mtu"], &config["ipam"]["type"]],
         [&json!("macvlan"), &json!("ibcni0.8001"), &json!(1500), &json!("static")]
     );
-    // Another network, and another spelling of the partition.
+    // The second pod is on another network, which spells the same partition differently.
     let other = json!({ "name": "other", "pkey": 1 });
     host.cni("ADD", "b", other.clone()).unwrap();
     host.cni("ADD", "c", json!({ "pkey": null })).unwrap();

@@ -9,7 +9,7 @@ use super::link::UsableLink;
 use crate::diagnosis;
 use crate::diagnosis::findings::{Findings, Stopped};
 
-/// Whether this process could make a TAP. It makes none.
+/// Checks that this process could make a TAP, without making one.
 pub fn examine(findings: &mut Findings) -> Result<(), Stopped> {
     let outcome = match File::options().read(true).write(true).open("/dev/net/tun") {
         Ok(_) if has(Capability::CAP_NET_ADMIN) => Ok(()),
@@ -21,8 +21,8 @@ pub fn examine(findings: &mut Findings) -> Result<(), Stopped> {
     Ok(())
 }
 
-/// What depends on the link's keys.
-pub fn examine_on(link: &UsableLink, findings: &mut Findings) -> Result<(), Stopped> {
+/// Checks that this process may use the link's Q_Key.
+pub fn examine_qkey(link: &UsableLink, findings: &mut Findings) -> Result<(), Stopped> {
     match link.qkey.filter(|qkey| qkey.is_controlled() && !has(Capability::CAP_NET_RAW)) {
         Some(qkey) => findings.require("Q_Key", Err(fabric::Error::ControlledQKey(qkey))),
         None => Ok(()),

@@ -28,7 +28,7 @@ pub struct UsableLink {
     pub qkey: Option<QKey>,
 }
 
-/// `host` runs between the steps on this machine and those that depend on the subnet.
+/// Examines the adapter, then calls `host` for the host's own checks, and then examines the subnet.
 pub fn examine(
     fabric: &dyn Fabric,
     target: &Target,
@@ -51,7 +51,8 @@ pub fn examine(
 
     let info = findings.require("port", port.info())?;
     findings.require("port", diagnosis::port_active(&info))?;
-    let (lid, mtu, gbps) = (info.lid, info.active_mtu, f64::from(info.mbps) / 1000.0);
+    let PortInfo { lid, active_mtu: mtu, .. } = info;
+    let gbps = f64::from(info.mbps) / 1000.0;
     findings.ok("port", format!("active, with LID {lid}, MTU {mtu} and {gbps} Gb/s"));
 
     let (index, pkey) = findings.require("P_Key", diagnosis::usable_pkey(&info, target.pkey))?;

@@ -61,7 +61,7 @@ pub fn main(args: &DoctorArgs) -> Result<()> {
             interfaces.iter().map(|own| examine_interface(&fabric, own, findings)).collect();
         describe_unused_ports(&fabric, &interfaces, findings);
         outcomes.into_iter().try_for_each(|outcome| outcome.map_err(cannot_work))?;
-    } else if let ports @ [_, _, ..] = &*ports_meant(&fabric, &asked) {
+    } else if let ports @ [_, _, ..] = &*matching_ports(&fabric, &asked) {
         examine_ports(&fabric, ports, asked.pkey, &interfaces, findings)?;
     } else {
         examine_target(&fabric, &asked, &interfaces, findings).map_err(cannot_work)?;
@@ -94,8 +94,8 @@ fn examine_ports(
     faults.first().map_or(Ok(()), |fault| Err(Diagnosis::new(fault, cure)))
 }
 
-/// The InfiniBand ports that fit.
-fn ports_meant(fabric: &dyn Fabric, asked: &Target) -> Vec<PortName> {
+/// Lists the InfiniBand ports that fit `--device` and `--port`.
+fn matching_ports(fabric: &dyn Fabric, asked: &Target) -> Vec<PortName> {
     let mut ports = fabric.ports().unwrap_or_default();
     ports.retain(|port| {
         port.link_layer == LinkLayer::InfiniBand
@@ -107,7 +107,7 @@ fn ports_meant(fabric: &dyn Fabric, asked: &Target) -> Vec<PortName> {
     by_guid.cloned().map_or(ports, |port| vec![port])
 }
 
-/// The link that was asked for, and then the daemon's interface on it, if it has one.
+/// Examines the link that was asked for, and then the daemon's interface on it, if it has one.
 fn examine_target(
     fabric: &dyn Fabric,
     target: &Target,
@@ -115,7 +115,7 @@ fn examine_target(
     findings: &mut Findings,
 ) -> Result<(), Stopped> {
     let link = link::examine(fabric, target, findings, host::examine)?;
-    host::examine_on(&link, findings)?;
+    host::examine_qkey(&link, findings)?;
     let own = interfaces.iter().find(|own| {
         own.guid == Some(link.guid) && own.pkey.is_some_and(|pkey| pkey.same_partition(link.pkey))
     });
@@ -129,12 +129,12 @@ fn examine_interface(
     findings: &mut Findings,
 ) -> Result<(), Stopped> {
     findings.plain(format_args!("{}:", own.name));
-    // Until the daemon has found the port, only its own reason is about the right one.
+    // Until the daemon has found its port there is none to examine, and its reason says why.
     if let Some(guid) = own.guid.filter(|_| !own.device_absent) {
         let target =
             Target { device: Some(DeviceChoice::Guid(guid)), port: own.port, pkey: own.pkey };
         let link = link::examine(fabric, &target, findings, host::examine)?;
-        host::examine_on(&link, findings)?;
+        host::examine_qkey(&link, findings)?;
         host::examine_kernel(&link, true, findings);
     }
     daemon::examine(own, findings)
@@ -146,7 +146,7 @@ fn describe_unused_ports(
     interfaces: &[InterfaceStatus],
     findings: &mut Findings,
 ) {
-    let mut ports = ports_meant(fabric, &Target::default());
+    let mut ports = matching_ports(fabric, &Target::default());
     ports.retain(|port| interfaces.iter().all(|own| own.guid != Some(port.guid)));
     for port in ports {
         let info = fabric.open(&port.device, port.port).and_then(|port| port.info());

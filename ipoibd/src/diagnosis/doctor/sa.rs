@@ -6,8 +6,8 @@ use fabric::{PortInfo, SaChannel};
 use mcast_core::{Config, Engine, Output, Query, QueryError, Records};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-/// An SA that has answered nothing for this long is not about to.
-const PATIENCE: Duration = Duration::from_secs(4);
+/// The SA is taken to be down if it has answered nothing for this long.
+const SA_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub fn ask(
     sa: &mut dyn SaChannel,
@@ -26,15 +26,15 @@ pub fn ask(
                 sa.send(&address, &mad, timeout)?;
             }
         }
-        let give_up = (engine.sa_reachable() != Some(true)).then_some(start + PATIENCE);
+        let deadline = (engine.sa_reachable() != Some(true)).then_some(start + SA_TIMEOUT);
         if let Some((_, result)) = engine.poll_query() {
             // A query can run out of time while the SA answers the engine's probes.
-            let is_ignored = result == Err(QueryError::NoAnswer) && give_up.is_none();
+            let is_ignored = result == Err(QueryError::NoAnswer) && deadline.is_none();
             return Ok(if is_ignored { Err(QueryError::Ignored) } else { result });
-        } else if give_up.is_some_and(|at| at <= Instant::now()) {
+        } else if deadline.is_some_and(|at| at <= Instant::now()) {
             return Ok(Err(QueryError::NoAnswer));
         }
-        wait(sa, engine.poll_timeout().into_iter().chain(give_up).min().unwrap_or(start));
+        wait(sa, engine.poll_timeout().into_iter().chain(deadline).min().unwrap_or(start));
         while let Some(receipt) = sa.receive()? {
             engine.handle_mad(Instant::now(), receipt.from, &receipt.message);
         }
@@ -45,6 +45,6 @@ pub fn ask(
 fn wait(sa: &dyn SaChannel, until: Instant) {
     let left = until.saturating_duration_since(Instant::now());
     let left = Timespec::try_from(left).unwrap_or_default();
-    // An interrupted wait only goes round again.
+    // If a signal cuts the wait short, the caller's loop waits again.
     rustix::event::poll(&mut [PollFd::new(&sa.fd(), PollFlags::IN)], Some(&left)).ok();
 }

@@ -1,4 +1,4 @@
-//! Each fault of the fabric, on the software one. `tests/lab-suite/doctor.sh` has the host's.
+//! The fabric's faults, on the software fabric. `tests/lab-suite/doctor.sh` has the host's faults.
 
 use fabric::LinkLayer;
 use fabric_soft::{AdapterConfig, Partition, SaMode, SaQuirk, Subnet, SubnetConfig};
@@ -60,7 +60,7 @@ fn every_infiniband_port_is_meant_unless_one_is_named() {
     let host = fabric_soft::Host::new(configs.map(|config| subnet.add_adapter(config)));
     let meant = |device: Option<&str>| {
         let device = device.map(|text| value::device(text).unwrap());
-        let ports = ports_meant(&host, &Target { device, ..Target::default() });
+        let ports = matching_ports(&host, &Target { device, ..Target::default() });
         ports.into_iter().map(|port| port.device).collect::<Vec<_>>()
     };
     assert_eq!(meant(None), ["soft0", "soft2"]);

@@ -7,7 +7,6 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// What went wrong. The message is the cause alone, and [`Error::cure`] says what to do.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// No device has this name.
     #[error("there is no RDMA device named {0:?}")]

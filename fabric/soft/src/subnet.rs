@@ -98,7 +98,7 @@ impl Subnet {
         self.read().manager.groups.by_mgid.get(&mgid).map(|group| group.record)
     }
 
-    /// The sum of every adapter's [`Adapter::sa_requests`].
+    /// The sum of every adapter's [`crate::Adapter::sa_requests`].
     pub fn sa_requests(&self) -> u64 {
         self.read().switch.hcas.iter().map(|hca| hca.sa_requests).sum()
     }

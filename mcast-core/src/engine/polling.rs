@@ -12,7 +12,7 @@ use crate::transaction::SaRequest;
 
 impl Engine {
     /// Takes a MAD, or a reassembled table, that came from the LID `from`. Anything but the
-    /// SA's reply to an open request is counted in [`Stats`] and changes nothing.
+    /// SA's reply to an open request is counted in [`crate::Stats`] and changes nothing.
     pub fn handle_mad(&mut self, now: Instant, from: Lid, bytes: &[u8]) {
         self.advance(now);
         if self.port.as_ref().is_some_and(|port| port.sm_lid != from) {

@@ -128,3 +128,51 @@ test_rails_in_one_subnet_keep_their_addresses_and_may_have_the_kernels_names() {
     same "$(port_of 10.0.0.2) $(port_of 10.0.1.2)" 'fe80::14:5a1:b2c3:21 fe80::14:5a1:b2c3:31'
     contains "$(ip -n host2 route get 10.0.0.1 from 10.0.1.2)" 'dev ib1'
 }
+
+# routes_are [TABLE DESTINATION]...: those of ipoibd on host 2, IPv4 first.
+routes_are() {
+    local family found
+    found=$(for family in -4 -6; do
+        ip -n host2 -json -details "$family" route show table all proto 32 | jq -r 'sort_by(.dst)[] | .table, .dst'
+    done | xargs)
+    [[ $found == "$*" ]]
+}
+
+test_routes_follow_an_interface_into_a_vrf_and_out() {
+    fabric_up
+    kernel_up 1
+    ip -n host1 link set lo up
+    ip -n host1 address add 10.1.0.1/32 dev lo
+    ip -n host1 address add fd01::1/128 dev lo
+    cat >"$SCRATCH/ipoibd.toml" <<END
+[[interface]]
+device = "vib2"
+persist = true
+addresses = ["10.0.0.2/24", "fd00::2/64"]
+routes = [
+    { to = "10.1.0.0/16", via = "10.0.0.1" },
+    { to = "10.2.0.0/16", table = "main" },
+    { to = "fd01::/64", via = "fd00::1", src = "fd00::2", mtu = 1500 },
+]
+END
+    ipoibd_launch 2 --config "$SCRATCH/ipoibd.toml"
+    wait_up 2
+    wait_for 30 routes_are main 10.1.0.0/16 main 10.2.0.0/16 main fd01::/64
+
+    recipe 'type vrf' | on 2 sh -e
+    wait_for 30 routes_are 1000 10.1.0.0/16 main 10.2.0.0/16 1000 fd01::/64
+    wait_reaches 2 10.1.0.1 -I storage
+    wait_reaches 2 fd01::1 -I storage
+    contains "$(ip -n host2 -6 route show vrf storage fd01::/64)" 'src fd00::2 .*mtu 1500'
+
+    # A new run finds the routes of the last in the VRF's table.
+    ipoibd_stop 2
+    sed -i 's|10.1.0.0/16|10.1.0.0/24|' "$SCRATCH/ipoibd.toml"
+    ipoibd_launch 2 --config "$SCRATCH/ipoibd.toml"
+    wait_for 30 routes_are 1000 10.1.0.0/24 main 10.2.0.0/16 1000 fd01::/64
+
+    ip -n host2 link set ipoib0 nomaster
+    wait_for 30 routes_are main 10.1.0.0/24 main 10.2.0.0/16 main fd01::/64
+    wait_reaches 2 10.1.0.1
+    wait_reaches 2 fd01::1
+}

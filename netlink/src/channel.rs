@@ -65,7 +65,8 @@ impl Channel {
         Err(io::Error::new(io::ErrorKind::Interrupted, "the list keeps changing").into())
     }
 
-    /// Never waits: sending produces the first reply, and reading each one produces the next.
+    /// This never waits, because the kernel queues the first reply during the send, and each later
+    /// one while the last is read.
     fn exchange<T>(
         &mut self,
         request: &Request,

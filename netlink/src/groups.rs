@@ -13,7 +13,7 @@ const IPV6_LINK_SCOPE: u8 = 2;
 /// A list of up to this many groups comes in one part.
 const ONE_PART: usize = 32;
 
-/// The groups of some interfaces, less those that never reach a wire.
+/// The groups of some interfaces, without the interface-local ones.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Memberships {
     /// Each interface's index with each of its groups.

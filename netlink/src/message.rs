@@ -218,7 +218,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        /// Small numbers make lengths and types that get past the first check.
+        /// Small numbers are favoured, because they make lengths and types that look valid.
         #[test]
         fn nothing_is_read_from_beyond_a_message(
             words in prop::collection::vec(prop_oneof![Just(0), 0..48_u16, any::<u16>()], 0..64),

@@ -1,7 +1,8 @@
 //! The interfaces of other network namespaces (`linux/net_namespace.h`).
 //!
-//! A namespace can be asked about only if ours has an id for it. It gets one when a link is moved
-//! there or is tied to it, as a veth is. Those that have a name are given one here.
+//! A namespace can be asked about only if ours has an id for it. The kernel assigns one when a
+//! link is moved there, or has its peer or lower device there. This module assigns one to each
+//! namespace that has a name.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -36,13 +37,13 @@ impl Netlink {
         self.links_in(ids, |id, message| Some((id, KernelIpoib::parse(message)?)))
     }
 
-    /// The links of other namespaces, up or down, that ride on an interface of ours, as a
-    /// container's macvlan or ipvlan does. Each has that interface as its `parent`.
+    /// The links of other namespaces, up or down, whose lower device is in ours, such as a
+    /// container's macvlan or ipvlan. Each has that device as its `parent`.
     pub fn foreign_children(&self) -> Result<Vec<Link>> {
         let (own_id, ids) = self.other_namespaces()?;
         self.links_in(ids, |_, message| {
             let (_, attributes) = message.split::<LinkHeader>()?;
-            // A veth names its peer in the same way, and does not ride on it.
+            // A veth names its peer in the same way, though that is no lower device.
             let kind = attributes.nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND)?;
             (kind != "veth" && attributes.get(libc::IFLA_LINK_NETNSID) == Some(own_id))
                 .then_some(())?;

@@ -1,4 +1,4 @@
-//! A netlink socket: all of this crate's `unsafe`.
+//! A netlink socket. All of this crate's `unsafe` code is here.
 
 #![allow(unsafe_code)]
 

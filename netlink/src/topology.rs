@@ -6,7 +6,7 @@ use crate::link::query;
 use crate::message::Message;
 use crate::{Error, KernelIpoib, Link, Netlink, Result};
 
-/// Which macvlans and ipvlans ride on which interface, and the kernel's IPoIB interfaces.
+/// The lower device of each macvlan and ipvlan, and the kernel's IPoIB interfaces.
 #[derive(Debug, Default)]
 pub(crate) struct Topology {
     parents: BTreeMap<u32, u32>,
@@ -15,7 +15,7 @@ pub(crate) struct Topology {
     pub kernel_ipoib: BTreeMap<u32, KernelIpoib>,
 }
 
-/// What a link's message contributes.
+/// What the topology keeps of one link.
 pub(crate) struct Entry {
     pub index: u32,
     pub parent: Option<u32>,

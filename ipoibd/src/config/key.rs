@@ -172,7 +172,7 @@ pub trait Table: Default + 'static {
 
     fn unknown_key(key: &str) -> Diagnosis;
 
-    /// Settles what depends on several keys, once `node` has been read into the table.
+    /// Checks and derives what depends on several keys, once `node` has been read into the table.
     fn finish(&mut self, _node: &Node) -> Result<(), Fault> {
         Ok(())
     }

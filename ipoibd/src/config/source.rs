@@ -58,7 +58,8 @@ impl Source {
         &self.daemon.table().socket
     }
 
-    /// Whether nobody is there to mend a failed start, so that what can wait should.
+    /// Whether `--wait-for-device` was given, as the service does. Nobody is then there to mend a
+    /// failed start, so the daemon waits for what is missing.
     pub fn is_unattended(&self) -> bool {
         self.interface.table().wait_for_device
     }

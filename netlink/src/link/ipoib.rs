@@ -12,7 +12,7 @@ pub struct KernelIpoib {
     pub index: u32,
     /// Its name, such as `ib0`.
     pub name: String,
-    /// Administratively up, and so a user of its port's memberships.
+    /// Whether it is administratively up, and so uses its port's multicast memberships.
     pub up: bool,
     /// Its queue pair.
     pub qpn: Qpn,

@@ -130,7 +130,7 @@ impl Netlink {
     }
 
     /// Makes a bridge send all multicast to this port of it, without waiting to snoop a listener.
-    /// Does nothing, and so causes no event, if it already does.
+    /// Does nothing, and so causes no event, if that is set already.
     pub fn set_multicast_router(&self, port: u32) -> Result<()> {
         if self.link_by_index(port)?.is_some_and(|link| link.multicast_router) {
             return Ok(());

@@ -68,12 +68,11 @@ pub struct Link {
     pub kind: LinkKind,
     /// The index of the interface that it is enslaved to.
     pub master: Option<u32>,
-    /// For a macvlan or an ipvlan, the index of the interface that it rides on, if that is in
-    /// this namespace.
+    /// For a macvlan or an ipvlan, the index of its lower device, if that is in this namespace.
     pub parent: Option<u32>,
-    /// A port of a bond (or, in a [`Stack`](crate::Stack), of a team) that is not the one in use.
+    /// Whether it is a backup port of a bond or, in a [`Stack`](crate::Stack), of a team.
     pub standby: bool,
-    /// A bridge's port that gets all multicast, whatever the bridge has snooped.
+    /// Whether it is a bridge's port that gets all multicast, whatever the bridge has snooped.
     pub multicast_router: bool,
     /// How many descriptors have a TAP of several queues open. Any other interface has 0.
     pub open_queues: u32,

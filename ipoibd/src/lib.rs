@@ -18,7 +18,6 @@ pub mod daemon;
 mod demo;
 #[doc(hidden)]
 pub mod diagnosis;
-mod files;
 mod logging;
 #[doc(hidden)]
 pub mod metrics;
@@ -27,5 +26,6 @@ mod plan;
 #[doc(hidden)]
 pub mod report;
 mod service;
+mod state_file;
 
 pub use cli::main;

@@ -57,6 +57,22 @@ impl Netlink {
 
     /// Gives an interface a permanent address. Does nothing, and so causes no event, if it has it.
     pub fn add_address(&self, index: u32, cidr: Cidr) -> Result<()> {
+        let add = |flag| {
+            let mut request = change(libc::RTM_NEWADDR, index, cidr)
+                .with(IFA_PROTO, &IFAPROT_OURS)
+                .flags(libc::NLM_F_CREATE | flag);
+            if let Some(broadcast) = cidr.broadcast() {
+                request = request.with(libc::IFA_BROADCAST, &broadcast.octets());
+            }
+            self.channel()
+                .execute(request)
+                .map_err(Error::during(format_args!("add {cidr} to interface {index}")))
+        };
+        // Listing the addresses before each of thousands would take quadratic time.
+        match add(libc::NLM_F_EXCL) {
+            Err(error) if error.errno() == Some(libc::EEXIST) => {}
+            outcome => return outcome,
+        }
         let present = self.addresses(index)?;
         if present.iter().any(|old| old.cidr == cidr && old.permanent) {
             return Ok(());
@@ -66,15 +82,7 @@ impl Netlink {
         if let Some(old) = present.iter().find(in_the_way).filter(|_| cidr.address.is_ipv6()) {
             self.delete_address(index, old.cidr)?;
         }
-        let mut request = change(libc::RTM_NEWADDR, index, cidr)
-            .with(IFA_PROTO, &IFAPROT_OURS)
-            .flags(libc::NLM_F_CREATE | libc::NLM_F_REPLACE);
-        if let Some(broadcast) = cidr.broadcast() {
-            request = request.with(libc::IFA_BROADCAST, &broadcast.octets());
-        }
-        self.channel()
-            .execute(request)
-            .map_err(Error::during(format_args!("add {cidr} to interface {index}")))
+        add(libc::NLM_F_REPLACE)
     }
 
     /// Removes an address, if the interface has it. Unless `promote_secondaries` is on, the first

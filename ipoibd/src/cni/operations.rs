@@ -192,12 +192,21 @@ pub fn check(network: &Network) -> Result<()> {
     let attachment = Attachment::from_environment()?;
     Pod::from_environment()?;
     let record = records_of(network)?.into_iter().find(|record| record.attachment == attachment);
-    let Some(Record { parent, .. }) = record else {
+    let Some(Record { mut parent, .. }) = record else {
         let Attachment { container, ifname } = attachment;
         let cause = format!("{ifname} of {container} is not on the network {}", network.name);
         return Err(Code::UNKNOWN_CONTAINER.error(cause, "create the pod again"));
     };
-    check_partition(&network.placement()?, &daemon(network).working_interface(&parent)?)?;
+    let (placement, interfaces) = (network.placement()?, daemon(network).interfaces()?);
+    let is_as_recorded =
+        |own: &InterfaceStatus| own.name == parent && check_partition(&placement, own).is_ok();
+    // The interface may have been renamed under the pod. macvlan checks that it is the pod's.
+    if !interfaces.iter().any(is_as_recorded)
+        && let Ok(Parent::Existing(name)) = find_parent(&placement, &interfaces, &Verbs::default())
+    {
+        parent = name;
+    }
+    check_partition(&placement, &daemon(network).working_interface(&parent)?)?;
     Macvlan::find(network)?.check(&parent, &attachment.ifname)
 }
 

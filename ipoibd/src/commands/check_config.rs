@@ -38,14 +38,14 @@ fn plan(config: &Config, host: &Host) -> Plan {
     let mut planner = Planner::new(now, host.clone(), Record::default());
     planner.set_tables(now, &config.interfaces, None);
     planner.replan(now);
-    while let Some(name) = planner.poll_lookup(now) {
-        planner.handle_answer(now, &name, system::look_up(&name));
+    while let Some(name) = planner.names_mut().poll_lookup(now) {
+        planner.names_mut().handle_answer(now, &name, system::look_up(&name));
     }
     planner.replan(now).clone()
 }
 
 fn show_on_this_host(config: Config) -> Result<()> {
-    let host = Host { name: system::host_name(), ports: system::ports(&Verbs::default())? };
+    let host = system::host(&Verbs::default())?;
     let plan = plan(&config, &host);
     let mut warnings = config::warnings(&plan.configs());
     let mut faults = Vec::new();

@@ -19,6 +19,7 @@ use super::dhcp::DhcpClientId;
 use super::key::{Key, ListFlag, Table, keys};
 use super::node::{Fault, Node, Value};
 use super::route::RouteTemplate;
+use super::template::EXAMPLE;
 use super::template::{self, AddressTemplate};
 use super::{misspelling, print, value};
 use crate::diagnosis::Diagnosis;
@@ -267,16 +268,41 @@ impl fmt::Display for InterfaceTable {
 }
 
 /// On the control socket and in the record, a table is a JSON object with the same keys.
-impl Serialize for InterfaceTable {
+macro_rules! as_json {
+    ($($table:ty),*) => {$(
+        impl Serialize for $table {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                Node::from(Value::Table(self.normal_form())).serialize(serializer)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $table {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let object = serde_json::Map::deserialize(deserializer)?;
+                Self::read(&Node::from_json(&object.into()))
+                    .map_err(|fault| de::Error::custom(fault.diagnosis))
+            }
+        }
+    )*};
+}
+
+// A `Config` is written without its interfaces.
+as_json!(Config, InterfaceTable);
+
+impl Serialize for InterfaceConfig {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Node::from(Value::Table(self.normal_form())).serialize(serializer)
+        InterfaceTable::from(self.clone()).serialize(serializer)
     }
 }
 
-impl<'de> Deserialize<'de> for InterfaceTable {
+/// Resolved settings were written as a table with no placeholder or host name.
+impl<'de> Deserialize<'de> for InterfaceConfig {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let object = serde_json::Map::deserialize(deserializer)?;
-        Self::read(&Node::from_json(&object.into()))
-            .map_err(|fault| de::Error::custom(fault.diagnosis))
+        let table = InterfaceTable::deserialize(deserializer)?;
+        let addresses = table.addresses.iter().map(|own| own.resolve(&EXAMPLE, |_| None).ok()?);
+        let routes = table.routes.iter().map(|own| own.resolve(&EXAMPLE, |_| None).ok()?);
+        let entries = addresses.collect::<Option<_>>().zip(routes.collect::<Option<_>>());
+        let (addresses, routes) = entries.ok_or(de::Error::custom("an entry is not resolved"))?;
+        Ok(table.with_entries(addresses, routes))
     }
 }

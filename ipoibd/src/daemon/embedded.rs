@@ -5,22 +5,23 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::Context;
 use fabric::Fabric;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use super::event_loop::{CALL_BACKLOG, runtime};
-use super::inbox::{Inbox, Input};
-use super::lifecycle::Setup;
-use super::state::Daemon;
+use super::supervisor::Settings;
+use super::{CALL_BACKLOG, Setup, run, runtime};
 use crate::config::Config;
-use crate::control::Call;
 use crate::control::server::{self, Listener};
+use crate::control::{Call, Change, Refusal, Reloaded};
 use crate::diagnosis::no_thread;
 use crate::report::{Groups, Neighbours, Stats, Status};
 
 /// Dropping it stops the daemon, as SIGTERM would. Its methods block.
 pub struct Embedded {
-    inbox: Inbox,
+    config: watch::Sender<Config>,
     calls: mpsc::Sender<Call>,
+    /// Dropping it is the signal to stop.
+    stop: Option<oneshot::Sender<()>>,
+    kill: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -33,41 +34,59 @@ impl Embedded {
         enter: impl FnOnce() -> std::io::Result<()> + Send + 'static,
     ) -> anyhow::Result<Self> {
         let (calls, incoming) = mpsc::channel(CALL_BACKLOG);
+        let (settings, given) = watch::channel(config.clone());
+        let ((stop, stopped), (kill, killed)) = (oneshot::channel(), oneshot::channel());
         let (started, outcome) = std::sync::mpsc::channel();
         let server_calls = calls.clone();
         let thread = thread::Builder::new().name("control".into()).spawn(move || {
             let serve = || {
                 enter().context("cannot enter the network namespace")?;
                 let listener = Listener::bind(&config.socket, config.socket_group.as_deref())?;
-                runtime()?.block_on(async {
-                    let daemon = Daemon::start(Setup {
-                        fabric,
-                        lock_directory: None,
-                        config,
-                        source: None,
-                        has_socket: true,
-                    })?;
+                let setup = Setup { fabric, lock_directory: None, config, settings: Settings::Given(given), has_socket: true, calls: incoming };
+                let on_start = || {
                     tokio::spawn(server::serve(listener, server_calls));
-                    let _ = started.send(Ok(daemon.environment.inbox.clone()));
-                    daemon.run(incoming, |_| {}).await;
-                    anyhow::Ok(())
+                    started.send(Ok(())).ok();
+                    Ok(())
+                };
+                runtime()?.block_on(async {
+                    tokio::select! {
+                        biased;
+                        Ok(()) = killed => Ok(()),
+                        outcome = run(setup, on_start, |_, _| {}, async { stopped.await.unwrap_or(()) }) => outcome,
+                    }
                 })
             };
             if let Err(error) = serve() {
-                let _ = started.send(Err(error));
+                started.send(Err(error)).ok();
             }
         });
         let thread = thread.map_err(no_thread).context("cannot start the daemon's thread")?;
-        let inbox = outcome.recv().context("the daemon's thread has ended")??;
-        Ok(Self { inbox, calls, thread: Some(thread) })
+        outcome.recv().context("the daemon's thread has ended")??;
+        Ok(Self {
+            config: settings,
+            calls,
+            stop: Some(stop),
+            kill: Some(kill),
+            thread: Some(thread),
+        })
     }
 
     /// Does what `ipoibd reload` does with a new file, and returns once it is applied.
-    pub fn reload(&self, config: Config) {
+    pub fn reload(&self, config: Config) -> anyhow::Result<Reloaded> {
+        Ok(self.begin_reload(config).blocking_recv().context("the daemon has stopped")??)
+    }
+
+    /// The same, without the wait.
+    pub fn begin_reload(&self, config: Config) -> oneshot::Receiver<Result<Reloaded, Refusal>> {
         let (reply, outcome) = oneshot::channel();
-        self.inbox.send(Input::Reload(Box::new(config), reply));
-        // The log and `status` have whatever failed.
-        outcome.blocking_recv().ok();
+        self.config.send_replace(config);
+        self.calls.blocking_send(Call::Change(Change::Reload { force: false, reply })).ok();
+        outcome
+    }
+
+    /// Ends the daemon wherever it next waits, and tidies nothing up, as after SIGKILL.
+    pub fn kill(mut self) {
+        self.kill.take().map(|kill| kill.send(()));
     }
 
     pub fn status(&self) -> anyhow::Result<Status> {
@@ -95,7 +114,7 @@ impl Embedded {
 
 impl Drop for Embedded {
     fn drop(&mut self) {
-        self.inbox.send(Input::Stop);
+        self.stop = None;
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

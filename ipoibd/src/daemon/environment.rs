@@ -7,11 +7,13 @@ use fabric::Fabric;
 use netlink::{Netlink, Observer};
 
 use super::inbox::Inbox;
+use super::links::records::Records;
 
 pub struct Environment {
     pub fabric: Arc<dyn Fabric>,
     /// Where daemons that may share a port take their locks.
     pub lock_directory: Option<PathBuf>,
+    pub records: Records,
     pub netlink: Netlink,
     pub observer: Observer,
     pub inbox: Inbox,
@@ -22,9 +24,17 @@ impl Environment {
     pub fn open(
         fabric: Arc<dyn Fabric>,
         lock_directory: Option<PathBuf>,
+        records: Records,
         inbox: Inbox,
     ) -> netlink::Result<Self> {
         let netlink = Netlink::open()?;
-        Ok(Self { fabric, lock_directory, observer: Observer::open(&netlink)?, netlink, inbox })
+        Ok(Self {
+            fabric,
+            lock_directory,
+            records,
+            observer: Observer::open(&netlink)?,
+            netlink,
+            inbox,
+        })
     }
 }

@@ -5,7 +5,7 @@ use mcast_core::QpId;
 use crate::control::{ClientId, MembershipId};
 
 /// Also names the interface's QP to the join engine. No number is used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct InterfaceId(pub u32);
 
 impl From<InterfaceId> for QpId {

@@ -1,9 +1,10 @@
-//! Everything that wakes the control plane, as one queue.
+//! Everything that wakes the event loop, as one queue. Tasks and threads reach [`Links`] only so.
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
 
-use mcast_core::{Query, QueryError, Records};
+use datapath::{Command, Report};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, oneshot};
@@ -11,30 +12,22 @@ use tokio::task::JoinHandle;
 use wire::Guid;
 
 use super::ids::InterfaceId;
-use crate::config::Config;
-use crate::control::{Reloaded, Reply};
+use super::links::Links;
 
-pub type QueryReply = oneshot::Sender<Result<Records, QueryError>>;
+/// How often a task looks whether what it waits for has come true.
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub enum Input {
     /// A port has events, or replies from the SA.
     PortReadable(Guid),
     /// The kernel has news of links, addresses or groups.
     HostChanged,
-    Packets(InterfaceId, datapath::Report),
-
-    /// Those whom another port of the interface's bond has seen.
-    Inherited(InterfaceId, datapath::LocalAddresses),
-    /// New settings for a daemon that has no files.
-    Reload(Box<Config>, Reply<Reloaded>),
-    /// A thread has finished reading the files, or looking up a name.
-    Wake,
-    /// A task has a query for a port's SA.
-    Query(Guid, Query, QueryReply),
-    /// A task has a command for an interface's packet thread.
-    Command(InterfaceId, datapath::Command),
-    Stop,
+    Packets(InterfaceId, Report),
+    /// A task, such as the supervisor, has something for the loop to do.
+    Call(Call),
 }
+
+type Call = Box<dyn FnOnce(&mut Links, Instant) + Send>;
 
 /// Never makes a sender wait. A packet thread's tables bound what it can have on the way.
 #[derive(Clone)]
@@ -49,6 +42,50 @@ impl Inbox {
     pub fn send(&self, input: Input) {
         // Nobody listens once the daemon has stopped.
         let _ = self.0.send(input);
+    }
+
+    /// Has the loop make this call in its next turn, whether or not the result is awaited.
+    pub fn call<T: Send + 'static, F>(&self, call: F) -> impl Future<Output = T> + use<T, F>
+    where
+        F: FnOnce(&mut Links, Instant) -> T + Send + 'static,
+    {
+        let (reply, result) = oneshot::channel();
+        self.send(Input::Call(Box::new(|links, now| drop(reply.send(call(links, now))))));
+        async {
+            match result.await {
+                Ok(value) => value,
+                // The loop has been dropped, and the tasks are about to be.
+                Err(_) => std::future::pending().await,
+            }
+        }
+    }
+
+    /// Waits until `holds` is true, but no longer than `patience`.
+    pub async fn until(
+        &self,
+        patience: Duration,
+        holds: impl Fn(&Links, Instant) -> bool + Copy + Send + 'static,
+    ) {
+        let deadline = Instant::now() + patience;
+        while !self.call(move |links, now| now >= deadline || holds(links, now)).await {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// Sends a command to an interface's packet thread, unless the interface has gone.
+    pub fn command(&self, id: InterfaceId, command: Command) {
+        drop(self.call(move |links, _| links.interfaces().get(&id).map(|own| own.send(command))));
+    }
+
+    /// Asks an interface's packet thread. The answer is `None` if the interface has gone.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        id: InterfaceId,
+        command: impl FnOnce(Box<dyn FnOnce(T) + Send>) -> Command,
+    ) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.command(id, command(Box::new(|value| drop(reply.send(value)))));
+        answer.await.ok()
     }
 
     /// Sends an input whenever `fd` becomes readable or fails. The receiver must drain `fd`.

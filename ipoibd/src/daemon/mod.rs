@@ -1,43 +1,94 @@
-//! The control plane: one task that owns every port and interface, and never waits for either.
+//! The control plane, which runs on one thread.
 //!
-//! An input only records what is now true or wanted. Each interface then works from whatever
-//! holds towards what should, so a first start, a reregister and a replug are the same code.
-//! Start reading at `event_loop`, and go on to `interface`.
+//! The [`supervisor`] decides which interfaces there should be, and may wait. The loop owns the
+//! [`links`], and never waits. [`reports`] only reads what those two own.
 
-mod adapters;
-mod added;
-mod bonds;
 mod calls;
-mod captures;
-mod change_queue;
-mod changes;
-mod clients;
-mod diagnose;
 mod embedded;
 mod environment;
 mod event_loop;
-mod group_poll;
-mod guest_records;
-mod host_events;
-mod host_watch;
+mod host;
 mod ids;
 mod inbox;
-mod interface;
-mod lifecycle;
-mod lock;
+mod links;
 mod log_limit;
-mod node_descriptions;
-mod planning;
-mod port;
 mod process;
-mod rails;
-mod reload;
-mod rollout;
-mod sa_reader;
-mod snapshots;
-mod state;
-mod stations;
-mod status;
+mod reports;
+mod supervisor;
 
-pub use embedded::Embedded;
-pub use process::main;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use fabric::Fabric;
+use tokio::sync::{mpsc, watch};
+
+use self::calls::Calls;
+pub use self::embedded::Embedded;
+use self::environment::Environment;
+use self::inbox::Inbox;
+use self::links::Links;
+use self::links::records::Records;
+pub use self::process::main;
+use self::supervisor::{Progress, Settings, Supervisor};
+use crate::config::Config;
+use crate::control::Call;
+use crate::plan::record::RecordFile;
+
+/// Calls that may wait for the loop. Each client has one at most.
+const CALL_BACKLOG: usize = 64;
+
+/// What a daemon starts from.
+struct Setup {
+    fabric: Arc<dyn Fabric>,
+    /// Where daemons that may share a port take their locks.
+    lock_directory: Option<PathBuf>,
+    config: Config,
+    /// Where a reload finds the next `config`.
+    settings: Settings,
+    /// Whether the control socket is ours, and with it the records beside it.
+    has_socket: bool,
+    calls: mpsc::Receiver<Call>,
+}
+
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+/// Runs a daemon in the calling thread's network namespace, until `stop` is ready. `on_start` is
+/// called once the interfaces exist, and can still make the start fail.
+async fn run(
+    Setup { fabric, lock_directory, config, settings, has_socket, calls }: Setup,
+    on_start: impl FnOnce() -> Result<()>,
+    mut on_tick: impl FnMut(&Links, &Progress),
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let socket = has_socket.then_some(config.socket.as_path());
+    let (records, record_file) = (Records::beside(socket), socket.map(RecordFile::beside));
+    let (inbox, inputs) = Inbox::new();
+    let environment =
+        Environment::open(Arc::clone(&fabric), lock_directory, records, inbox.clone())?;
+    let links = Links::new(Instant::now(), environment)?;
+    let (progress, reported) = watch::channel(Progress::default());
+    let (change_sender, changes) = mpsc::unbounded_channel();
+    let calls = Calls::new(calls, change_sender, reported.clone());
+    let supervise = async {
+        let mut supervisor =
+            Supervisor::new(inbox, fabric, settings, config, record_file, progress).await?;
+        let started = supervisor.start().await.and_then(|()| on_start());
+        if started.is_ok() {
+            // Dropping a change that is under way tells its client that the daemon is stopping.
+            tokio::select! {
+                never = supervisor.serve(changes) => match never {},
+                () = stop => {}
+            }
+        }
+        supervisor.stop(started.is_ok()).await;
+        started
+    };
+    tokio::select! {
+        never = event_loop::run(links, inputs, calls, |links| on_tick(links, &reported.borrow())) => match never {},
+        outcome = supervise => outcome,
+    }
+}

@@ -10,15 +10,14 @@ use datapath::Tap;
 use fabric_verbs::Verbs;
 use sd_notify::NotifyState;
 use socket2::{Domain, Socket, Type};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tracing::{error, info, warn};
 
-use super::event_loop::{CALL_BACKLOG, runtime};
-use super::inbox::{Inbox, Input};
-use super::lifecycle::Setup;
-use super::lock::LOCK_DIRECTORY;
-use super::state::Daemon;
+use super::links::Links;
+use super::links::interface::LOCK_DIRECTORY;
+use super::supervisor::{Progress, Settings};
+use super::{CALL_BACKLOG, Setup, run, runtime};
 use crate::config::Source;
 use crate::control::server::{self, Listener};
 use crate::control::{Call, Change, ask, late_group};
@@ -60,54 +59,48 @@ pub fn main(source: Source) -> anyhow::Result<()> {
         privileges::drop_capabilities().context("cannot drop privileges")?;
     }
     runtime().context("cannot start the event loop")?.block_on(async {
-        let signals = listen_for_signals().context("cannot listen for signals")?;
+        let [hangup, interrupt, terminate] =
+            listen_for_signals().context("cannot listen for signals")?;
+        let (calls, incoming) = mpsc::channel(CALL_BACKLOG);
         // A rival on the same partition holds the listeners too, but is the better thing to name.
-        let daemon = Daemon::start(Setup {
+        let setup = Setup {
             fabric: Arc::new(Verbs::default()),
             lock_directory: Some(LOCK_DIRECTORY.into()),
-            config,
-            source: Some(source.clone()),
+            config: config.clone(),
+            settings: Settings::Read(source.clone().into()),
             has_socket: listener.is_ok(),
-        })?;
-        if let Err(cause) = steering {
-            warn!(
-                "cannot load the program that gives each flow a queue ({cause}), so one sender can \
-                 delay the others; {STEERING_CURE}"
-            );
-        }
-        let (listener, inbox) = (listener?, daemon.environment.inbox.clone());
-        let (calls, incoming) = mpsc::channel(CALL_BACKLOG);
-        match scrapes {
-            Some(Ok(scrapes)) => drop(tokio::spawn(metrics::serve(scrapes, calls.clone()))),
-            Some(Err(why)) if is_unattended => error!("{why}"),
-            Some(Err(why)) => return Err(why.into()),
-            None => {}
-        }
-        match origin {
-            Origin::Files => last_settings::save(&source, &daemon.config),
-            Origin::Copy => drop(tokio::spawn(reload_when_readable(source, calls.clone()))),
-        }
-        if let Some(group) = remote_group {
-            late_group::admit_when_known(socket, group)
-                .map_err(no_thread)
-                .context("cannot start a thread")?;
-        }
-        if is_successor {
-            tokio::spawn(make_way_for_new_manager(inbox.clone()));
-        }
-        tokio::spawn(obey_signals(signals, calls.clone(), inbox));
-        tokio::spawn(server::serve(listener, calls));
-        memory::lock_code();
-        notify(&[NotifyState::Ready]);
-        let (mut reassure, mut ports) = (reassure_service_manager(), daemon.ports.len());
-        let on_tick = |daemon: &Daemon| {
-            reassure(daemon);
-            if std::mem::replace(&mut ports, daemon.ports.len()) < ports {
-                memory::lock_code();
-            }
+            calls: incoming,
         };
-        daemon.run(incoming, on_tick).await;
-        Ok(())
+        let on_start = move || {
+            if let Err(cause) = steering {
+                warn!(
+                    "cannot load the program that gives each flow a queue ({cause}), so one sender \
+                 can delay the others; {STEERING_CURE}"
+                );
+            }
+            let listener = listener?;
+            match scrapes {
+                Some(Ok(scrapes)) => drop(tokio::spawn(metrics::serve(scrapes, calls.clone()))),
+                Some(Err(why)) if is_unattended => error!("{why}"),
+                Some(Err(why)) => return Err(why.into()),
+                None => {}
+            }
+            match origin {
+                Origin::Files => last_settings::save(&source, &config),
+                Origin::Copy => drop(tokio::spawn(reload_when_readable(source, calls.clone()))),
+            }
+            if let Some(group) = remote_group {
+                late_group::admit_when_known(socket, group)
+                    .map_err(no_thread)
+                    .context("cannot start a thread")?;
+            }
+            tokio::spawn(reload_at_each(hangup, calls.clone()));
+            tokio::spawn(server::serve(listener, calls));
+            memory::lock_code();
+            notify(&[NotifyState::Ready]);
+            Ok(())
+        };
+        run(setup, on_start, on_tick(), await_stop(interrupt, terminate, is_successor)).await
     })
 }
 
@@ -147,17 +140,7 @@ async fn reload_when_readable(source: Source, calls: mpsc::Sender<Call>) {
     reload(&calls).await;
 }
 
-/// After a soft reboot the service is started anew, and needs the ports.
-async fn make_way_for_new_manager(inbox: Inbox) {
-    while keeper::is_manager_there() != Some(true) {
-        tokio::time::sleep(POLL_INTERVAL).await;
-    }
-    inbox.send(Input::Stop);
-}
-
-type Signals = [tokio::signal::unix::Signal; 3];
-
-fn listen_for_signals() -> std::io::Result<Signals> {
+fn listen_for_signals() -> std::io::Result<[Signal; 3]> {
     Ok([
         signal(SignalKind::hangup())?,
         signal(SignalKind::interrupt())?,
@@ -165,24 +148,26 @@ fn listen_for_signals() -> std::io::Result<Signals> {
     ])
 }
 
-async fn obey_signals(
-    [mut hangup, mut interrupt, mut terminate]: Signals,
-    calls: mpsc::Sender<Call>,
-    inbox: Inbox,
-) {
-    let reloads = async {
-        while hangup.recv().await.is_some() {
-            reload(&calls).await;
+async fn await_stop(mut interrupt: Signal, mut terminate: Signal, is_successor: bool) {
+    // After a soft reboot the service is started anew, and needs the ports.
+    let new_manager = async {
+        while keeper::is_manager_there() != Some(true) {
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     };
     tokio::select! {
-        () = reloads => {}
+        () = new_manager, if is_successor => {}
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
     }
     info!("stopping");
     notify(&[NotifyState::Stopping]);
-    inbox.send(Input::Stop);
+}
+
+async fn reload_at_each(mut hangup: Signal, calls: mpsc::Sender<Call>) {
+    while hangup.recv().await.is_some() {
+        reload(&calls).await;
+    }
 }
 
 async fn reload(calls: &mpsc::Sender<Call>) {
@@ -194,17 +179,23 @@ async fn reload(calls: &mpsc::Sender<Call>) {
     notify(&[NotifyState::Ready]);
 }
 
-/// Feeds the watchdog, and keeps the line in `systemctl status` true.
-fn reassure_service_manager() -> impl FnMut(&Daemon) {
+/// Feeds the watchdog, keeps the line in `systemctl status` true, and locks the code of any provider
+/// that a new port has loaded.
+fn on_tick() -> impl FnMut(&Links, &Progress) {
     let feed_every = sd_notify::watchdog_enabled().map(|limit| limit / 4);
-    let (mut last_fed, mut shown) = (std::time::Instant::now(), None);
-    move |daemon| {
+    let mut last_fed = std::time::Instant::now();
+    let mut shown = None;
+    let mut ports = 0;
+    move |links, progress| {
+        if std::mem::replace(&mut ports, links.ports().len()) < ports {
+            memory::lock_code();
+        }
         if feed_every.is_some_and(|interval| last_fed.elapsed() >= interval) {
             last_fed = std::time::Instant::now();
             notify(&[NotifyState::Watchdog]);
         }
-        let up = daemon.interfaces.values().filter(|interface| interface.is_up()).count();
-        let all = daemon.planning.plan().interfaces.len();
+        let up = links.interfaces().values().filter(|interface| interface.is_up()).count();
+        let all = progress.planner.plan().interfaces.len();
         if shown.replace((up, all)) != Some((up, all)) {
             notify(&[NotifyState::Status(&format!("{up} of {all} interfaces up"))]);
         }

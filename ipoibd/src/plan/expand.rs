@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
+
 use super::names::Names;
 use super::numbering::{NumberedPort, number_ports};
 use crate::config::template::{self, AddressTemplate, HostName, Placeholders};
@@ -21,7 +23,8 @@ pub struct Host {
 }
 
 /// Where a table came from.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Origin {
     /// A file's path, or the word `flags`.
     Settings(String),
@@ -38,6 +41,13 @@ impl Origin {
         match self {
             Self::Settings(source) => source,
             Self::Added { .. } => Self::ADDED,
+        }
+    }
+
+    pub fn owner(&self) -> Option<String> {
+        match self {
+            Self::Added { owner } => owner.clone(),
+            Self::Settings(_) => None,
         }
     }
 
@@ -112,6 +122,16 @@ pub struct Plan {
 impl Plan {
     pub fn find(&self, name: &str) -> Option<&Planned> {
         self.interfaces.iter().find(|planned| planned.config.name == name)
+    }
+
+    /// The name of the interface that an added table gives.
+    pub fn added_name(&self, table_name: &str) -> Option<&str> {
+        let mut added = self.interfaces.iter().filter(|own| own.origin.is_added());
+        Some(&added.find(|own| own.table_name == table_name)?.config.name)
+    }
+
+    pub fn has_unresolved_names(&self) -> bool {
+        self.interfaces.iter().any(|planned| !planned.unresolved.is_empty())
     }
 
     pub fn configs(&self) -> Vec<InterfaceConfig> {

@@ -1,7 +1,7 @@
 //! From the tables of the settings to the interfaces that this host should have.
 //!
 //! A table may stand for no port or for several, and its values may depend on the host. The
-//! [`Planner`] settles that with no I/O, and the daemon makes what the [`Plan`] lists.
+//! [`Planner`] works that out with no I/O, and the daemon makes what the [`Plan`] lists.
 
 mod expand;
 mod names;

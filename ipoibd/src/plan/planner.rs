@@ -1,31 +1,26 @@
 //! The tables in force, and what has been learnt about the host since they were read.
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::borrow::Cow;
 use std::path::Path;
 use std::time::Instant;
 
-use fabric::PortName;
-use wire::Guid;
+use fabric::Fabric;
 
 use super::expand::{Host, Origin, Plan, Table, expand};
 use super::names::Names;
 use super::numbering::NumberedPort;
 use super::record::Record;
-use crate::config::template::HostName;
-use crate::config::{DeviceChoice, InterfaceConfig, InterfaceTable, PickError, pick_port};
-use crate::diagnosis::Diagnosis;
+use super::system;
+use crate::config::InterfaceTable;
 
 /// Its inputs take effect at the next [`Planner::replan`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Planner {
     configured: Vec<Table>,
     added: Vec<Table>,
     pub host: Host,
     names: Names,
     numbered: Vec<NumberedPort>,
-    /// The port that each device's name and port number in the settings has stood for.
-    named: BTreeMap<(String, u8), Guid>,
     plan: Plan,
 }
 
@@ -38,7 +33,6 @@ impl Planner {
             host,
             names: Names::remembering(now, record.names),
             numbered: record.ports.into_iter().map(|(_, port)| port).collect(),
-            named: record.devices,
             plan: Plan::default(),
         };
         record.added.into_iter().for_each(|(config, owner)| planner.add(config, owner));
@@ -73,72 +67,42 @@ impl Planner {
         self.added.retain(|table| table.config.name != table_name);
     }
 
-    /// The port that `config` means. A name that no adapter has still means the one that had it,
-    /// since udev may rename an adapter after it has been found.
-    pub fn pick_port<A, R>(
-        &self,
-        present: &[PortName],
-        config: &InterfaceConfig<A, R>,
-    ) -> Result<PortName, PickError> {
-        let picked = pick_port(present, config.device.as_ref(), config.port);
-        let (Err(PickError::Absent(_)), Some(DeviceChoice::Name(name))) = (&picked, &config.device)
-        else {
-            return picked;
-        };
-        let mut former = self.named.iter().filter(|((old, number), _)| {
-            old == name && config.port.is_none_or(|own| own == *number)
-        });
-        let renamed = former.find_map(|(_, guid)| present.iter().find(|port| port.guid == *guid));
-        renamed.cloned().map_or(picked, Ok)
-    }
-
-    /// Takes the outcome of [`Planner::pick_port`], and returns whether it is news.
-    pub fn note_pick<A, R>(&mut self, config: &InterfaceConfig<A, R>, port: &PortName) -> bool {
-        config.device == Some(DeviceChoice::Name(port.device.clone()))
-            && self.named.insert((port.device.clone(), port.port), port.guid) != Some(port.guid)
-    }
-
     /// Whether a port that appears could change the plan.
     pub fn follows_ports(&self) -> bool {
         self.added.iter().chain(&self.configured).any(Table::needs_ports)
     }
 
-    pub fn replan(&mut self, now: Instant) -> &Plan {
+    fn expand(&self, host: &Host) -> Plan {
         // An added interface comes first, so that a restart gives a name to whoever had it.
         let tables = self.added.iter().chain(&self.configured);
-        let mut plan = expand(tables, &self.host, &self.names, &self.numbered, &self.plan);
+        let mut plan = expand(tables, host, &self.names, &self.numbered, &self.plan);
         plan.interfaces.sort_by_key(|planned| planned.origin.is_added());
+        plan
+    }
+
+    pub fn replan(&mut self, now: Instant) -> &Plan {
+        let plan = self.expand(&self.host);
         self.numbered = plan.interfaces.iter().filter_map(|own| own.numbered.clone()).collect();
-        self.named.retain(|(name, _), _| {
-            let device = Some(DeviceChoice::Name(name.clone()));
-            plan.interfaces.iter().any(|own| own.config.device == device)
-        });
-        self.names.want(now, plan.host_names.clone());
+        self.names.want(now, &plan.host_names);
         self.plan = plan;
         &self.plan
     }
 
-    /// The next name to look up. Its outcome must be given to [`Planner::handle_answer`].
-    pub fn poll_lookup(&mut self, now: Instant) -> Option<HostName> {
-        self.names.poll_lookup(now)
+    /// The plan as it would be with the ports that are present now.
+    pub fn plan_with_ports_of(&self, fabric: &dyn Fabric) -> Cow<'_, Plan> {
+        let ports = self.follows_ports().then(|| system::ports(fabric).ok()).flatten();
+        match ports.filter(|ports| *ports != self.host.ports) {
+            Some(ports) => Cow::Owned(self.expand(&Host { ports, ..self.host.clone() })),
+            None => Cow::Borrowed(&self.plan),
+        }
     }
 
-    /// Returns whether the answer differs from the last one.
-    pub fn handle_answer(
-        &mut self,
-        now: Instant,
-        name: &HostName,
-        answer: Result<IpAddr, Diagnosis>,
-    ) -> bool {
-        let earlier = self.names.fault(name).map(|fault| Err(fault.to_owned()));
-        let is_news = earlier.or(self.names.address(name).map(Ok)).as_ref() != Some(&answer);
-        self.names.handle_answer(now, name, answer);
-        is_news
+    pub fn names(&self) -> &Names {
+        &self.names
     }
 
-    /// Whether every host name has been tried since the tables were set.
-    pub fn has_tried_names(&self) -> bool {
-        self.names.are_fresh()
+    pub fn names_mut(&mut self) -> &mut Names {
+        &mut self.names
     }
 
     /// What the next run needs in order to make the same interfaces.
@@ -153,7 +117,6 @@ impl Planner {
             ports: interfaces
                 .filter_map(|own| Some((own.config.name.clone(), own.numbered.clone()?)))
                 .collect(),
-            devices: self.named.clone(),
             names: self.names.known().map(|(name, address)| (name.clone(), address)).collect(),
         }
     }

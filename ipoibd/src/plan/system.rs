@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
 
 use fabric::Fabric;
 
+use super::Host;
 use crate::config::HostPort;
 use crate::config::template::HostName;
 use crate::diagnosis::Diagnosis;
@@ -13,6 +14,10 @@ use crate::diagnosis::Diagnosis;
 pub fn host_name() -> String {
     let name = nix::unistd::gethostname().unwrap_or_default();
     name.to_string_lossy().split('.').next().unwrap_or_default().into()
+}
+
+pub fn host(fabric: &dyn Fabric) -> fabric::Result<Host> {
+    Ok(Host { name: host_name(), ports: ports(fabric)? })
 }
 
 pub fn ports(fabric: &dyn Fabric) -> fabric::Result<Vec<HostPort>> {

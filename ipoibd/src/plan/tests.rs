@@ -99,20 +99,12 @@ fn an_interface_keeps_its_number_whatever_comes_and_goes() {
 }
 
 #[test]
-fn a_renamed_adapter_is_still_meant_by_its_former_name_or_pattern_in_the_next_run() {
-    let tables = [
-        json!({"device": "mlx5_*", "name": "i{n}"}),
-        json!({"device": "mlx5_0", "name": "named", "pkey": 1}),
-    ];
-    let ([old, new], named) =
-        (["mlx5_0", "ibp1s0"].map(|name| port(name, 1, 7, "")), table(tables[1].clone()));
-    let mut first = planner(&tables, std::slice::from_ref(&old), Record::default());
-    assert!(first.note_pick(&named, &old.name));
-    let present = std::slice::from_ref(&new.name);
-    for (record, is_found) in [(first.record(), true), (Record::default(), false)] {
-        let mut next = planner(&tables, std::slice::from_ref(&new), record);
-        assert_eq!(interfaces(&mut next).starts_with("i0=7"), is_found);
-        assert_eq!(next.pick_port(present, &named).ok(), is_found.then(|| new.name.clone()));
+fn a_renamed_adapter_is_still_meant_by_its_former_pattern_in_the_next_run() {
+    let tables = [json!({"device": "mlx5_*", "name": "i{n}"})];
+    let [old, new] = ["mlx5_0", "ibp1s0"].map(|name| [port(name, 1, 7, "")]);
+    let first = planner(&tables, &old, Record::default());
+    for (record, expected) in [(first.record(), "i0=7"), (Record::default(), "")] {
+        assert_eq!(interfaces(&mut planner(&tables, &new, record)), expected);
     }
 }
 
@@ -152,9 +144,9 @@ fn a_name_is_asked_for_ever_more_slowly_and_its_address_outlasts_the_resolver() 
     let (start, mut asked) = (Instant::now(), Vec::new());
     for second in 0..100 {
         let now = start + Duration::from_secs(second);
-        if let Some(name) = planner.poll_lookup(now) {
+        if let Some(name) = planner.names_mut().poll_lookup(now) {
             asked.push(second);
-            planner.handle_answer(now, &name, Err("no such name".into()));
+            planner.names_mut().handle_answer(now, &name, Err("no such name".into()));
         }
     }
     assert_eq!(asked, [0, 1, 3, 7, 15, 31, 61, 91]);
@@ -165,21 +157,21 @@ fn a_name_is_asked_for_ever_more_slowly_and_its_address_outlasts_the_resolver() 
         ("no such name", "node7-ib0")
     );
 
-    let name = planner.poll_lookup(now).unwrap();
-    planner.handle_answer(now, &name, Ok([10, 0, 0, 7].into()));
+    let name = planner.names_mut().poll_lookup(now).unwrap();
+    planner.names_mut().handle_answer(now, &name, Ok([10, 0, 0, 7].into()));
     assert!(planner.replan(now).interfaces[0].problems.is_empty());
     let expected = "10.0.0.7/16, 10.9.0.1/24, 10.1.0.0/16 via 10.0.0.7";
     assert_eq!(addresses(&planner), expected);
-    assert_eq!(planner.poll_lookup(now + Duration::from_secs(9999)), None);
+    assert_eq!(planner.names_mut().poll_lookup(now + Duration::from_secs(9999)), None);
 
     let mut restarted = self::planner(&tables, &[], planner.record());
-    assert!(!restarted.has_tried_names());
-    let name = restarted.poll_lookup(now).unwrap();
-    restarted.handle_answer(now, &name, Err("no server".into()));
+    assert!(!restarted.names().are_tried());
+    let name = restarted.names_mut().poll_lookup(now).unwrap();
+    restarted.names_mut().handle_answer(now, &name, Err("no server".into()));
     let problem = &restarted.replan(now).interfaces[0].problems[0];
     assert_eq!(problem.cause, "no server; 10.0.0.7 stays in use meanwhile");
     assert_eq!(addresses(&restarted), expected);
-    assert!(restarted.has_tried_names());
+    assert!(restarted.names().are_tried());
 }
 
 #[test]
@@ -188,10 +180,10 @@ fn a_route_waits_for_both_of_its_names_and_asks_for_them_at_once() {
     let ports = [port("own", 1, 1, "")];
     let mut planner = planner(&[json!({"routes": route})], &ports, Record::default());
     let now = Instant::now();
-    let names: Vec<_> = std::iter::from_fn(|| planner.poll_lookup(now)).collect();
+    let names: Vec<_> = std::iter::from_fn(|| planner.names_mut().poll_lookup(now)).collect();
     for (name, last_byte) in names.iter().zip(1..) {
         assert_eq!(addresses(&planner), "");
-        planner.handle_answer(now, name, Ok([10, 0, 0, last_byte].into()));
+        planner.names_mut().handle_answer(now, name, Ok([10, 0, 0, last_byte].into()));
         planner.replan(now);
     }
     assert_eq!(addresses(&planner), "0.0.0.0/0 via 10.0.0.1 table 300 src 10.0.0.2 mtu 1500");
@@ -223,8 +215,8 @@ fn the_record_outlasts_a_restart_but_not_a_reboot() {
     planner.add(table(json!({"name": "t", "pkey": 1, "addresses": "t/64"})), Some("cni".into()));
     let now = Instant::now();
     planner.replan(now);
-    let name = planner.poll_lookup(now).unwrap();
-    planner.handle_answer(now, &name, Ok("fd00::7".parse().unwrap()));
+    let name = planner.names_mut().poll_lookup(now).unwrap();
+    planner.names_mut().handle_answer(now, &name, Ok("fd00::7".parse().unwrap()));
 
     RecordFile::beside(&socket).save(planner.record()).unwrap();
     assert_eq!(load().unwrap(), planner.record());
@@ -237,7 +229,7 @@ fn the_record_outlasts_a_restart_but_not_a_reboot() {
     rewrite("boot_id", json!("another"));
     assert_eq!(load().unwrap(), Record::default());
     rewrite("version", json!(2));
-    assert!(format!("{:#}", load().unwrap_err()).contains(".unreadable: it has version 2"));
+    assert!(format!("{:#}", load().unwrap_err()).contains("it has version 2"));
     assert!(directory.path().join("sock.interfaces.unreadable").exists());
     assert_eq!(load().unwrap(), Record::default());
 }

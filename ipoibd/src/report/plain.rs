@@ -1,7 +1,9 @@
 //! How InfiniBand's types appear in JSON, for `#[serde(with = "plain")]`.
 
+use std::collections::BTreeSet;
 use std::net::Ipv6Addr;
 
+use netlink::Cidr;
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use wire::sa::JoinState;
@@ -41,6 +43,19 @@ impl<T: Plain> Plain for Option<T> {
     }
 }
 
+impl<T: Plain + Ord> Plain for BTreeSet<T> {
+    type Form = Vec<T::Form>;
+    const EXPECTED: &str = T::EXPECTED;
+
+    fn to_form(&self) -> Self::Form {
+        self.iter().map(T::to_form).collect()
+    }
+
+    fn from_form(form: Self::Form) -> Option<Self> {
+        form.into_iter().map(T::from_form).collect()
+    }
+}
+
 macro_rules! plain {
     ($($name:ty as $form:ty, $expected:literal: $to:expr, $from:expr;)*) => {$(
         impl Plain for $name {
@@ -72,6 +87,8 @@ plain! {
         |text| u64::from_str_radix(text.strip_prefix("0x")?, 16).ok().map(Guid);
     Mac as String, "a MAC address": |mac| mac.to_string(),
         |text| value::hex_groups(&text, 2)?.try_into().ok().map(Mac);
+    Cidr as String, "an address with its prefix length": |cidr| cidr.to_string(),
+        |text| text.parse().ok();
     JoinState as String, "full, non-member, send-only-non-member or send-only-full":
         |state| state.to_string(), |text| (0..16).map(JoinState).find(|s| s.to_string() == text);
     // A code that we do not know is written as 0.

@@ -1,20 +1,33 @@
 //! A copy of the settings in force, for a restart while their files lie beyond the link.
 
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
+
+use serde::{Deserialize, Serialize};
 
 use anyhow::Context;
 
-use crate::config::{self, Config, Source};
+use crate::config::{Config, InterfaceTable, Source};
 use crate::diagnosis::no_thread;
-use crate::files::{replace, with_suffix};
+use crate::state_file::{Format, StateFile};
 
 /// A reload follows, so little is lost if the files were only slow.
 const PATIENCE: Duration = Duration::from_millis(300);
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    file: PathBuf,
+    daemon: Config,
+    interfaces: Vec<InterfaceTable>,
+}
+
+impl Format for Stored {
+    const VERSION: u32 = 1;
+    const IS_PUBLIC: bool = false;
+}
 
 /// Where the settings of a start have come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,26 +61,28 @@ pub fn is_out_of_reach(error: &anyhow::Error) -> bool {
 
 /// A failure costs only a restart that has to wait for the files.
 pub fn save(source: &Source, config: &Config) {
-    let Some((path, heading)) = place(source) else { return };
-    replace(&path, format!("{heading}{config}").as_bytes()).ok();
+    if let Some((record, file)) = place(source) {
+        let interfaces = config.interfaces.clone();
+        record.save(&Stored { file: file.into(), daemon: config.clone(), interfaces }).ok();
+    }
 }
 
-/// The copy's path, and the first line that says whose copy it is.
-fn place(source: &Source) -> Option<(PathBuf, String)> {
+/// The record, and the file that it must be a copy of.
+fn place(source: &Source) -> Option<(StateFile<Stored>, &Path)> {
     let file = source.file().filter(|_| source.is_unattended())?;
-    Some((with_suffix(source.socket(), ".settings"), format!("# A copy of {file:?}\n")))
+    Some((StateFile::beside(source.socket(), ".settings"), file))
 }
 
 fn read_copy(source: &Source) -> Option<Config> {
-    let (path, heading) = place(source)?;
-    let file = fs::symlink_metadata(&path).ok()?;
-    (file.is_file() && file.uid() == rustix::process::geteuid().as_raw()).then_some(())?;
-    fs::read_to_string(&path).ok().filter(|text| text.starts_with(&heading))?;
-    config::read(&path).ok()
+    let (record, file) = place(source)?;
+    let copy = record.load().ok()?.filter(|copy| copy.file == file)?;
+    Some(Config { interfaces: copy.interfaces, ..copy.daemon })
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use clap::Parser;
     use rustix::fs::{CWD, FileType, Mode, mknodat};
 

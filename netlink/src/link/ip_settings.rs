@@ -47,8 +47,12 @@ impl Ipv4Settings {
 
     /// The settings of `all`, in the calling thread's namespace. Netlink does not give them.
     pub fn of_all() -> Self {
+        Self::of("all")
+    }
+
+    pub(super) fn of(entry: &str) -> Self {
         let read = |name| {
-            let text = std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/all/{name}"));
+            let text = std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{entry}/{name}"));
             text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
         };
         Self {

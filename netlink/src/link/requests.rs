@@ -8,6 +8,7 @@ use std::net::Ipv6Addr;
 
 use wire::Mac;
 
+use super::Ipv4Settings;
 use super::ip_settings::{
     ARP_IGNORE_ALL, AddrGenMode, DEVCONF_ARP_IGNORE, DEVCONF_PROMOTE_SECONDARIES,
     DEVCONF_RP_FILTER, IFLA_INET_CONF, IFLA_INET6_ADDR_GEN_MODE, IFLA_INET6_TOKEN,
@@ -65,6 +66,23 @@ impl Netlink {
         self.set(index, format_args!("the state {state}"), Request::new(libc::RTM_SETLINK, header))
     }
 
+    /// Renames the interface. Before Linux 6.2 it must be down for that, and so is set down for a
+    /// moment, which costs it its IPv6 addresses and its routes.
+    pub fn set_name(&self, link: &Link, name: &str) -> Result<()> {
+        let rename = || {
+            let request =
+                change(link.index).with(libc::IFLA_IFNAME, format!("{name}\0").as_bytes());
+            self.set(link.index, format_args!("the name {name}"), request)
+        };
+        match rename() {
+            Err(error) if link.up && error.errno() == Some(libc::EBUSY) => {
+                self.set_up(link.index, false)?;
+                rename().and(self.set_up(link.index, true))
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Sets the MTU. Below 1280, the kernel takes IPv6 off the interface and forgets its settings.
     pub fn set_mtu(&self, index: u32, mtu: u32) -> Result<()> {
         self.set(index, format_args!("MTU {mtu}"), change(index).with(libc::IFLA_MTU, &mtu))
@@ -99,23 +117,29 @@ impl Netlink {
         self.set(index, "promote_secondaries", request)
     }
 
-    /// Makes the host's own stack ignore an interface that has no address, or undoes that. The
-    /// macvlans on it are not affected.
+    /// Makes the host's own stack ignore an interface that has no address, or gives it the
+    /// settings of a new interface again. The macvlans on it are not affected.
     ///
     /// The host then answers no ARP, has no IPv6, and filters by reverse path, which without an
     /// address admits only broadcasts and multicasts from 0.0.0.0. Netlink cannot switch IPv6
     /// off, so this must be called in the interface's namespace.
     pub fn set_isolated(&self, link: &Link, on: bool) -> Result<()> {
-        let (ignore, filter) = if on { (ARP_IGNORE_ALL, 1) } else { (0, 0) };
+        let Ipv4Settings { arp_ignore, rp_filter, .. } = Ipv4Settings::of("default");
+        let (ignore, filter) = if on { (ARP_IGNORE_ALL, 1) } else { (arp_ignore, rp_filter) };
+        let defaults_to_off = || {
+            std::fs::read("/proc/sys/net/ipv6/conf/default/disable_ipv6")
+                .is_ok_and(|text| text != b"0\n")
+        };
+        let is_ipv6_off = on || defaults_to_off();
         let settings = [(DEVCONF_ARP_IGNORE, ignore), (DEVCONF_RP_FILTER, filter)];
         self.set(link.index, "arp_ignore and rp_filter", change_ipv4(link.index, &settings))?;
-        if link.ipv6.is_none() == on {
+        if link.ipv6.is_none() == is_ipv6_off {
             return Ok(());
         }
         let path = format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", link.name);
-        let written = std::fs::write(&path, if on { "1" } else { "0" });
+        let written = std::fs::write(&path, if is_ipv6_off { "1" } else { "0" });
         // The file is absent where there is no IPv6 to switch on.
-        empty_on(if on { &[] } else { &[libc::ENOENT] }, written.map_err(Into::into))
+        empty_on(if is_ipv6_off { &[] } else { &[libc::ENOENT] }, written.map_err(Into::into))
             .map_err(Error::during(format_args!("write {path}")))
     }
 

@@ -1,27 +1,13 @@
 //! Patterns, reloads and added interfaces, through the control socket.
 
-use std::io::{BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
-
 use fabric_soft::Subnet;
 use ipoibd::config::InterfaceTable;
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn ask(host: &Host, mut request: Value) -> Value {
-    let mut stream = UnixStream::connect(&host.config.socket).unwrap();
-    request["version"] = 1.into();
-    writeln!(stream, "{request}").unwrap();
-    serde_json::from_str(&BufReader::new(stream).lines().next().unwrap().unwrap()).unwrap()
-}
-
 fn add(host: &Host, table: Value) -> Value {
-    ask(host, json!({"op": "add", "interface": table, "owner": "test"}))
-}
-
-fn table(keys: Value) -> InterfaceTable {
-    serde_json::from_value(keys).unwrap()
+    host.ask(json!({"op": "add", "interface": table, "owner": "test"}))
 }
 
 /// Each interface's name and source.
@@ -29,12 +15,6 @@ fn listed(host: &Host) -> String {
     let interfaces = host.daemon().status().unwrap().interfaces.into_iter();
     let each = interfaces.map(|own| format!("{}:{}", own.name, own.source.unwrap()));
     each.collect::<Vec<_>>().join(" ")
-}
-
-#[track_caller]
-fn assert_refused(answer: Value, code: &str, words: &str) {
-    assert_eq!(answer["code"], code, "{answer}");
-    assert!(answer["message"].as_str().unwrap().contains(words), "{answer}");
 }
 
 #[test]
@@ -59,7 +39,7 @@ fn an_added_interface_outlasts_a_reload_and_a_restart_and_disturbs_no_other() {
     assert_eq!((json!(restored.ifindex), restored.owner.as_deref()), (index, Some("test")));
     await_reachable((&b, ip("10.88.0.2")), (&a, ip("10.88.0.1")));
 
-    assert_eq!(ask(&a, json!({"op": "remove", "name": "tenant"}))["type"], "ok");
+    assert_eq!(a.ask(json!({"op": "remove", "name": "tenant"}))["type"], "ok");
     assert!(a.link("tenant").is_null());
     a.stop();
     a.start();
@@ -83,8 +63,8 @@ fn a_refused_change_leaves_nothing_behind() {
         assert_refused(add(&a, keys), code, words);
         assert_eq!(listed(&a), "ipoib0:flags");
     }
-    assert_refused(ask(&a, json!({"op": "remove", "name": "lo"})), "not_found", "no interface");
-    assert_refused(ask(&a, json!({"op": "remove", "name": "ipoib0"})), "conflict", "not added");
+    assert_refused(a.ask(json!({"op": "remove", "name": "lo"})), "not_found", "no interface");
+    assert_refused(a.ask(json!({"op": "remove", "name": "ipoib0"})), "conflict", "not added");
     a.stop();
     a.start();
     assert_eq!(listed(&a), "ipoib0:flags");
@@ -105,9 +85,9 @@ fn a_bridge_s_other_ports_are_guests() {
     wait_for("the bridge", || {
         problems().iter().any(|problem| problem.cause.contains("port of br0"))
     });
-    assert_refused(ask(&a, json!({"op": "remove", "name": "tenant"})), "conflict", "has 1 guest;");
+    assert_refused(a.ask(json!({"op": "remove", "name": "tenant"})), "conflict", "has 1 guest;");
     a.ip("link delete vm0");
-    assert_eq!(ask(&a, json!({"op": "remove", "name": "tenant"}))["type"], "ok");
+    assert_eq!(a.ask(json!({"op": "remove", "name": "tenant"}))["type"], "ok");
 }
 
 #[test]
@@ -135,7 +115,7 @@ fn a_reload_reports_each_part_that_is_not_in_force() {
     a.config.interfaces.push(table(json!({"name": "lo", "pkey": STORAGE.0})));
     a.config.interfaces.push(table(json!({"name": "o", "device": "absent0", "optional": true})));
     a.reload();
-    let answer = ask(&a, json!({"op": "reload"}));
+    let answer = a.ask(json!({"op": "reload"}));
     let failures = answer["failures"].as_array().unwrap();
     let starts = ["ipoib0: cannot add the route", "lo is down: cannot start lo"];
     assert_eq!((failures.len(), &answer["warnings"]), (starts.len(), &json!([])), "{answer}");

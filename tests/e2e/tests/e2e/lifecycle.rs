@@ -140,7 +140,7 @@ fn a_restart_withdraws_the_addresses_of_earlier_settings_and_no_others() {
     expected.retain(|&address| address != a.ipv4);
     expected.push(ip("10.77.0.9"));
     expected.sort();
-    assert_eq!(a.addresses("ipoib0"), expected, "this needs Linux 5.18 or later");
+    assert_eq!(a.addresses("ipoib0"), expected);
 }
 
 #[test]

@@ -7,6 +7,7 @@
 //!
 //! Tests wait for outcomes and do not time them: `bench/` measures how long recovery takes.
 
+mod bystanders;
 mod capture;
 mod changes;
 mod chaos;
@@ -14,6 +15,7 @@ mod clients;
 mod diagnose;
 mod forwarding;
 mod guests;
+mod history;
 mod hostile;
 mod lifecycle;
 mod multicast;

@@ -1,6 +1,6 @@
 //! The daemon itself stops and starts.
 
-use fabric_soft::{ALL, Direction, Subnet};
+use fabric_soft::Subnet;
 
 use super::Scene;
 use crate::support::*;
@@ -33,13 +33,6 @@ fn a_peer_that_changed_meanwhile_is_found_again() {
     scene.assert_recovered();
 }
 
-/// Leaves what SIGKILL does: the TAP, and every membership. The lab sends the real signal.
-fn crash(host: &mut Host) {
-    host.adapter.drop_sa(Direction::Tx, ALL);
-    host.stop();
-    host.adapter.drop_sa(Direction::Tx, 0);
-}
-
 #[test]
 fn after_a_crash_only_our_partitions_unwanted_groups_are_left() {
     let mut scene = persistent(&subnet_with(two_partitions()));
@@ -53,7 +46,7 @@ fn after_a_crash_only_our_partitions_unwanted_groups_are_left() {
     wait_for("the other partition", || scene.a.is_attached(broadcast(STORAGE)));
     let (listener, unwanted) = (Listener::join(&scene.a, ip("239.2.2.2")), mgid(ip("239.2.2.2")));
     scene.a.await_up();
-    crash(&mut scene.a);
+    scene.a.kill();
     drop(listener);
     assert!(!scene.a.membership(unwanted).is_empty());
 

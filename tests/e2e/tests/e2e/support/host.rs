@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::net::IpAddr;
 use std::ops::Deref;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use fabric_soft::{Adapter, AdapterConfig, Subnet};
@@ -22,6 +25,8 @@ pub struct Host {
     daemon: Option<Embedded>,
     pub config: Config,
     pub adapter: Adapter,
+    /// Those that the machine lists after `adapter`.
+    pub more_adapters: Vec<Adapter>,
     pub subnet: Subnet,
     pub ipv4: IpAddr,
     pub ipv6: IpAddr,
@@ -58,7 +63,17 @@ impl Host {
             ..Config::default()
         };
         let (adapter, subnet) = (subnet.add_adapter(adapter), subnet.clone());
-        Self { daemon: None, config, adapter, subnet, ipv4, ipv6, namespace, directory }
+        Self {
+            daemon: None,
+            config,
+            adapter,
+            more_adapters: Vec::new(),
+            subnet,
+            ipv4,
+            ipv6,
+            namespace,
+            directory,
+        }
     }
 
     /// The first interface's settings, for the next start or reload.
@@ -75,7 +90,8 @@ impl Host {
             std::mem::forget(tracing::subscriber::set_default(logger));
             namespace.enter()
         };
-        let fabric = Arc::new(self.adapter.host());
+        let adapters = [&self.adapter].into_iter().chain(&self.more_adapters);
+        let fabric = Arc::new(fabric_soft::Host::new(adapters.cloned()));
         self.daemon = Some(Embedded::start(fabric, self.config.clone(), enter)?);
         Ok(())
     }
@@ -88,15 +104,40 @@ impl Host {
         self.daemon = None;
     }
 
+    /// Leaves what SIGKILL does. The lab sends the real signal.
+    pub fn kill(&mut self) {
+        self.daemon.take().expect("the daemon is not running").kill();
+    }
+
+    /// The log and `status` have whatever failed.
     pub fn reload(&self) {
-        self.daemon().reload(self.config.clone());
+        self.daemon().reload(self.config.clone()).ok();
+    }
+
+    /// One request of the control protocol, and its answer.
+    pub fn ask(&self, mut request: Value) -> Value {
+        let mut stream = UnixStream::connect(&self.config.socket).unwrap();
+        request["version"] = 1.into();
+        writeln!(stream, "{request}").unwrap();
+        serde_json::from_str(&BufReader::new(stream).lines().next().unwrap().unwrap()).unwrap()
+    }
+
+    /// The files beside the control socket whose names end so.
+    pub fn records(&self, suffix: &str) -> Vec<PathBuf> {
+        let paths = fs::read_dir(self.directory.path()).unwrap().map(|entry| entry.unwrap().path());
+        paths
+            .filter(|path| {
+                path.to_str()
+                    .is_some_and(|path| path.contains("control.") && path.ends_with(suffix))
+            })
+            .collect()
     }
 
     pub fn daemon(&self) -> &Embedded {
         self.daemon.as_ref().expect("the daemon is not running")
     }
 
-    fn log_path(&self) -> std::path::PathBuf {
+    fn log_path(&self) -> PathBuf {
         self.directory.path().join("log")
     }
 

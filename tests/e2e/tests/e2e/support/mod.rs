@@ -10,6 +10,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fabric_soft::{Partition, Subnet, SubnetConfig};
+use ipoibd::config::InterfaceTable;
+use serde_json::Value;
 use wire::{Mgid, PKey, ipoib};
 
 pub use host::Host;
@@ -60,6 +62,16 @@ pub fn subnet_with(partitions: Vec<Partition>) -> Subnet {
 /// The default partition and [`STORAGE`].
 pub fn two_partitions() -> Vec<Partition> {
     vec![Partition::ipoib(PKey::DEFAULT), Partition::ipoib(STORAGE)]
+}
+
+pub fn table(keys: Value) -> InterfaceTable {
+    serde_json::from_value(keys).unwrap()
+}
+
+#[track_caller]
+pub fn assert_refused(answer: Value, code: &str, words: &str) {
+    assert_eq!(answer["code"], code, "{answer}");
+    assert!(answer["message"].as_str().unwrap().contains(words), "{answer}");
 }
 
 /// Hosts that are up, numbered from 1.

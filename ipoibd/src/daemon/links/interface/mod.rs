@@ -1,0 +1,713 @@
+//! One IPoIB interface, as the control plane sees it.
+//!
+//! It has three parts, each with its own state and steps: the TAP, the packet path and the
+//! partition. News only changes what is [`Observed`]. From that and the settings, `desired` works
+//! out what should hold, and `diff` lists the steps to it; both are pure functions.
+
+mod desired;
+mod diff;
+mod identity;
+mod lock;
+mod log;
+mod memberships;
+mod observed;
+mod packet_path;
+mod partition;
+mod retries;
+mod status;
+mod tap;
+mod tenancy;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, HashSet};
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use datapath::{Command, PathOutcome, Report};
+use mcast_core::{AttachState, Event};
+use netlink::News;
+use tokio::sync::oneshot;
+use tracing::{debug, info};
+use wire::sa::McMemberRecord;
+use wire::{Guid, Lid, Mgid, ipoib};
+
+pub use self::desired::configured_partition;
+use self::desired::{PortView, desired};
+use self::diff::{Step, TapStep, ThreadStep, steps};
+pub use self::identity::Identity;
+pub use self::lock::LOCK_DIRECTORY;
+use self::log::Log;
+use self::observed::Listeners;
+pub use self::observed::{Observed, Siblings};
+use self::packet_path::PacketPath;
+use self::partition::Partition;
+use self::retries::Retries;
+pub use self::status::View;
+use self::tap::TapDevice;
+pub use self::tap::{HostState, Top};
+use self::tenancy::Tenancy;
+use super::port::{KernelUse, Port, Ports};
+use super::records::{Recorder, TapRecord};
+use super::taps::{Existing, Standing};
+use crate::config::InterfaceConfig;
+use crate::daemon::environment::Environment;
+use crate::daemon::host::NoPort;
+use crate::daemon::ids::InterfaceId;
+use crate::diagnosis::Diagnosis;
+use crate::plan::Origin;
+
+/// The rest wait for the next turn, so that clients and other interfaces get theirs.
+const STEPS_PER_TURN: usize = 256;
+/// Nothing tells us when another program frees room in the adapter, or another node an address.
+/// A try of an address takes the kernel up to two seconds.
+const RETRY_INTERVAL: Duration = Duration::from_secs(3);
+
+/// What an interface is told to be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Assignment {
+    pub config: InterfaceConfig,
+    pub origin: Origin,
+}
+
+pub struct Interface {
+    id: InterfaceId,
+    assignment: Assignment,
+    /// Its port's GUID, or why it has no port yet.
+    port: Result<Guid, NoPort>,
+    tap: TapDevice,
+    path: PacketPath,
+    partition: Option<Partition>,
+    listeners: Listeners,
+    siblings: Siblings,
+    tenancy: Tenancy,
+    retries: Retries,
+    /// When to reconcile, apart from retries.
+    due: Option<Instant>,
+    /// When failed attachments and duplicate addresses were last tried again.
+    last_retry: Instant,
+    recorder: Recorder,
+    log: Log,
+}
+
+impl Interface {
+    /// Makes the QP, whatever the port's state, and makes a TAP or adopts `existing`. `rival_in`
+    /// names another interface that may have to give a partition up to this one, or keep it.
+    pub fn start(
+        now: Instant,
+        id: InterfaceId,
+        assignment: Assignment,
+        existing: Option<&Existing>,
+        mut port: Result<&mut Port, NoPort>,
+        rival_in: impl Fn(ipoib::Partition) -> Option<String>,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let config = &assignment.config;
+        let info = port.as_ref().ok().and_then(|port| port.info());
+        let configured = configured_partition(config, info, None);
+        let tenancy = Tenancy::of(existing, configured, environment);
+        let wanted = tenancy.held().or(configured);
+        let rival = wanted.and_then(rival_in);
+        // What can be refused comes first, before there is an interface for anyone to notice.
+        let (mut partition, mut queue_pair) = (None, None);
+        if let Ok(port) = &port {
+            let enter =
+                |wanted| Partition::enter(id, wanted, existing.is_some(), port, environment);
+            partition = wanted.filter(|_| rival.is_none()).map(enter).transpose()?;
+            queue_pair = Some(port.create_queue_pair(&config.packet_options())?);
+        }
+        let guid = port.as_ref().map(|port| port.guid()).map_err(NoPort::clone);
+        let tap = TapDevice::open(config, guid.as_ref().ok().copied(), existing, environment)?;
+        let path = PacketPath::spawn(id, config, tap.tap(), &environment.inbox)
+            .context("cannot start its threads")?;
+        tap.tap().set_persistent(true).context("cannot make the interface outlast a crash")?;
+        let mut interface = Self {
+            id,
+            recorder: Recorder::default(),
+            assignment,
+            port: guid,
+            tap,
+            path,
+            partition,
+            listeners: Listeners::default(),
+            siblings: Siblings { rival, ..Siblings::default() },
+            // The first reconciliation finds the guests again, and logs that they hold it.
+            tenancy: Tenancy { is_held: false, ..tenancy },
+            retries: Retries::default(),
+            due: None,
+            last_retry: now,
+            log: Log::default(),
+        };
+        if interface.tap.is_adopted() {
+            info!("{}: adopted the interface of an earlier run", interface.name());
+        }
+        if let (Ok(port), Some(queue_pair)) = (&mut port, queue_pair) {
+            interface.bind(now, port.guid());
+            interface.path.install(queue_pair);
+            port.sa_mut().reset_attachments(id);
+        }
+        interface.reconcile(now, port.ok(), environment);
+        let guests = environment.records.load_guests(&interface.config().name);
+        interface.send(Command::RestoreLocalAddresses(guests));
+        Ok(interface)
+    }
+
+    /// Whether [`Interface::reconfigure`] can apply `new`, with no break in traffic.
+    pub fn can_become(&self, new: &InterfaceConfig) -> bool {
+        let fixed =
+            |c: &InterfaceConfig| (c.device.clone(), c.port, c.pkey, c.offload, c.packet_options());
+        self.has_its_tap() && fixed(self.config()) == fixed(new)
+    }
+
+    /// Takes new settings. With `moves_guests`, its guests no longer keep it in their partition.
+    pub fn reconfigure(&mut self, now: Instant, new: Assignment, moves_guests: bool) {
+        self.tap.renew(&new.config);
+        self.assignment = new;
+        if moves_guests {
+            self.tenancy = Tenancy::default();
+        }
+        self.retries.make_all_due();
+        self.schedule(now);
+    }
+
+    /// Takes the name that its TAP has just been given. The TAP may have been down for that.
+    pub fn handle_rename(&mut self, now: Instant, name: &str, environment: &Environment) {
+        self.assignment.config.name = name.into();
+        let went_down = [self.host().index].into();
+        self.read_host(now, &News { went_down, ..News::default() }, environment);
+    }
+
+    /// Its name and its partition's lock are free when this returns. The result is ready when its
+    /// queue pair has been destroyed.
+    pub fn stop(
+        mut self,
+        now: Instant,
+        port: Option<&mut Port>,
+        keeps_tap: bool,
+        environment: &Environment,
+    ) -> oneshot::Receiver<()> {
+        if let Some(port) = port {
+            self.leave_partition(now, port);
+        }
+        // These fail only for an interface that someone has deleted already.
+        self.tap.tap().set_carrier(false).ok();
+        self.tap.tap().set_persistent(keeps_tap).ok();
+        info!(
+            "{}: {}",
+            self.name(),
+            if keeps_tap { "stopped; the interface stays" } else { "removed" }
+        );
+        if !keeps_tap {
+            environment.records.forget(self.host().index, &self.config().name);
+        }
+        self.path.stop()
+    }
+
+    pub fn id(&self) -> InterfaceId {
+        self.id
+    }
+
+    pub fn config(&self) -> &InterfaceConfig {
+        &self.assignment.config
+    }
+
+    pub fn is_added(&self) -> bool {
+        self.assignment.origin.is_added()
+    }
+
+    /// Its present name, which an administrator may have changed.
+    pub fn name(&self) -> &str {
+        &self.host().name
+    }
+
+    pub fn host(&self) -> &HostState {
+        &self.tap.state().host
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.tap.state().has_carrier
+    }
+
+    pub fn has_its_tap(&self) -> bool {
+        self.host().departure.is_none()
+    }
+
+    pub fn port_guid(&self) -> Option<Guid> {
+        self.port.as_ref().ok().copied()
+    }
+
+    pub fn port_in<'a>(&self, ports: &'a mut Ports) -> Option<&'a mut Port> {
+        ports.get_mut(&self.port_guid()?)
+    }
+
+    pub fn partition(&self) -> Option<ipoib::Partition> {
+        self.observed().entered()
+    }
+
+    /// The partition that it would be in on `port`, if no other interface wanted that.
+    pub fn wanted_partition(&self, port: Option<&Port>) -> Option<ipoib::Partition> {
+        let info = port.and_then(Port::info);
+        self.tenancy.held().or(configured_partition(self.config(), info, self.partition()))
+    }
+
+    /// Whether its TAP has carried traffic in `partition`, in this run or an earlier one.
+    pub fn has_served(&self, partition: ipoib::Partition) -> bool {
+        self.tenancy.home == Some(partition)
+            && (self.tap.is_adopted() || self.tap.state().carrier_changes > 0)
+    }
+
+    /// The attributes that the link's groups take.
+    pub fn link_record(&self) -> Option<&McMemberRecord> {
+        self.partition.as_ref()?.memberships().attributes()
+    }
+
+    pub fn observed(&self) -> Observed<'_> {
+        Observed {
+            tap: self.tap.state(),
+            thread: self.path.state(),
+            partition: self.partition.as_ref().map(Partition::state),
+            listeners: &self.listeners,
+            siblings: &self.siblings,
+            tenancy: self.tenancy,
+        }
+    }
+
+    /// All that the reports are made from.
+    pub fn view<'a>(&'a self, port: Option<&'a Port>) -> View<'a> {
+        View { of: self, port }
+    }
+
+    pub fn existing(&self) -> Existing {
+        Existing {
+            standing: if self.has_its_tap() {
+                Standing::Running(self.id)
+            } else {
+                Standing::Departed(self.id)
+            },
+            index: self.host().index,
+            link_name: self.name().into(),
+            partition: self.tenancy.home,
+            record: self.record(),
+        }
+    }
+
+    fn record(&self) -> TapRecord {
+        let (Assignment { config, origin }, ownership) =
+            (self.assignment.clone(), &self.tap.state().ownership);
+        TapRecord {
+            settings: config,
+            origin,
+            port: self.port.as_ref().map_or_else(|absent| absent.former, |&guid| Some(guid)),
+            addresses: ownership.addresses.clone(),
+            mtus: ownership.mtus.clone(),
+        }
+    }
+
+    pub fn send(&self, command: Command) {
+        self.path.thread().send(command);
+    }
+
+    /// Has the interface reconciled in the next turn.
+    pub fn schedule(&mut self, now: Instant) {
+        self.due.get_or_insert(now);
+    }
+
+    /// When to call [`Interface::reconcile`].
+    pub fn deadline(&self) -> Option<Instant> {
+        let routes = self.partition.as_ref().and_then(|own| own.memberships().deadline());
+        [self.due, self.retries.deadline(), routes].into_iter().flatten().min()
+    }
+
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.deadline().is_some_and(|deadline| deadline <= now)
+    }
+
+    pub fn needs_fast_tick(&self) -> bool {
+        !self.is_up() || self.tap.needs_polling()
+    }
+
+    /// Gives the interface a port. If it had another, it must have left that one's partition.
+    pub fn bind(&mut self, now: Instant, port: Guid) {
+        self.port = Ok(port);
+        self.tap.claim_link_locals(port, &self.assignment.config);
+        self.retries.make_all_due();
+        self.schedule(now);
+    }
+
+    /// Says why an interface that has never had a port still has none.
+    pub fn await_port(&mut self, why: NoPort) {
+        if let Err(reason) = &mut self.port {
+            *reason = why;
+        }
+    }
+
+    pub fn leave_partition(&mut self, now: Instant, port: &mut Port) {
+        if let Some(partition) = self.partition.take() {
+            partition.leave(now, port);
+            self.schedule(now);
+        }
+    }
+
+    pub fn set_siblings(&mut self, now: Instant, siblings: Siblings) {
+        if self.siblings != siblings {
+            self.siblings = siblings;
+            self.schedule(now);
+        }
+    }
+
+    /// Takes its own from a listing of all interfaces' groups.
+    pub fn set_host_groups(&mut self, now: Instant, listing: &BTreeSet<(u32, IpAddr)>) {
+        if self.listeners.take_listing(&self.tap.state().host, listing) {
+            self.schedule(now);
+        }
+    }
+
+    /// Returns whether the news concerns one of its devices.
+    pub fn handle_host_news(
+        &mut self,
+        now: Instant,
+        news: &News,
+        environment: &Environment,
+    ) -> bool {
+        let is_touched = self.tap.is_touched_by(news);
+        if is_touched {
+            self.read_host(now, news, environment);
+        }
+        if self.listeners.take_news(&self.tap.state().host, news) || is_touched {
+            self.schedule(now);
+        }
+        is_touched
+    }
+
+    fn read_host(&mut self, now: Instant, news: &News, environment: &Environment) {
+        match self.tap.read(news, self.path.state().link_mtu, environment) {
+            Ok(true) => {
+                self.retries.make_all_due();
+                self.schedule(now);
+            }
+            Ok(false) => {}
+            Err(error) => self.warn_of_refusal(now, error),
+        }
+    }
+
+    pub fn handle_adapter_event(&mut self, now: Instant, event: fabric::Event) {
+        let own = self.path.state().qpn;
+        match event {
+            fabric::Event::QpFatal(qpn) if own == Some(qpn) => {
+                return self.send(Command::CheckQueuePair);
+            }
+            fabric::Event::CqError(qpn) if own == Some(qpn) => {
+                self.warn(now, "the completion queue has failed; making a new queue pair");
+            }
+            fabric::Event::DeviceFatal => {
+                self.partition.iter_mut().for_each(Partition::handle_adapter_loss);
+            }
+            // The port's own events reach the interface as a change of its attributes.
+            _ => return,
+        }
+        self.path.drop_queue_pair();
+        self.schedule(now);
+    }
+
+    pub fn handle_group_event(&mut self, now: Instant, mgid: Mgid, event: Event, port: &mut Port) {
+        let Some(partition) = &mut self.partition else { return };
+        if let Some(error) = partition.handle_event(now, mgid, event, port, self.path.thread()) {
+            self.warn(now, format_args!("cannot join {mgid}: {error}"));
+        }
+        self.schedule_for(now, mgid);
+    }
+
+    /// Of all groups, only the broadcast group bears on what is desired.
+    fn schedule_for(&mut self, now: Instant, mgid: Mgid) {
+        if self.partition().is_some_and(|partition| partition.broadcast() == mgid) {
+            self.schedule(now);
+        }
+    }
+
+    pub fn attach(&mut self, mgid: Mgid, mlid: Lid) {
+        self.path.attach(mgid, mlid);
+    }
+
+    /// Returns the reason for a failure, unless the attachment had failed before.
+    pub fn finish_attach(
+        &mut self,
+        now: Instant,
+        (mgid, mlid): (Mgid, Lid),
+        outcome: fabric::Result<()>,
+        port: &mut Port,
+    ) -> Option<String> {
+        self.path.finish_attach().then_some(())?;
+        let outcome = outcome.map_err(|error| Diagnosis::from(error).to_string());
+        let had_failed =
+            matches!(port.sa().attachment(self.id, mgid), Some(AttachState::Failed(_)));
+        port.sa_mut().finish_attach(self.id, mgid, mlid, outcome.clone());
+        self.schedule_for(now, mgid);
+        let reason = outcome.err().filter(|_| !had_failed)?;
+        self.warn(now, format_args!("cannot attach to {mgid}: {reason}"));
+        Some(reason)
+    }
+
+    /// A report about a link, a partition or a queue pair that has been replaced has no effect.
+    pub fn handle_report(
+        &mut self,
+        now: Instant,
+        report: Report,
+        port: Option<&mut Port>,
+        environment: &Environment,
+    ) {
+        let thread = self.path.thread();
+        let in_partition = self.partition.as_mut().zip(port);
+        match report {
+            Report::LinkSet(link, outcome) if self.path.state().link == Some(link) => {
+                self.path.confirm_link(outcome.is_ok());
+                if let Err(error) = outcome {
+                    self.record_failure(now, ThreadStep::SetLink(Some(link)).into(), &error.into());
+                }
+                self.schedule(now);
+            }
+            Report::QueuePairFailed(qpn, error) if self.path.state().qpn == Some(qpn) => {
+                self.path.drop_queue_pair();
+                let error = anyhow!(error).context("the queue pair has failed");
+                self.record_failure(now, Step::CreateQueuePair, &error);
+                self.schedule(now);
+            }
+            Report::LinkSet(..) | Report::QueuePairFailed(..) => {}
+            Report::NeedPath(peer) => {
+                match in_partition.and_then(|(own, port)| Some((own.state().broadcast?, port))) {
+                    Some((group, port)) => port.sa_mut().resolve_path(now, self.id, peer, &group),
+                    None => thread.send(Command::Path(peer, PathOutcome::Unanswered)),
+                }
+            }
+            Report::NeedGroup(mgid) => {
+                if let Some((partition, port)) = in_partition {
+                    partition.memberships_mut().start_sending(now, mgid, port, thread);
+                }
+            }
+            Report::GroupIdle(mgid) => {
+                if let Some((partition, port)) = in_partition {
+                    partition.memberships_mut().stop_sending(now, mgid, port);
+                }
+            }
+            Report::PortLeaves(group) => {
+                if let Some((partition, port)) = in_partition {
+                    port.defend_group(now, partition.state().partition.group(group));
+                }
+            }
+            Report::PortClaimsHeld => {
+                let kernel =
+                    in_partition.map(|(own, port)| port.kernel_use(own.state().partition.pkey()));
+                let is_ours = !matches!(kernel, Some(KernelUse::Beside(_)));
+                thread.send(Command::ResolvePortClaims { is_ours });
+            }
+            Report::GuestJoined(group) => {
+                self.listeners.guests.insert(group);
+                self.schedule(now);
+            }
+            Report::GuestLeft(group) => {
+                self.listeners.guests.remove(&group);
+                self.schedule(now);
+            }
+            Report::StaleMacs(macs) => {
+                let (macs, top) = (HashSet::<_>::from_iter(macs), self.host().top.index);
+                if let Err(error) =
+                    environment.netlink.delete_neighbours(top, |mac| macs.contains(&mac))
+                {
+                    self.warn_of_refusal(now, error);
+                }
+            }
+            Report::LocalAddresses(guests) => {
+                if let Err(why) = environment.records.save_guests(&self.config().name, guests) {
+                    self.warn(now, why);
+                }
+            }
+            // These concern more than this interface, so the loop handles them.
+            Report::Attached(..) | Report::HostGroupsChanged | Report::AddressConflict { .. } => {}
+        }
+    }
+
+    /// Looks at what has no event of its own. Returns whether a packet thread is stuck.
+    #[must_use]
+    pub fn tick(
+        &mut self,
+        now: Instant,
+        interval: Duration,
+        mut port: Option<&mut Port>,
+        environment: &Environment,
+    ) -> bool {
+        if self.tap.needs_polling() {
+            self.read_host(now, &News::default(), environment);
+        }
+        if now - self.last_retry >= RETRY_INTERVAL {
+            self.last_retry = now;
+            port.iter_mut().for_each(|port| port.sa_mut().retry_attachments(self.id));
+            if self.tap.retry_duplicates() || self.recorder.has_failed() {
+                self.schedule(now);
+            }
+        }
+        // Nothing tells us when a guest in another namespace goes.
+        if self.tenancy.held().is_some() {
+            self.schedule(now);
+        }
+        let reason = self.view(port.as_deref()).reason().filter(|why| why != status::JOINING);
+        self.log.down(now, &self.tap.state().host.name, reason);
+        self.path.check_heartbeat(interval)
+    }
+
+    /// Takes steps until none is left that may be tried now. A step that fails is tried again
+    /// later, and stops no other.
+    pub fn reconcile(
+        &mut self,
+        now: Instant,
+        mut port: Option<&mut Port>,
+        environment: &Environment,
+    ) {
+        self.retries.advance(now);
+        if let Some(partition) = &mut self.partition {
+            partition.memberships_mut().handle_timeout(now, self.path.thread());
+        }
+        self.review_tenancy(now, port.as_deref(), environment);
+        // The record comes first, so that a crash leaves nothing on the TAP that it does not name.
+        self.save_record(now, environment);
+        let (mut taken, mut budget) = (HashSet::new(), STEPS_PER_TURN);
+        while budget > 0 {
+            let mut done = Vec::new();
+            for step in self.due_steps(now, port.as_deref()).into_iter().take(budget) {
+                budget -= 1;
+                let outcome = if taken.contains(&step) {
+                    Err(anyhow!("{step:?} had no effect; something else undoes it"))
+                } else {
+                    self.apply(now, &step, port.as_deref_mut(), environment)
+                };
+                debug!(interface = self.name(), ?step, succeeded = outcome.is_ok(), "step");
+                match outcome {
+                    Ok(()) => done.push(step),
+                    Err(error) => self.record_failure(now, step, &error),
+                }
+                if done.last().is_some_and(Step::changes_the_plan) {
+                    break;
+                }
+            }
+            if done.is_empty() {
+                break;
+            }
+            if done.iter().any(Step::changes_the_host) {
+                self.read_host(now, &News::default(), environment);
+            }
+            taken.extend(done);
+        }
+        self.due = (budget == 0).then_some(now);
+        self.save_record(now, environment);
+    }
+
+    fn review_tenancy(&mut self, now: Instant, port: Option<&Port>, environment: &Environment) {
+        let (entered, was_held) = (self.partition(), self.tenancy.held().is_some());
+        let wanted = configured_partition(self.config(), port.and_then(Port::info), entered);
+        self.tenancy.review(wanted, self.host().index, environment);
+        if self.tenancy.held().is_none() && entered.is_some() && entered == wanted {
+            self.tenancy.home = entered;
+        }
+        if let Some(why) = self.view(port).why_held().filter(|_| !was_held) {
+            self.warn(now, why);
+        }
+    }
+
+    /// The steps that may be tried now.
+    fn due_steps(&mut self, now: Instant, port: Option<&Port>) -> Vec<Step> {
+        let was_beside_kernel = self.observed().kernel_needs_guid();
+        if let Some((partition, port)) = self.partition.as_mut().zip(port) {
+            partition.observe(port, &self.tap.state().host);
+        }
+        if let Some(why) = self.view(port).identity_warning().filter(|_| !was_beside_kernel) {
+            self.warn(now, why);
+        }
+        let port = port.map(|port| PortView { name: port.name(), info: port.info() });
+        let desired = desired(self.config(), port, self.observed());
+        self.tap.disown_absent(&desired, &self.assignment.config);
+        let mut steps = steps(&desired, self.observed());
+        // A link that was sent again has not succeeded until the packet thread says so.
+        let thread = self.path.state();
+        let unconfirmed = ThreadStep::SetLink(thread.link.filter(|_| !thread.is_link_confirmed));
+        self.retries.keep_only(steps.iter().chain([&unconfirmed.into()]));
+        steps.retain(|step| !self.retries.is_waiting(step));
+        steps
+    }
+
+    fn apply(
+        &mut self,
+        now: Instant,
+        step: &Step,
+        port: Option<&mut Port>,
+        environment: &Environment,
+    ) -> Result<()> {
+        let port = port.ok_or(fabric::Error::DeviceGone);
+        match step {
+            Step::LeavePartition => self.leave_partition(now, port?),
+            &Step::EnterPartition(partition) => {
+                let was_there = self.tap.is_adopted() && self.tap.state().carrier_changes == 0;
+                self.partition =
+                    Some(Partition::enter(self.id, partition, was_there, port?, environment)?);
+                self.tenancy.home = Some(partition);
+            }
+            Step::CreateQueuePair => {
+                let port = port?;
+                self.path.install(port.create_queue_pair(&self.config().packet_options())?);
+                port.sa_mut().reset_attachments(self.id);
+            }
+            &Step::Partition(step) => {
+                let partition = self.partition.as_mut().context("it is in no partition")?;
+                partition.apply(now, step, port?, self.path.thread(), environment)?;
+            }
+            Step::Thread(step) => self.path.apply(step),
+            Step::Tap(step) => {
+                self.tap.apply(step, &environment.netlink)?;
+                self.log_step(now, step, port.ok().as_deref());
+            }
+        }
+        Ok(())
+    }
+
+    fn log_step(&mut self, now: Instant, step: &TapStep, port: Option<&Port>) {
+        if let TapStep::LowerBondMtu { name, from, to } = step {
+            self.warn(
+                now,
+                format_args!("lowered the MTU of {name} from {from} to the link's {to}"),
+            );
+        } else if let (TapStep::SetMuted(true), Some(why)) = (step, self.view(port).why_spare()) {
+            self.warn(now, why);
+        } else if let (TapStep::SetCarrier(true), Some((port, link))) =
+            (step, port.zip(self.path.state().link))
+        {
+            self.log.up(now, &self.tap.state().host, port.name(), link);
+        }
+    }
+
+    fn save_record(&mut self, now: Instant, environment: &Environment) {
+        if let Some(why) =
+            self.recorder.save(self.host().index, self.record(), &environment.records)
+        {
+            self.warn(now, why);
+        }
+    }
+
+    fn record_failure(&mut self, now: Instant, step: Step, error: &anyhow::Error) {
+        // What keeps the interface down is logged as its reason, and so is its deletion.
+        let is_gone = error.downcast_ref().is_some_and(netlink::Error::is_gone);
+        let is_logged_elsewhere = step.is_needed_for_carrier() || is_gone;
+        let reason = Diagnosis::of(error);
+        if self.retries.record_failure(now, step, reason.clone()) && !is_logged_elsewhere {
+            self.warn(now, reason);
+        }
+    }
+
+    fn warn(&mut self, now: Instant, message: impl Display) {
+        self.log.warn(now, &self.tap.state().host.name, message);
+    }
+
+    fn warn_of_refusal(&mut self, now: Instant, error: netlink::Error) {
+        if !error.is_gone() {
+            self.warn(now, Diagnosis::from(error));
+        }
+    }
+}

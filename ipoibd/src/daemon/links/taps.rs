@@ -1,0 +1,170 @@
+//! The TAPs that exist: those of running interfaces, and those that an earlier run left.
+
+use anyhow::{Result, ensure};
+use datapath::{Tap, TapError, macs};
+use netlink::{Link, LinkKind, Netlink};
+use tracing::{info, warn};
+use wire::ipoib::Partition;
+
+use super::alias::Alias;
+use super::records::TapRecord;
+use crate::config::{DeviceChoice, InterfaceConfig};
+use crate::daemon::environment::Environment;
+use crate::daemon::ids::InterfaceId;
+use crate::diagnosis::Diagnosis;
+use crate::plan::Origin;
+
+const UNKNOWN_SOURCE: &str = "an earlier run";
+
+/// A TAP that new settings may take over.
+#[derive(Clone, Debug)]
+pub struct Existing {
+    pub standing: Standing,
+    pub index: u32,
+    /// Its present name, which an administrator may have changed.
+    pub link_name: String,
+    /// The partition that it was last in.
+    pub partition: Option<Partition>,
+    pub record: TapRecord,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Running(InterfaceId),
+    /// The interface runs, but its TAP has been deleted or moved to another namespace.
+    Departed(InterfaceId),
+    /// This daemon left it.
+    Dormant,
+    /// It has no record here, so a daemon with another socket may have left it.
+    Unrecorded,
+    /// Another daemon has it open, or is still closing it.
+    InUse,
+}
+
+impl Existing {
+    /// The name in its settings.
+    pub fn name(&self) -> &str {
+        &self.record.settings.name
+    }
+
+    pub fn interface(&self) -> Option<InterfaceId> {
+        match self.standing {
+            Standing::Running(id) | Standing::Departed(id) => Some(id),
+            Standing::Dormant | Standing::Unrecorded | Standing::InUse => None,
+        }
+    }
+
+    /// Whether `record` is only what the kernel could tell.
+    pub fn is_reconstructed(&self) -> bool {
+        self.record.origin.source() == UNKNOWN_SOURCE
+    }
+
+    pub fn is_ours(&self) -> bool {
+        self.interface().is_some() || self.standing == Standing::Dormant
+    }
+
+    /// Describes a link that no interface of this daemon has, if it is a TAP of ipoibd's.
+    pub fn find(link: &Link, environment: &Environment) -> Option<Self> {
+        (link.kind == LinkKind::Tun).then_some(())?;
+        let (alias, records) = (Alias::of(link), &environment.records);
+        let loaded = records.load_tap(link.index);
+        let is_damaged =
+            loaded.as_ref().inspect_err(|why| warn!("{}", Diagnosis::of(why))).is_err();
+        // After a reboot, a record outside /run may be of another TAP with this index.
+        let names = [Some(&link.name), alias.as_ref().map(|alias| &alias.name)];
+        let record = loaded.ok().flatten().filter(|own| names.contains(&Some(&own.settings.name)));
+        let is_ours = record.is_some() || is_damaged || records.has_guests(&alias.as_ref()?.name);
+        let record = match record {
+            Some(record) if alias.is_some() || macs::is_own_kind(link.mac) => record,
+            _ => reconstruct(link, alias.as_ref()?, environment),
+        };
+        let standing = match (link.open_queues > 0 || link.carrier, is_ours) {
+            (true, _) => Standing::InUse,
+            (false, true) => Standing::Dormant,
+            (false, false) => Standing::Unrecorded,
+        };
+        let partition = alias.and_then(|alias| alias.place).map(|(.., partition)| partition);
+        Some(Self { standing, index: link.index, link_name: link.name.clone(), partition, record })
+    }
+
+    /// Gives the TAP and its records the name of its new settings.
+    pub fn rename(
+        &mut self,
+        name: &str,
+        Environment { netlink, records, .. }: &Environment,
+    ) -> Result<()> {
+        // Only opening a TAP of one queue shows that nobody else has it.
+        let _open = self.interface().is_none().then(|| self.attach(netlink)).transpose()?;
+        let link = netlink.link_by_index(self.index)?.ok_or(TapError::NameInUse)?;
+        if link.name != name {
+            netlink.set_name(&link, name)?;
+            info!("{}: renamed {name}", link.name);
+        }
+        let old = std::mem::replace(&mut self.record.settings.name, name.into());
+        self.link_name = name.into();
+        // The TAP has its name now, so nothing below may undo the renaming.
+        let place = Alias::of(&link).and_then(|alias| alias.place);
+        let outcomes = [
+            records.save_tap(self.index, &self.record),
+            records.move_guests(&old, name),
+            netlink
+                .set_alias(self.index, &Alias { name: name.into(), place }.to_string())
+                .map_err(Into::into),
+        ];
+        outcomes
+            .into_iter()
+            .filter_map(Result::err)
+            .for_each(|why| warn!("{}", Diagnosis::of(&why)));
+        Ok(())
+    }
+
+    /// Deletes a TAP that no interface has open. One that cannot be opened is another daemon's.
+    pub fn discard(&self, environment: &Environment) {
+        if self.attach(&environment.netlink).is_ok_and(|tap| tap.set_persistent(false).is_ok()) {
+            environment.records.forget(self.index, self.name());
+            info!("{}: removed", self.link_name);
+        }
+    }
+
+    fn attach(&self, netlink: &Netlink) -> Result<Tap> {
+        Ok(attach(&self.link_name, false, None, netlink)?.0)
+    }
+}
+
+/// What the kernel says of the settings of a TAP that has no usable record.
+fn reconstruct(link: &Link, alias: &Alias, environment: &Environment) -> TapRecord {
+    let guests_only = link.ipv4.is_isolated() && link.ipv6.is_none();
+    let mut settings =
+        InterfaceConfig { name: alias.name.clone(), guests_only, ..Default::default() };
+    let mut guid = None;
+    if let Some((device, number, partition)) = alias.place.clone() {
+        let ports = environment.fabric.ports().unwrap_or_default();
+        guid = ports
+            .iter()
+            .find(|port| port.device == device && port.port == number)
+            .map(|port| port.guid);
+        // The MAC tells whether the settings named the partition.
+        let had_no_pkey = guid.is_some_and(|guid| link.mac == macs::own(guid, None));
+        settings.pkey = (!had_no_pkey).then(|| partition.pkey());
+        settings.device = Some(DeviceChoice::Name(device));
+        settings.port = Some(number);
+    }
+    TapRecord::new(settings, Origin::Settings(UNKNOWN_SOURCE.into()), guid)
+}
+
+/// Opens the TAP of this name, or creates it. The kernel keeps a second program off a TAP of one
+/// queue, but on one of several that program shows only in the count of queues.
+pub fn attach(
+    name: &str,
+    offload: bool,
+    readers: Option<usize>,
+    netlink: &Netlink,
+) -> Result<(Tap, Link)> {
+    ensure!(
+        netlink.link_by_name(name)?.is_none_or(|link| link.open_queues == 0),
+        TapError::NameInUse
+    );
+    let tap = Tap::open(name, offload, readers)?;
+    let link = netlink.link_by_name(name)?.filter(|link| link.open_queues as usize <= tap.queues());
+    Ok((tap, link.ok_or(TapError::NameInUse)?))
+}

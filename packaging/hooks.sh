@@ -25,13 +25,24 @@ revoke_umad() {
 delete_interfaces() {
     ip -oneline link show type tun | awk '/\\ +alias ipoibd/ { sub(/:$/, "", $2); print $2 }' |
         while read -r name; do
-            # The kernel lets anyone attach to a TAP of several queues, so its readers are counted.
+            # The kernel refuses a request that names the wrong kind of TAP, or a single queue that
+            # is open. It lets anyone attach to several queues, so we name that kind only if it is idle.
             case $(ip -details -oneline link show dev "$name") in
             *' multi_queue numqueues 0 numdisabled 0 '*) set -- multi_queue ;;
             *) set -- ;;
             esac
             ip tuntap delete dev "$name" mode tap "$@" || echo "ipoibd: $name is in use, so it stays" >&2
         done
-    # Without its record, a later installation does not bring back the interfaces that were added.
-    find /run/ipoibd -mindepth 1 ! -type s -delete 2>/dev/null || true
+}
+
+# The records would make a later installation bring back the interfaces that were added. A daemon
+# that was started by hand still needs its socket and its records.
+delete_runtime_directory() {
+    for socket in /run/ipoibd/*; do
+        if [ -S "$socket" ] && /usr/bin/ipoibd status --socket "$socket" >/dev/null 2>&1; then
+            echo "ipoibd: a daemon answers at $socket, so /run/ipoibd stays" >&2
+            return
+        fi
+    done
+    rm -rf /run/ipoibd || true
 }

@@ -183,22 +183,51 @@ root_and_the_service_keep_each_other_out() {
     wait_for 60 reaches_us $SELF
 }
 
+taps() { ip -brief link show type tun | cut -d ' ' -f 1 | sort | xargs; }
+
+make_every_kind_of_tap() {
+    printf '[[interface]]\ndevice = "vib2"\nworkers = 2\n[[interface]]\nname = "ipoib1"\ndevice = "vib3"\n' >$CONFIG
+    booted systemctl reload ipoibd
+    [[ $(ip -details link show ipoib0) == *'multi_queue numqueues 16 '* ]] || fail "two workers lack their queues"
+    booted ipoibd add --name added --device vib0
+    ip link set ipoib1 down
+    ip link set ipoib1 name renamed
+    # Release 0.1.0 gave one worker a TAP of one queue.
+    ip tuntap add one-queue mode tap vnet_hdr
+    ip link set one-queue alias 'ipoibd (one-queue) on vib0 port 1, partition 0x8001'
+    has_link foreign || ip tuntap add foreign mode tap
+}
+
 # is_removed: nothing of the package is left but its settings, and another program's TAP stays.
 is_removed() {
     unit_is ipoibd inactive || fail "the service is still there"
-    if has_link ipoib0 || has_link ipoib1; then fail "an interface is left"; fi
-    has_link foreign || fail "another program's TAP was deleted"
+    [[ $(taps) == foreign ]] || fail "the TAPs that are left are: $(taps)"
+    booted test ! -e /run/ipoibd || fail "the records are left: $(booted ls /run/ipoibd)"
     [[ -z $(find /dev/infiniband /etc/systemd/system -user ipoibd -o -name 'ipoibd*') ]] ||
         fail "a device or a unit's link is left"
 }
 
 removal_takes_only_its_own_interfaces() {
-    ip tuntap add foreign mode tap
+    make_every_kind_of_tap
     quiet_dpkg --remove ipoibd
     is_removed
     [[ -e $CONFIG ]] || fail "removal deleted the settings"
     quiet_dpkg --purge ipoibd
     [[ ! -e $CONFIG ]] || fail "purging kept the settings"
+}
+
+removal_spares_a_daemon_that_was_started_by_hand() {
+    local daemon
+    quiet_dpkg --install "$package"
+    ipoibd run --name by-hand --device vib2 --address $SELF/24 --workers 2 --socket /run/ipoibd/by-hand.sock &>/tmp/root.log &
+    daemon=$!
+    wait_for 60 reaches_us $SELF || fail "as root: $(</tmp/root.log)"
+    quiet_dpkg --purge ipoibd
+    [[ $(</tmp/dpkg.log) == *'by-hand is in use, so it stays'* ]] || fail "dpkg said: $(</tmp/dpkg.log)"
+    [[ -S /run/ipoibd/by-hand.sock ]] || fail "its socket was deleted"
+    wait_for 30 reaches_us $SELF
+    kill $daemon
+    wait $daemon
 }
 
 rpm_installs_and_runs() {
@@ -217,6 +246,7 @@ rpm_upgrade_keeps_connections_and_settings() {
 }
 
 rpm_removal_saves_the_settings() {
+    make_every_kind_of_tap
     quiet_rpm --erase ipoibd
     is_removed
     grep -q vib2 $CONFIG.rpmsave || fail "the settings were lost"
@@ -245,6 +275,7 @@ for step in \
     watchdog_is_fed \
     root_and_the_service_keep_each_other_out \
     removal_takes_only_its_own_interfaces \
+    removal_spares_a_daemon_that_was_started_by_hand \
     rpm_installs_and_runs \
     rpm_upgrade_keeps_connections_and_settings \
     rpm_removal_saves_the_settings; do

@@ -77,7 +77,7 @@ lab-programs: debug-programs deb rpm
 	RPM_RELEASE=2 packaging/build-rpm $(TARGET)/el8/ipoibd $(TARGET)/el8/upgrade
 
 bench:
-	bench/run
+	bench/scripts/run
 
 deb:
 	scripts/install-deps build deb

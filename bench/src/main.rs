@@ -25,7 +25,7 @@ use probe::Probe;
 
 /// Measures ipoibd beside its baselines
 #[derive(Parser)]
-#[command(bin_name = "bench/run")]
+#[command(bin_name = "bench/scripts/run")]
 struct Cli {
     #[command(subcommand)]
     mode: Mode,

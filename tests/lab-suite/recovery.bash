@@ -1,5 +1,5 @@
 #!/bin/bash
-# Sourced by recovery-*.sh and bench/recovery, after lib.sh.
+# Sourced by recovery-*.sh and bench/scripts/recovery, after lib.sh.
 # The daemon under test is on vib2. Its peers are another daemon on vib1, and the kernel on vib3.
 
 DEFAULT_PARTITION='Default=0x7fff,ipoib:ALL=full;'

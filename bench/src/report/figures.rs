@@ -57,7 +57,7 @@ impl Report {
         fs::create_dir_all(&directory)
             .with_context(|| format!("cannot make {}", directory.display()))?;
         let words: Vec<_> =
-            ["bench/run".into()].into_iter().chain(std::env::args().skip(1)).collect();
+            ["bench/scripts/run".into()].into_iter().chain(std::env::args().skip(1)).collect();
         Ok(Self {
             setting: *setting,
             version: env!("CARGO_PKG_VERSION"),

@@ -87,7 +87,8 @@ test_the_rpm_needs_and_runs_on_only_what_rhel_8_has() {
     wait_reaches 1 10.0.0.2
 
     ipoibd_stop 2
+    settings_with 10.0.0.23
     old_daemon_up
     wait_reaches 1 fd00::2
-    has_addresses '10.0.0.2/24 10.9.0.2/24'
+    has_addresses '10.0.0.23/24 10.9.0.2/24'
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use datapath::{Command, Report};
 use tokio::io::Interest;
@@ -13,9 +13,6 @@ use wire::Guid;
 
 use super::ids::InterfaceId;
 use super::links::Links;
-
-/// How often a task looks whether what it waits for has come true.
-const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub enum Input {
     /// A port has events, or replies from the SA.
@@ -57,18 +54,6 @@ impl Inbox {
                 // The loop has been dropped, and the tasks are about to be.
                 Err(_) => std::future::pending().await,
             }
-        }
-    }
-
-    /// Waits until `holds` is true, but no longer than `patience`.
-    pub async fn until(
-        &self,
-        patience: Duration,
-        holds: impl Fn(&Links, Instant) -> bool + Copy + Send + 'static,
-    ) {
-        let deadline = Instant::now() + patience;
-        while !self.call(move |links, now| now >= deadline || holds(links, now)).await {
-            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 

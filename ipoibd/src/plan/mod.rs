@@ -12,5 +12,5 @@ pub mod system;
 #[cfg(test)]
 mod tests;
 
-pub use expand::{Host, Origin, Plan, Planned, Table, Unplanned};
+pub use expand::{Host, Origin, Plan, Planned, Unplanned};
 pub use planner::Planner;

@@ -233,3 +233,31 @@ fn the_record_outlasts_a_restart_but_not_a_reboot() {
     assert!(directory.path().join("sock.interfaces.unreadable").exists());
     assert_eq!(load().unwrap(), Record::default());
 }
+
+#[test]
+fn the_released_record_opens() {
+    let directory = tempfile::tempdir().unwrap();
+    let released = json!({
+        "version": 1,
+        "boot_id": std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim(),
+        "added": [{"owner": "cni", "interface": {
+            "name": "ibcni0.8001", "device": "0x0002c90300a1b2c3", "port": 1, "pkey": "0x8001",
+            "addresses": [], "offload": true, "persist": true, "wait_for_device": false,
+            "guests_only": true, "shared": false, "dhcp_client_id": "default", "busy_poll": 100,
+        }}],
+        "ports": [{
+            "interface": "ipoib1", "table": "ipoib{n}", "n": 1, "device": "mlx5_1", "port": 1,
+            "guid": "0x0000000000000002", "node_guid": "0x0000000000000002", "pci": "0000:3b:00.1",
+        }],
+        "names": [{"name": "node7-ib1", "address": "10.0.1.7"}],
+    });
+    std::fs::write(directory.path().join("sock.interfaces"), released.to_string()).unwrap();
+    let record = RecordFile::beside(&directory.path().join("sock")).load().unwrap();
+    let (table, owner) = &record.added[0];
+    assert_eq!(
+        (&*table.name, table.guests_only, owner.as_deref()),
+        ("ibcni0.8001", true, Some("cni"))
+    );
+    assert_eq!(record.ports[0].1.port, port("mlx5_1", 1, 2, "3b:00.1"));
+    assert_eq!(record.names[0].1.to_string(), "10.0.1.7");
+}

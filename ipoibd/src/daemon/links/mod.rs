@@ -136,7 +136,7 @@ impl Links {
         links.retain(|link| !running.contains(&link.index));
         let others = links.iter().filter_map(|link| Existing::find(link, &self.environment));
         let all: Vec<_> = self.interfaces.values().map(Interface::existing).chain(others).collect();
-        let ours = all.iter().filter(|own| own.is_ours());
+        let ours = all.iter().filter(|own| !own.is_reconstructed());
         self.adapters.remember(ours.map(|own| (&own.record.settings, own.record.port)));
         Ok(all)
     }

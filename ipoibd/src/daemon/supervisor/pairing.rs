@@ -25,7 +25,7 @@ impl Wanted<'_> {
             || self.place.partition.is_some_and(|partition| tap.partition == Some(partition))
     }
 
-    fn keeps_link_of(self, tap: &Existing) -> bool {
+    pub fn keeps_link_of(self, tap: &Existing) -> bool {
         self.keeps_port_of(tap) && self.keeps_partition_of(tap)
     }
 }

@@ -112,6 +112,8 @@ fn a_link_in_the_host_s_own_namespace_is_a_guest_even_while_it_is_down() {
     a.ip("link add mv0 link ipoib0 type macvlan");
     a.stop();
     assert!(!a.link("mv0").is_null());
+    // Without `persist`, nothing of the host's stays.
+    assert!(!a.addresses("ipoib0").contains(&a.ipv4));
 }
 
 #[test]

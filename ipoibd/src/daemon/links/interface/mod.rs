@@ -2,7 +2,8 @@
 //!
 //! It has three parts, each with its own state and steps: the TAP, the packet path and the
 //! partition. News only changes what is [`Observed`]. From that and the settings, `desired` works
-//! out what should hold, and `diff` lists the steps to it; both are pure functions.
+//! out what should hold, and `diff` lists the steps to it; both are pure functions. A
+//! `Reconciliation` has the parts take those steps.
 
 mod desired;
 mod diff;
@@ -13,6 +14,7 @@ mod memberships;
 mod observed;
 mod packet_path;
 mod partition;
+mod reconciliation;
 mod retries;
 mod status;
 mod tap;
@@ -30,13 +32,12 @@ use datapath::{Command, PathOutcome, Report};
 use mcast_core::{AttachState, Event};
 use netlink::News;
 use tokio::sync::oneshot;
-use tracing::{debug, info};
+use tracing::info;
 use wire::sa::McMemberRecord;
 use wire::{Guid, Lid, Mgid, ipoib};
 
 pub use self::desired::configured_partition;
-use self::desired::{PortView, desired};
-use self::diff::{Step, TapStep, ThreadStep, steps};
+use self::diff::{Step, ThreadStep};
 pub use self::identity::Identity;
 pub use self::lock::LOCK_DIRECTORY;
 use self::log::Log;
@@ -44,9 +45,10 @@ use self::observed::Listeners;
 pub use self::observed::{Observed, Siblings};
 use self::packet_path::PacketPath;
 use self::partition::Partition;
+use self::reconciliation::Reconciliation;
 use self::retries::Retries;
 pub use self::status::View;
-use self::tap::TapDevice;
+use self::tap::{Departure, TapDevice};
 pub use self::tap::{HostState, Top};
 use self::tenancy::Tenancy;
 use super::port::{KernelUse, Port, Ports};
@@ -59,8 +61,6 @@ use crate::daemon::ids::InterfaceId;
 use crate::diagnosis::Diagnosis;
 use crate::plan::Origin;
 
-/// The rest wait for the next turn, so that clients and other interfaces get theirs.
-const STEPS_PER_TURN: usize = 256;
 /// Nothing tells us when another program frees room in the adapter, or another node an address.
 /// A try of an address takes the kernel up to two seconds.
 const RETRY_INTERVAL: Duration = Duration::from_secs(3);
@@ -199,7 +199,7 @@ impl Interface {
             self.name(),
             if keeps_tap { "stopped; the interface stays" } else { "removed" }
         );
-        if !keeps_tap {
+        if !keeps_tap || self.host().departure == Some(Departure::Deleted) {
             environment.records.forget(self.host().index, &self.config().name);
         }
         self.path.stop()
@@ -555,140 +555,9 @@ impl Interface {
         self.path.check_heartbeat(interval)
     }
 
-    /// Takes steps until none is left that may be tried now. A step that fails is tried again
-    /// later, and stops no other.
-    pub fn reconcile(
-        &mut self,
-        now: Instant,
-        mut port: Option<&mut Port>,
-        environment: &Environment,
-    ) {
-        self.retries.advance(now);
-        if let Some(partition) = &mut self.partition {
-            partition.memberships_mut().handle_timeout(now, self.path.thread());
-        }
-        self.review_tenancy(now, port.as_deref(), environment);
-        // The record comes first, so that a crash leaves nothing on the TAP that it does not name.
-        self.save_record(now, environment);
-        let (mut taken, mut budget) = (HashSet::new(), STEPS_PER_TURN);
-        while budget > 0 {
-            let mut done = Vec::new();
-            for step in self.due_steps(now, port.as_deref()).into_iter().take(budget) {
-                budget -= 1;
-                let outcome = if taken.contains(&step) {
-                    Err(anyhow!("{step:?} had no effect; something else undoes it"))
-                } else {
-                    self.apply(now, &step, port.as_deref_mut(), environment)
-                };
-                debug!(interface = self.name(), ?step, succeeded = outcome.is_ok(), "step");
-                match outcome {
-                    Ok(()) => done.push(step),
-                    Err(error) => self.record_failure(now, step, &error),
-                }
-                if done.last().is_some_and(Step::changes_the_plan) {
-                    break;
-                }
-            }
-            if done.is_empty() {
-                break;
-            }
-            if done.iter().any(Step::changes_the_host) {
-                self.read_host(now, &News::default(), environment);
-            }
-            taken.extend(done);
-        }
-        self.due = (budget == 0).then_some(now);
-        self.save_record(now, environment);
-    }
-
-    fn review_tenancy(&mut self, now: Instant, port: Option<&Port>, environment: &Environment) {
-        let (entered, was_held) = (self.partition(), self.tenancy.held().is_some());
-        let wanted = configured_partition(self.config(), port.and_then(Port::info), entered);
-        self.tenancy.review(wanted, self.host().index, environment);
-        if self.tenancy.held().is_none() && entered.is_some() && entered == wanted {
-            self.tenancy.home = entered;
-        }
-        if let Some(why) = self.view(port).why_held().filter(|_| !was_held) {
-            self.warn(now, why);
-        }
-    }
-
-    /// The steps that may be tried now.
-    fn due_steps(&mut self, now: Instant, port: Option<&Port>) -> Vec<Step> {
-        let was_beside_kernel = self.observed().kernel_needs_guid();
-        if let Some((partition, port)) = self.partition.as_mut().zip(port) {
-            partition.observe(port, &self.tap.state().host);
-        }
-        if let Some(why) = self.view(port).identity_warning().filter(|_| !was_beside_kernel) {
-            self.warn(now, why);
-        }
-        let port = port.map(|port| PortView { name: port.name(), info: port.info() });
-        let desired = desired(self.config(), port, self.observed());
-        self.tap.disown_absent(&desired, &self.assignment.config);
-        let mut steps = steps(&desired, self.observed());
-        // A link that was sent again has not succeeded until the packet thread says so.
-        let thread = self.path.state();
-        let unconfirmed = ThreadStep::SetLink(thread.link.filter(|_| !thread.is_link_confirmed));
-        self.retries.keep_only(steps.iter().chain([&unconfirmed.into()]));
-        steps.retain(|step| !self.retries.is_waiting(step));
-        steps
-    }
-
-    fn apply(
-        &mut self,
-        now: Instant,
-        step: &Step,
-        port: Option<&mut Port>,
-        environment: &Environment,
-    ) -> Result<()> {
-        let port = port.ok_or(fabric::Error::DeviceGone);
-        match step {
-            Step::LeavePartition => self.leave_partition(now, port?),
-            &Step::EnterPartition(partition) => {
-                let was_there = self.tap.is_adopted() && self.tap.state().carrier_changes == 0;
-                self.partition =
-                    Some(Partition::enter(self.id, partition, was_there, port?, environment)?);
-                self.tenancy.home = Some(partition);
-            }
-            Step::CreateQueuePair => {
-                let port = port?;
-                self.path.install(port.create_queue_pair(&self.config().packet_options())?);
-                port.sa_mut().reset_attachments(self.id);
-            }
-            &Step::Partition(step) => {
-                let partition = self.partition.as_mut().context("it is in no partition")?;
-                partition.apply(now, step, port?, self.path.thread(), environment)?;
-            }
-            Step::Thread(step) => self.path.apply(step),
-            Step::Tap(step) => {
-                self.tap.apply(step, &environment.netlink)?;
-                self.log_step(now, step, port.ok().as_deref());
-            }
-        }
-        Ok(())
-    }
-
-    fn log_step(&mut self, now: Instant, step: &TapStep, port: Option<&Port>) {
-        if let TapStep::LowerBondMtu { name, from, to } = step {
-            self.warn(
-                now,
-                format_args!("lowered the MTU of {name} from {from} to the link's {to}"),
-            );
-        } else if let (TapStep::SetMuted(true), Some(why)) = (step, self.view(port).why_spare()) {
-            self.warn(now, why);
-        } else if let (TapStep::SetCarrier(true), Some((port, link))) =
-            (step, port.zip(self.path.state().link))
-        {
-            self.log.up(now, &self.tap.state().host, port.name(), link);
-        }
-    }
-
-    fn save_record(&mut self, now: Instant, environment: &Environment) {
-        if let Some(why) =
-            self.recorder.save(self.host().index, self.record(), &environment.records)
-        {
-            self.warn(now, why);
-        }
+    /// Takes steps until none is left that may be tried now.
+    pub fn reconcile(&mut self, now: Instant, port: Option<&mut Port>, environment: &Environment) {
+        Reconciliation { interface: self, now, port, environment }.run();
     }
 
     fn record_failure(&mut self, now: Instant, step: Step, error: &anyhow::Error) {

@@ -4,6 +4,7 @@ mod host_state;
 mod open;
 mod state;
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
@@ -101,8 +102,8 @@ impl TapDevice {
         !self.state.duplicates.due.is_empty()
     }
 
-    pub fn disown_absent(&mut self, desired: &super::desired::Desired, config: &InterfaceConfig) {
-        self.state.disown_absent(&desired.all_addresses(), config.mtu);
+    pub fn disown_absent(&mut self, addresses: &BTreeSet<Cidr>, mtu: Option<u16>) {
+        self.state.disown_absent(addresses, mtu);
     }
 
     /// The daemon merges in place of the kernel's GRO, and so obeys its settings.

@@ -1,0 +1,179 @@
+//! What the supervisor asks of the loop. Each method waits for as long as its work takes, while the
+//! loop does one short piece of that work in a turn.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use datapath::{Command, TapError};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use super::Progress;
+use crate::config::InterfaceConfig;
+use crate::daemon::host::{NoPort, guests};
+use crate::daemon::inbox::Inbox;
+use crate::daemon::links::interface::{Assignment, Interface};
+use crate::daemon::links::taps::{Existing, Standing};
+use crate::daemon::links::{Links, Place};
+use crate::daemon::reports;
+use crate::report::Status;
+
+/// A successor needs the old QP's locked memory, but a slow adapter may take long to detach it.
+const QP_PATIENCE: Duration = Duration::from_millis(200);
+const THREAD_PATIENCE: Duration = Duration::from_secs(1);
+/// The last owner of a TAP may still be closing it, so a start is tried this often.
+const TRIES_OF_A_BUSY_TAP: u32 = 10;
+const BUSY_TAP_PAUSE: Duration = Duration::from_millis(100);
+/// How long interfaces may take over the steps that new settings call for.
+const STEPS_PATIENCE: Duration = Duration::from_secs(40);
+/// How long a stop waits for the SA to confirm its next leave, and all of them.
+const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_LEAVING: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+#[derive(Clone)]
+pub struct LinksHandle(pub Inbox);
+
+impl LinksHandle {
+    pub async fn existing(&self) -> netlink::Result<Vec<Existing>> {
+        self.0.call(|links, _| links.survey()).await
+    }
+
+    pub async fn count_guests(&self, tap: &Existing) -> usize {
+        let index = Some(tap.index).filter(|_| !matches!(tap.standing, Standing::Departed(_)));
+        self.0
+            .call(move |links, _| index.map_or(0, |at| guests::count(at, links.environment())))
+            .await
+    }
+
+    /// Where settings lead, and why their port cannot be used now.
+    pub async fn locate(&self, config: &InterfaceConfig) -> (Place, Option<NoPort>) {
+        let config = config.clone();
+        self.0.call(move |links, now| links.locate(now, &config)).await
+    }
+
+    pub async fn running(&self) -> Vec<Existing> {
+        self.0.call(|links, _| links.interfaces().values().map(Interface::existing).collect()).await
+    }
+
+    pub async fn status(&self, progress: watch::Receiver<Progress>) -> Status {
+        self.0.call(move |links, _| reports::status(links, &progress.borrow())).await
+    }
+
+    pub async fn set_audit_interval(&self, interval: Option<Duration>) {
+        self.0.call(move |links, now| links.set_audit_interval(now, interval)).await;
+    }
+
+    /// Gives the settings to the TAP's interface, or starts one with them.
+    pub async fn run(
+        &self,
+        new: Assignment,
+        mut tap: Option<Existing>,
+        moves_guests: bool,
+    ) -> Result<()> {
+        if let Some(id) = tap.as_ref().and_then(Existing::interface) {
+            self.0.call(move |links, now| links.reconfigure(now, id, new, moves_guests)).await;
+            return Ok(());
+        }
+        if let Some(tap) = tap.as_mut().filter(|_| moves_guests) {
+            tap.partition = None;
+        }
+        let mut tries = 1;
+        loop {
+            let (new, tap) = (new.clone(), tap.clone());
+            let outcome = self.0.call(move |links, now| links.start(now, new, tap.as_ref())).await;
+            let cause = outcome.as_ref().err().and_then(anyhow::Error::downcast_ref);
+            if !matches!(cause, Some(TapError::NameInUse)) || tries == TRIES_OF_A_BUSY_TAP {
+                return outcome;
+            }
+            tries += 1;
+            sleep(BUSY_TAP_PAUSE).await;
+        }
+    }
+
+    /// Whether the TAP can take `new` as it is, which is also so if it is not running.
+    pub async fn can_become(&self, tap: &Existing, new: &InterfaceConfig) -> bool {
+        let (Some(id), new) = (tap.interface(), new.clone()) else { return true };
+        self.0
+            .call(move |links, _| {
+                links.interfaces().get(&id).is_some_and(|own| own.can_become(&new))
+            })
+            .await
+    }
+
+    pub async fn rename(&self, tap: &mut Existing, name: String) -> Result<()> {
+        let mut own = tap.clone();
+        *tap =
+            self.0.call(move |links, now| links.rename(now, &mut own, &name).map(|()| own)).await?;
+        Ok(())
+    }
+
+    /// Stops the TAP's interface, and leaves the TAP for a successor or for the next run.
+    pub async fn stop(&self, tap: &mut Existing, why: &'static str) {
+        let Some(id) = tap.interface() else { return };
+        // The packet thread's latest report of its guests may not be out yet.
+        if let Ok(Some(known)) =
+            timeout(THREAD_PATIENCE, self.0.ask(id, Command::LocalAddresses)).await
+        {
+            let name = tap.name().to_owned();
+            let saved =
+                self.0.call(move |links, _| links.environment().records.save_guests(&name, known));
+            saved.await.unwrap_or_else(|why| warn!("{}: {why}", tap.link_name));
+        }
+        self.end(tap, why, true).await;
+        tap.standing = Standing::Dormant;
+    }
+
+    pub async fn remove(&self, tap: &Existing) {
+        self.end(tap, "the interface has been removed", false).await;
+    }
+
+    pub async fn end(&self, tap: &Existing, why: &'static str, keeps_tap: bool) {
+        let tap = tap.clone();
+        let stopped = self.0.call(move |links, now| match tap.interface() {
+            Some(id) => links.stop(now, id, why, keeps_tap),
+            None if keeps_tap => None,
+            None => {
+                tap.discard(links.environment());
+                None
+            }
+        });
+        if let Some(queue_pair_is_gone) = stopped.await {
+            timeout(QP_PATIENCE, queue_pair_is_gone).await.ok();
+        }
+    }
+
+    /// Waits until no interface has a step that is due, or an address that is being checked.
+    pub async fn await_steps(&self) {
+        let is_busy =
+            |own: &Interface, now| own.is_due(now) || own.view(None).is_checking_addresses();
+        self.until(STEPS_PATIENCE, move |links, now| {
+            !links.interfaces().values().any(|own| is_busy(own, now))
+        })
+        .await;
+    }
+
+    /// Waits until each port has left its groups, or its SA has fallen silent.
+    pub async fn await_leaves(&self) {
+        let since = Instant::now();
+        let has_left = move |links: &Links, now: Instant| {
+            let mut clients = links.ports().values().map(|port| port.sa());
+            clients.all(|sa| {
+                sa.engine().is_idle() || now - sa.last_reply().max(since) >= LEAVE_PATIENCE
+            })
+        };
+        self.until(LONGEST_LEAVING, has_left).await;
+    }
+
+    async fn until(
+        &self,
+        patience: Duration,
+        holds: impl Fn(&Links, Instant) -> bool + Copy + Send + 'static,
+    ) {
+        let deadline = Instant::now() + patience;
+        while !self.0.call(move |links, now| now >= deadline || holds(links, now)).await {
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+}

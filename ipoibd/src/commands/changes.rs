@@ -59,9 +59,9 @@ pub fn reload(ReloadArgs { force, daemon, socket_from }: ReloadArgs) -> Result<(
         Some(file) => config::read(&file).context("cannot reload")?.socket,
         None => daemon.socket,
     };
+    let request = Request::Reload { force: force.then_some(true) };
     let Reloaded { failures, warnings } =
-        query(&socket, &Request::Reload { force: Some(force) }, TIMEOUT)
-            .context("cannot reload")?;
+        query(&socket, &request, TIMEOUT).context("cannot reload")?;
     warnings.iter().for_each(|warning| warn(warning));
     if failures.is_empty() {
         Ok(())

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::signal::unix::{SignalKind, signal};
@@ -52,10 +53,13 @@ impl Client {
 
     /// Sends a request and reads its answer. A refusal is an error.
     pub fn request<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
-        let mut fields = serde_json::to_value(request)?;
-        fields["version"] = VERSION.into();
+        let mut fields = serde_json::Map::deserialize(serde_json::to_value(request)?)?;
+        // The daemon runs on after an upgrade, and refuses a newer field even if that is null.
+        fields.retain(|_, value| !value.is_null());
+        fields.insert("version".into(), VERSION.into());
+        let line = serde_json::to_string(&fields)? + "\n";
         // A daemon that turns us away says why and closes, so read even if this fails.
-        let sent = self.stream.get_mut().write_all(format!("{fields}\n").as_bytes());
+        let sent = self.stream.get_mut().write_all(line.as_bytes());
         let answer = self.receive()?;
         sent.map_err(|error| explain(&self.path, &error))?;
         answer.ok_or_else(|| self.closed())

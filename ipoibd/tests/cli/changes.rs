@@ -1,7 +1,11 @@
 //! `reload`, `add` and `remove`, from the command line to the call that the daemon gets.
 
+use std::io::BufReader;
+use std::os::unix::net::UnixListener;
+
 use ipoibd::control::{Added, Call, Change, Code, Refusal, Reloaded};
 use ipoibd::diagnosis::Diagnosis;
+use serde_json::json;
 
 use crate::mock::*;
 
@@ -46,6 +50,24 @@ fn reload_finds_a_socket_that_the_file_has_moved() {
     };
     reply.send(Ok(Reloaded { failures: vec![], warnings: vec![] })).unwrap();
     assert_eq!(success(child), "");
+}
+
+/// The daemon of version 0.1.0 refuses a reload that has the field `force`.
+#[test]
+fn reload_sends_force_only_when_it_is_asked_for() {
+    let directory = tempfile::tempdir().unwrap();
+    let socket = directory.path().join("control.sock");
+    let listener = UnixListener::bind(&socket).unwrap();
+    for (words, expected) in [
+        ("reload --socket", json!({"version": 1, "op": "reload"})),
+        ("reload --force --socket", json!({"version": 1, "op": "reload", "force": true})),
+    ] {
+        let child = ipoibd(words).arg(&socket).spawn().unwrap();
+        let mut client = Peer(BufReader::new(listener.accept().unwrap().0));
+        assert_eq!(client.receive(), expected);
+        client.write("{\"type\": \"reloaded\", \"failures\": [], \"warnings\": []}\n");
+        assert_eq!(success(child), "");
+    }
 }
 
 #[test]

@@ -9,6 +9,7 @@ use clap::Args;
 use fabric_verbs::Verbs;
 
 use crate::config::{self, Config, InterfaceTable, pick_among};
+use crate::diagnosis::Diagnosis;
 use crate::output::{print, printable, warn, with_causes};
 use crate::plan::record::Record;
 use crate::plan::{Host, Plan, Planner, system};
@@ -68,6 +69,7 @@ fn show_on_this_host(config: Config) -> Result<()> {
                 format!("On {port}")
             }
             Err(why) => {
+                let why = Diagnosis::from(why);
                 warnings.extend((!table.optional).then(|| format!("{name} has no port: {why}")));
                 "With no port on this host".into()
             }

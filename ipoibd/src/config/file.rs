@@ -77,8 +77,8 @@ impl<'a> File<'a> {
         let mut file = Self { path, text, top: Value::Table(Vec::new()).into(), interfaces: None };
         file.top = parsed.map_err(|fault| file.blame(fault))?;
         if let Value::Table(entries) = &mut file.top.value {
-            let place = entries.iter().position(|entry| entry.key == "interface");
-            file.interfaces = place.map(|place| entries.remove(place).node);
+            let place = entries.iter().position(|(key, _)| key == "interface");
+            file.interfaces = place.map(|place| entries.remove(place).1);
         }
         Ok(file)
     }
@@ -133,9 +133,9 @@ fn parse(text: &str) -> Result<Node, Fault> {
 fn refuse_daemon_keys(top: &Node) -> Result<(), Fault> {
     // A misspelt key is reported as such.
     Config::read(top)?;
-    top.entries().first().map_or(Ok(()), |entry| {
+    top.entries().first().map_or(Ok(()), |(key, node)| {
         let cause = "an included file may hold only [[interface]] tables";
-        Err(entry.fault(Diagnosis::new(cause, format!("move `{}` to the main file", entry.key))))
+        Err(node.fault(Diagnosis::new(cause, format!("move `{key}` to the main file"))))
     })
 }
 

@@ -3,8 +3,8 @@
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-use super::key::{Flag, Key, ListFlag, Table};
-use super::node::{Entry, Node, Value};
+use super::key::{Key, Table};
+use super::node::{Node, Value};
 
 /// The flags that were given for the keys of `T`.
 #[derive(Clone, Debug)]
@@ -38,9 +38,7 @@ impl<T: Table> Args for Flags<T> {
 
 impl<T: Table> FromArgMatches for Flags<T> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let entry = |key: &'static Key<T>| {
-            Some((key, Entry::new(key.name, value(matches, key.name, key.flag?)?)))
-        };
+        let entry = |key: &'static Key<T>| Some((key, (key.name.into(), value(matches, key)?)));
         let (given, entries) = T::KEYS.iter().filter_map(entry).unzip();
         let table = T::read(&Value::Table(entries).into())
             .map_err(|fault| clap::Error::raw(ErrorKind::ValueValidation, fault.diagnosis))?;
@@ -48,16 +46,14 @@ impl<T: Table> FromArgMatches for Flags<T> {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        let newer = Self::from_arg_matches(matches)?;
-        newer.apply(&mut self.table);
-        self.given.extend(newer.given);
+        *self = Self::from_arg_matches(matches)?;
         Ok(())
     }
 }
 
-fn argument<T: Table>(key: &'static Key<T>, flag: Flag) -> Arg {
-    let argument = Arg::new(key.name).long(flag.name).help(help(key, flag));
-    let Some(value_name) = flag.value_name else { return argument.action(ArgAction::SetTrue) };
+fn argument<T: Table>(key: &'static Key<T>, flag: &'static str) -> Arg {
+    let argument = Arg::new(key.name).long(flag).help(help(key));
+    let Some(value_name) = key.value_name else { return argument.action(ArgAction::SetTrue) };
     // Each value is tried at once, so that clap's message names its flag.
     let check = |text: &str| {
         let node = Node::text(text);
@@ -67,29 +63,45 @@ fn argument<T: Table>(key: &'static Key<T>, flag: Flag) -> Arg {
         .value_name(value_name)
         .value_parser(check)
         .allow_negative_numbers(true)
-        .action(if flag.list.is_some() { ArgAction::Append } else { ArgAction::Set })
-        .value_delimiter((flag.list == Some(ListFlag::WithCommas)).then_some(','))
+        .action(if is_list(key) { ArgAction::Append } else { ArgAction::Set })
+        .value_delimiter(takes_commas(key).then_some(','))
 }
 
-fn help<T: Table>(key: &Key<T>, flag: Flag) -> String {
-    let default = match (key.print)(&T::default()).map(|node| node.value) {
+fn default<T: Table>(key: &Key<T>) -> Option<Value> {
+    (key.print)(&T::default()).map(|node| node.value)
+}
+
+fn is_list<T: Table>(key: &Key<T>) -> bool {
+    matches!(default(key), Some(Value::List(_)))
+}
+
+fn takes_commas<T>(key: &Key<T>) -> bool {
+    key.value_name.is_some_and(|name| name.contains(','))
+}
+
+fn help<T: Table>(key: &Key<T>) -> String {
+    let default = match default(key) {
         Some(Value::Text(text)) => Some(text),
         Some(Value::Integer(number)) => Some(number.to_string()),
-        Some(Value::Bool(on)) => flag.value_name.map(|_| if on { "on" } else { "off" }.into()),
+        Some(Value::Bool(on)) => key.value_name.map(|_| if on { "on" } else { "off" }.into()),
         _ => key.default_help.map(Into::into),
     };
     match default {
         Some(default) => format!("{} [default: {default}]", key.help),
-        None if flag.list == Some(ListFlag::Repeated) => format!("{}; may be repeated", key.help),
+        None if is_list(key) && !takes_commas(key) => format!("{}; may be repeated", key.help),
         None => key.help.into(),
     }
 }
 
-/// `None` if the flag was not given.
-fn value(matches: &ArgMatches, id: &str, flag: Flag) -> Option<Node> {
-    match (flag.value_name, flag.list) {
-        (None, _) => matches.get_flag(id).then(|| Value::Bool(true).into()),
-        (Some(_), None) => matches.get_one(id).cloned(),
-        (Some(_), Some(_)) => Some(Value::List(matches.get_many(id)?.cloned().collect()).into()),
+/// `None` if the key has no flag, or that was not given.
+fn value<T: Table>(matches: &ArgMatches, key: &Key<T>) -> Option<Node> {
+    if key.flag.is_none() {
+        None
+    } else if key.value_name.is_none() {
+        matches.get_flag(key.name).then(|| Value::Bool(true).into())
+    } else if is_list(key) {
+        Some(Value::List(matches.get_many(key.name)?.cloned().collect()).into())
+    } else {
+        matches.get_one(key.name).cloned()
     }
 }

@@ -44,13 +44,18 @@ macro_rules! keys {
         }
 
         pub const $list: &[Key<$table>] = &[$(
-            Key::<$table>::new(
-                stringify!($key),
-                concat!($($help),+),
-                |table, node| node.$reader($parser).map(|value| table.$key = value),
-                |table| keys!(@printer $($printer)?)(&table.$key),
-                |to, from| to.$key.clone_from(&from.$key),
-            )$(.$option($($argument),*))*
+            Key::<$table> {
+                name: stringify!($key),
+                help: concat!($($help),+).trim_ascii(),
+                default_help: None,
+                flag: None,
+                value_name: None,
+                overrides_file: false,
+                is_always_shown: false,
+                read: |table, node| node.$reader($parser).map(|value| table.$key = value),
+                print: |table| keys!(@printer $($printer)?)(&table.$key),
+                copy: |to, from| to.$key.clone_from(&from.$key),
+            }$(.$option($($argument),*))*
         ),+];
 
         keys!(@convert $struct [$($key)+ $($field)*] $($conversion)*);
@@ -87,81 +92,38 @@ pub struct Key<T> {
     pub help: &'static str,
     /// What holds without the key, if that is not a value that could be written.
     pub default_help: Option<&'static str>,
-    pub flag: Option<Flag>,
+    /// Its flag on the command line, without the dashes.
+    pub flag: Option<&'static str>,
+    /// What the help calls the flag's value. A flag with none turns its key on.
+    pub value_name: Option<&'static str>,
     /// Whether its flag may be given with `--config`, and then holds for every table of the file.
     pub overrides_file: bool,
     /// Whether the normal form has the key even at its default.
-    is_always_shown: bool,
-    pub(super) read: fn(&mut T, &Node) -> Result<(), Fault>,
-    pub(super) print: fn(&T) -> Option<Node>,
-    pub(super) copy: fn(&mut T, &T),
-}
-
-/// A key on the command line.
-#[derive(Clone, Copy, Debug)]
-pub struct Flag {
-    /// Without its dashes.
-    pub name: &'static str,
-    /// What the help calls its value. A flag with none turns its key on.
-    pub value_name: Option<&'static str>,
-    pub(super) list: Option<ListFlag>,
-}
-
-/// How a flag gives a list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ListFlag {
-    Repeated,
-    /// It may be repeated too.
-    WithCommas,
+    pub is_always_shown: bool,
+    pub read: fn(&mut T, &Node) -> Result<(), Fault>,
+    pub print: fn(&T) -> Option<Node>,
+    pub copy: fn(&mut T, &T),
 }
 
 impl<T> Key<T> {
-    pub(super) const fn new(
-        name: &'static str,
-        help: &'static str,
-        read: fn(&mut T, &Node) -> Result<(), Fault>,
-        print: fn(&T) -> Option<Node>,
-        copy: fn(&mut T, &T),
-    ) -> Self {
-        Self {
-            name,
-            help: help.trim_ascii(),
-            default_help: None,
-            flag: None,
-            overrides_file: false,
-            is_always_shown: false,
-            read,
-            print,
-            copy,
-        }
+    /// The flag of a list may be repeated. If `value_name` has a comma, it takes commas too.
+    pub const fn flag(self, name: &'static str, value_name: &'static str) -> Self {
+        Self { flag: Some(name), value_name: Some(value_name), ..self }
     }
 
-    pub(super) const fn flag(self, name: &'static str, value_name: &'static str) -> Self {
-        Self { flag: Some(Flag { name, value_name: Some(value_name), list: None }), ..self }
+    pub const fn switch(self, name: &'static str) -> Self {
+        Self { flag: Some(name), ..self }
     }
 
-    pub(super) const fn list_flag(
-        self,
-        name: &'static str,
-        value_name: &'static str,
-        list: ListFlag,
-    ) -> Self {
-        Self { flag: Some(Flag { name, value_name: Some(value_name), list: Some(list) }), ..self }
-    }
-
-    pub(super) const fn switch(self, name: &'static str) -> Self {
-        Self { flag: Some(Flag { name, value_name: None, list: None }), ..self }
-    }
-
-    pub(super) const fn overrides_file(self) -> Self {
+    pub const fn overrides_file(self) -> Self {
         Self { overrides_file: true, ..self }
     }
 
-    pub(super) const fn default_help(self, text: &'static str) -> Self {
+    pub const fn default_help(self, text: &'static str) -> Self {
         Self { default_help: Some(text), ..self }
     }
 
-    pub(super) const fn always_shown(self) -> Self {
+    pub const fn always_shown(self) -> Self {
         Self { is_always_shown: true, ..self }
     }
 }
@@ -179,10 +141,10 @@ pub trait Table: Default + 'static {
 
     fn read(node: &Node) -> Result<Self, Fault> {
         let mut table = Self::default();
-        for entry in node.entries() {
-            let key = Self::KEYS.iter().find(|key| key.name == entry.key);
-            let key = key.ok_or_else(|| entry.fault(Self::unknown_key(&entry.key)))?;
-            (key.read)(&mut table, &entry.node)?;
+        for (name, value) in node.entries() {
+            let key = Self::KEYS.iter().find(|key| key.name == name);
+            let key = key.ok_or_else(|| value.fault(Self::unknown_key(name)))?;
+            (key.read)(&mut table, value)?;
         }
         table.finish(node)?;
         Ok(table)
@@ -194,7 +156,7 @@ pub trait Table: Default + 'static {
         let entry = |key: &Key<Self>| {
             let node = (key.print)(self)?;
             let is_shown = key.is_always_shown || (key.print)(&default).as_ref() != Some(&node);
-            is_shown.then(|| Entry::new(key.name, node))
+            is_shown.then(|| (key.name.into(), node))
         };
         Self::KEYS.iter().filter_map(entry).collect()
     }

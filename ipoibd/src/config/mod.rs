@@ -22,12 +22,8 @@ mod warnings;
 pub use device::{DeviceChoice, PciAddress};
 pub use dhcp::DhcpClientId;
 pub use file::read;
-pub use key::{Flag, Key};
 pub use port::{HostPort, PickError, pick_among, pick_port};
-pub use route::{ROUTE_KEYS, RouteTemplate};
-pub use settings::{
-    Config, DAEMON_KEYS, DEFAULT_SOCKET, INTERFACE_KEYS, InterfaceConfig, InterfaceTable,
-    MOST_INTERFACES,
-};
+pub use route::RouteTemplate;
+pub use settings::{Config, DEFAULT_SOCKET, InterfaceConfig, InterfaceTable, MOST_INTERFACES};
 pub use source::{InterfaceFlags, Source};
 pub use warnings::warnings;

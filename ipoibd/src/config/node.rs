@@ -22,42 +22,31 @@ pub struct Fault {
     pub diagnosis: Diagnosis,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(transparent)]
 pub struct Node {
-    /// Where the value starts in its file; 0 if it is not from a file.
+    /// Where the value, or its key, starts in its file; 0 if it is not from a file.
+    #[serde(skip)]
     pub offset: usize,
     pub value: Value,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(untagged)]
 pub enum Value {
     /// Every number and switch that is read is text too, so that quotes change nothing.
     Text(String),
     Integer(i64),
     Bool(bool),
     List(Vec<Node>),
+    #[serde(serialize_with = "as_object")]
     Table(Vec<Entry>),
     /// The name of a type that no key takes.
     Other(&'static str),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
-    pub key: String,
-    /// Where the key starts in its file.
-    pub offset: usize,
-    pub node: Node,
-}
-
-impl Entry {
-    pub fn new(key: &str, node: Node) -> Self {
-        Self { key: key.into(), offset: 0, node }
-    }
-
-    pub fn fault(&self, diagnosis: Diagnosis) -> Fault {
-        Fault { offset: self.offset, diagnosis }
-    }
-}
+/// A key and its value.
+pub type Entry = (String, Node);
 
 impl From<Value> for Node {
     fn from(value: Value) -> Self {
@@ -79,13 +68,12 @@ impl Node {
             DeValue::Boolean(flag) => Value::Text(flag.to_string()),
             DeValue::Array(items) => Value::List(items.iter().map(Self::from_toml).collect()),
             DeValue::Table(table) => {
-                let entries = table.iter().map(|(key, value)| Entry {
-                    key: key.get_ref().to_string(),
-                    offset: key.span().start,
-                    node: Self::from_toml(value),
-                });
-                let mut entries: Vec<_> = entries.collect();
-                entries.sort_by_key(|entry| entry.offset);
+                let mut entries = Vec::new();
+                for (key, value) in table {
+                    let node = Self { offset: key.span().start, ..Self::from_toml(value) };
+                    entries.push((key.get_ref().to_string(), node));
+                }
+                entries.sort_by_key(|(_, node)| node.offset);
                 Value::Table(entries)
             }
             other @ DeValue::Datetime(_) => Value::Other(other.type_str()),
@@ -102,9 +90,8 @@ impl Node {
             Json::Array(items) => Value::List(items.iter().map(Self::from_json).collect()),
             Json::Object(object) => {
                 let given = object.iter().filter(|(_, value)| !value.is_null());
-                Value::Table(
-                    given.map(|(key, value)| Entry::new(key, Self::from_json(value))).collect(),
-                )
+                let entries = given.map(|(key, value)| (key.clone(), Self::from_json(value)));
+                Value::Table(entries.collect())
             }
             Json::Null => Value::Other("null"),
         })
@@ -123,7 +110,7 @@ impl Node {
     }
 
     pub fn get(&self, key: &str) -> Option<&Self> {
-        self.entries().iter().find(|entry| entry.key == key).map(|entry| &entry.node)
+        self.entries().iter().find(|(own, _)| own == key).map(|(_, node)| node)
     }
 
     /// The items of a list. Any other value stands for a list of one.
@@ -186,33 +173,19 @@ impl fmt::Display for Node {
             Value::Integer(number) => number.fmt(f),
             Value::Bool(flag) => flag.fmt(f),
             Value::List(items) => write!(f, "[{}]", with_commas(items)),
-            Value::Table(entries) => write!(f, "{{ {} }}", with_commas(entries)),
+            Value::Table(entries) => {
+                let pairs = entries.iter().map(|(key, node)| format!("{key} = {node}"));
+                write!(f, "{{ {} }}", with_commas(pairs))
+            }
             Value::Other(kind) => kind.fmt(f),
         }
     }
 }
 
-impl fmt::Display for Entry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} = {}", self.key, self.node)
-    }
+fn with_commas(items: impl IntoIterator<Item: fmt::Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-fn with_commas(items: &[impl fmt::Display]) -> String {
-    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
-}
-
-impl Serialize for Node {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match &self.value {
-            Value::Text(text) => text.serialize(serializer),
-            Value::Integer(number) => number.serialize(serializer),
-            Value::Bool(flag) => flag.serialize(serializer),
-            Value::List(items) => items.serialize(serializer),
-            Value::Table(entries) => {
-                serializer.collect_map(entries.iter().map(|entry| (&entry.key, &entry.node)))
-            }
-            Value::Other(_) => serializer.serialize_unit(),
-        }
-    }
+fn as_object<S: Serializer>(entries: &[Entry], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(entries.iter().map(|(key, node)| (key, node)))
 }

@@ -6,16 +6,13 @@ use super::device::{DeviceChoice, PciAddress};
 use crate::diagnosis::Diagnosis;
 
 /// Why no port fits. Each message names the ports that exist.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PickError {
     /// The device is not there, and may come later.
-    #[error(transparent)]
     Absent(Diagnosis),
     /// The port speaks Ethernet.
-    #[error(transparent)]
     Roce(Diagnosis),
     /// The device is there, without that port.
-    #[error(transparent)]
     NoSuchPort(Diagnosis),
 }
 

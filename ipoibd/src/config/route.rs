@@ -24,24 +24,20 @@ keys! {
         /// The network, such as 10.1.0.0/16, or "default"
         to: String = String::new() => one(|text| template::check(text, destination));
 
-        /// The gateway's address or host name
-        via: Option<String> = None => optional(|text| template::check(text, gateway)),
-            default_help("none, for a network on the link");
+        /// The gateway's address or host name, unless the network is on the link
+        via: Option<String> = None => optional(|text| template::check(text, gateway));
 
         /// Of several routes to one network, the one with the lowest metric is used
-        metric: Option<u32> = None => optional(value::metric),
-            default_help("0 for IPv4, and 1024 for IPv6");
+        metric: Option<u32> = None => optional(value::metric);
 
         /// The source address to prefer, or its host name
-        src: Option<String> = None => optional(|text| template::check(text, source)),
-            default_help("the kernel's choice");
+        src: Option<String> = None => optional(|text| template::check(text, source));
 
         /// The routing table: a number, main, local or default
-        table: Option<u32> = None => optional(value::routing_table),
-            default_help("the table of the interface's VRF, or else main");
+        table: Option<u32> = None => optional(value::routing_table);
 
         /// An MTU below the interface's
-        mtu: Option<u16> = None => optional(value::mtu), default_help("the interface's");
+        mtu: Option<u16> = None => optional(value::mtu);
     }
 
     not keys {}

@@ -16,11 +16,10 @@ use wire::PKey;
 
 use super::device::DeviceChoice;
 use super::dhcp::DhcpClientId;
-use super::key::{Key, ListFlag, Table, keys};
+use super::key::{Key, Table, keys};
 use super::node::{Fault, Node, Value};
 use super::route::RouteTemplate;
-use super::template::EXAMPLE;
-use super::template::{self, AddressTemplate};
+use super::template::{self, AddressTemplate, EXAMPLE};
 use super::{misspelling, print, value};
 use crate::diagnosis::Diagnosis;
 
@@ -89,7 +88,7 @@ keys! {
 
         /// An address to give the interface, such as 10.0.0.2/24 or node7-ib/24
         addresses: Vec<A> = Vec::new() => list(str::parse),
-            list_flag("address", "CIDR", ListFlag::Repeated), always_shown();
+            flag("address", "CIDR"), always_shown();
 
         /// Routes through the interface
         routes: Vec<R> = Vec::new() => each(RouteTemplate::read);
@@ -127,7 +126,7 @@ keys! {
 
         /// Pin the packet threads to these CPUs, one for each, such as 2,3
         cpu: Vec<usize> = Vec::new() => list(value::cpu) as print::short_list,
-            list_flag("cpu", "N,...", ListFlag::WithCommas);
+            flag("cpu", "N,...");
 
         // A kernel driver moves packets ahead of every process, and -20 comes nearest to that.
         /// The packet threads' nice value, where the process may take it
@@ -249,7 +248,7 @@ impl From<InterfaceConfig> for InterfaceTable {
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.normal_form().iter().try_for_each(|entry| writeln!(f, "{entry}"))?;
+        self.normal_form().iter().try_for_each(|(key, node)| writeln!(f, "{key} = {node}"))?;
         if self.interfaces.is_empty() {
             writeln!(f, "interface = []")?;
         }
@@ -263,7 +262,7 @@ impl fmt::Display for InterfaceTable {
             writeln!(f, "# From {}", Node::text(file.display()))?;
         }
         writeln!(f, "[[interface]]")?;
-        self.normal_form().iter().try_for_each(|entry| writeln!(f, "{entry}"))
+        self.normal_form().iter().try_for_each(|(key, node)| writeln!(f, "{key} = {node}"))
     }
 }
 

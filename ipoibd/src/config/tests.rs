@@ -7,8 +7,9 @@ use fastrand::Rng;
 use serde_json::json;
 
 use super::key::{Key, Table};
-use super::node::{Entry, Node, Value};
-use super::{Config, InterfaceTable, ROUTE_KEYS, RouteTemplate, Source};
+use super::node::{Node, Value};
+use super::route::ROUTE_KEYS;
+use super::{Config, InterfaceTable, RouteTemplate, Source};
 
 const ROUNDS: u64 = 600;
 
@@ -43,7 +44,7 @@ fn any_value<T: Table>(rng: &mut Rng, key: &Key<T>) -> Node {
 fn any_route(rng: &mut Rng) -> Node {
     loop {
         let keys: Vec<_> = ROUTE_KEYS.iter().filter(|_| rng.bool()).collect();
-        let entries = keys.iter().map(|key| Entry::new(key.name, any_value(rng, key)));
+        let entries = keys.iter().map(|key| (key.name.into(), any_value(rng, key)));
         let route = Value::Table(entries.collect()).into();
         if RouteTemplate::read(&route).is_ok() {
             return route;
@@ -52,7 +53,7 @@ fn any_route(rng: &mut Rng) -> Node {
 }
 
 /// Some of the keys of `T`, each with a value that it takes.
-fn any_table<T: Table>(rng: &mut Rng) -> Vec<(&'static Key<T>, Entry)> {
+fn any_table<T: Table>(rng: &mut Rng) -> Vec<(&'static Key<T>, Node)> {
     let keys: Vec<_> = T::KEYS.iter().filter(|key| key.name != "include" && rng.bool()).collect();
     let entry = |key: &'static Key<T>| {
         let count = rng.usize(1..4);
@@ -60,31 +61,31 @@ fn any_table<T: Table>(rng: &mut Rng) -> Vec<(&'static Key<T>, Entry)> {
             Value::List((0..count).map(|_| any_route(rng)).collect()).into()
         } else if accepts(key, &Value::List(Vec::new()).into()) {
             Value::List((0..count).map(|_| any_value(rng, key)).collect()).into()
-        } else if key.flag.is_some_and(|flag| flag.value_name.is_none()) {
+        } else if key.flag.is_some() && key.value_name.is_none() {
             Node::text("on")
         } else {
             any_value(rng, key)
         };
-        (key, Entry::new(key.name, node))
+        (key, node)
     };
     keys.into_iter().map(entry).collect()
 }
 
-fn as_flags<T>(table: &[(&Key<T>, Entry)]) -> Vec<String> {
+fn as_flags<T>(table: &[(&Key<T>, Node)]) -> Vec<String> {
     let mut flags = Vec::new();
-    for (key, entry) in table {
+    for (key, node) in table {
         let flag = key.flag.unwrap();
-        for item in entry.node.items() {
+        for item in node.items() {
             let Value::Text(text) = &item.value else { panic!("{item} is not text") };
-            let value = flag.value_name.map(|_| format!("={text}")).unwrap_or_default();
-            flags.push(format!("--{}{value}", flag.name));
+            let value = key.value_name.map(|_| format!("={text}")).unwrap_or_default();
+            flags.push(format!("--{flag}{value}"));
         }
     }
     flags
 }
 
-fn as_lines<T>(table: &[(&Key<T>, Entry)]) -> String {
-    table.iter().map(|(_, entry)| format!("{entry}\n")).collect()
+fn as_lines<T>(table: &[(&Key<T>, Node)]) -> String {
+    table.iter().map(|(key, node)| format!("{} = {node}\n", key.name)).collect()
 }
 
 fn from_flags(flags: impl IntoIterator<Item = String>) -> anyhow::Result<Config> {
@@ -127,8 +128,8 @@ fn every_value_survives_flags_json_and_the_normal_form() {
         let table = &config.interfaces[0];
         assert_eq!(&through_json(table), table, "{text}");
         assert_eq!(from_file(&config.to_string()).unwrap(), config, "{text}");
-        for entry in config.normal_form().into_iter().chain(table.normal_form()) {
-            seen.entry(entry.key).or_default().insert(entry.node.to_string());
+        for (key, node) in config.normal_form().into_iter().chain(table.normal_form()) {
+            seen.entry(key).or_default().insert(node.to_string());
         }
     }
     let names = InterfaceTable::KEYS.iter().map(|key| key.name);

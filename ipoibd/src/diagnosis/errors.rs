@@ -10,7 +10,6 @@ use rustix::process::{Resource, getrlimit};
 
 use super::Diagnosis;
 use super::host::THREAD_CURE;
-use crate::config::PickError;
 use crate::control::Refusal;
 
 impl Diagnosis {
@@ -58,8 +57,7 @@ diagnosis_from!(io::Error, fabric::Error, netlink::Error, CidrError, TapError, P
 /// The program's own errors hold a diagnosis, and print all of it.
 fn diagnosed(error: &(dyn Error + 'static)) -> Option<Diagnosis> {
     let refusal = error.downcast_ref::<Refusal>().map(|refusal| &refusal.diagnosis);
-    let no_port = || error.downcast_ref::<PickError>().cloned().map(Diagnosis::from);
-    error.downcast_ref::<Diagnosis>().or(refusal).cloned().or_else(no_port)
+    error.downcast_ref::<Diagnosis>().or(refusal).cloned()
 }
 
 /// A library's error prints only its cause, which may be an error of the system's.
@@ -172,7 +170,7 @@ mod tests {
 
     #[test]
     fn the_line_has_each_cure_once() {
-        let no_port = PickError::Absent(Diagnosis::new("there is no port", "load a driver"));
+        let no_port = Diagnosis::new("there is no port", "load a driver");
         assert_eq!(of(no_port).to_string(), "cannot start: there is no port; load a driver");
         assert_eq!(
             of(TapError::NameInUse).to_string(),

@@ -2,33 +2,26 @@
 
 use std::time::Duration;
 
+use datapath::Datagram;
 use wire::sa::MAD_LEN;
-use wire::{Grh, LinkAddr, PKey, QKey, Qpn};
+use wire::{Grh, PKey, QKey, Qpn};
 
-use super::packet::{Datagram, Direction, SaMessage};
+use super::packet::SaMessage;
 
 /// Frames a datagram as link type 242, which puts 40 bytes in front of it.
 ///
 /// For an outgoing datagram those hold only the destination's link address. For an incoming one
 /// they are shaped like a GRH, with the source's QPN in bytes 5 to 7.
 pub fn ipoib(datagram: &Datagram) -> Vec<u8> {
-    let Datagram { source, destination, .. } = datagram;
+    let Datagram { outbound, source, destination, parts: [head, rest] } = *datagram;
     let mut prefix = [0; Grh::LEN];
-    let to = LinkAddr {
-        qpn: destination.qpn.unwrap_or_default(),
-        gid: destination.gid.unwrap_or_default(),
-    };
-    prefix[20..].copy_from_slice(&to.to_bytes());
-    if datagram.direction == Direction::In {
+    prefix[20..].copy_from_slice(&destination.to_bytes());
+    if !outbound {
         prefix[0] = 0x60;
-        prefix[4..8].copy_from_slice(&source.qpn.unwrap_or_default().0.to_be_bytes());
-        prefix[8..24].copy_from_slice(&source.gid.unwrap_or_default().0);
+        prefix[4..8].copy_from_slice(&source.qpn.0.to_be_bytes());
+        prefix[8..24].copy_from_slice(&source.gid.0);
     }
-    let payload_len: usize = datagram.parts.iter().map(|part| part.len()).sum();
-    let mut bytes = Vec::with_capacity(prefix.len() + payload_len);
-    bytes.extend_from_slice(&prefix);
-    datagram.parts.iter().for_each(|part| bytes.extend_from_slice(part));
-    bytes
+    [&prefix, head, rest].concat()
 }
 
 /// Frames a MAD as link type 197, an ERF record, as `ibdump` does. Wireshark 4.0 does not know

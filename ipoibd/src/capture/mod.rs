@@ -5,6 +5,6 @@ mod packet;
 mod sink;
 mod stream;
 
-pub use packet::{Datagram, Direction, Endpoint, SaMessage};
+pub use packet::{Direction, SaMessage};
 pub use sink::CaptureSink;
 pub(crate) use stream::Capture;

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
+use datapath::Datagram;
 use tokio::sync::mpsc;
 
 use super::framing;
-use super::packet::{Datagram, Direction, SaMessage};
+use super::packet::{Direction, SaMessage};
 
 /// What the file shows as an interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,9 +44,9 @@ impl CaptureSink {
         self.dropped.load(Ordering::Relaxed)
     }
 
-    pub fn datagram(&self, datagram: &Datagram) {
-        let copy = |_| (Origin::Interface(datagram.interface.into()), framing::ipoib(datagram));
-        self.offer(datagram.direction, copy);
+    pub fn datagram(&self, interface: &str, datagram: &Datagram) {
+        let direction = if datagram.outbound { Direction::Out } else { Direction::In };
+        self.offer(direction, |_| (Origin::Interface(interface.into()), framing::ipoib(datagram)));
     }
 
     pub fn mad(&self, message: &SaMessage) {
@@ -58,11 +59,6 @@ impl CaptureSink {
     /// Whether the reader has gone, so that this sink should be dropped.
     pub fn is_closed(&self) -> bool {
         self.queue.is_closed()
-    }
-
-    /// Completes when the reader has gone.
-    pub async fn closed(&self) {
-        self.queue.closed().await;
     }
 
     fn offer(&self, direction: Direction, copy: impl FnOnce(Duration) -> (Origin, Vec<u8>)) {

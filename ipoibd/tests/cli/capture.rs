@@ -4,12 +4,13 @@ use std::io::BufReader;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use datapath::Datagram;
 use fabric::{LinkLayer, PortName};
-use ipoibd::capture::{CaptureSink, Datagram, Direction, Endpoint, SaMessage};
+use ipoibd::capture::{CaptureSink, Direction, SaMessage};
 use ipoibd::control::{Call, Code, Refusal};
 use rustix::process::Signal;
 use vectors::Packet;
-use wire::{Guid, Lid, Qpn};
+use wire::{Guid, Lid, LinkAddr, Qpn};
 
 use crate::mock::*;
 
@@ -30,10 +31,11 @@ fn feed(sink: &CaptureSink, packet: &Packet) {
         let (source, destination) = (Lid(packet.slid), Lid(packet.dlid));
         sink.mad(&SaMessage { port, direction, source, destination, bytes: &packet.payload });
     } else {
-        let end = |qpn, gid: &str| Endpoint { qpn: Some(Qpn(qpn)), gid: gid.parse().ok() };
+        let end = |qpn, gid: &str| LinkAddr { qpn: Qpn(qpn), gid: gid.parse().unwrap() };
         let (source, destination) = (end(0x11, "fe80::a"), end(0x22, "fe80::b"));
-        let parts = &[&packet.payload[..9], &packet.payload[9..]];
-        sink.datagram(&Datagram { interface: "ipoib0", direction, source, destination, parts });
+        let outbound = direction == Direction::Out;
+        let parts = [&packet.payload[..9], &packet.payload[9..]];
+        sink.datagram("ipoib0", &Datagram { outbound, source, destination, parts });
     }
 }
 

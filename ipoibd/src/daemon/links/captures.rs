@@ -1,12 +1,11 @@
 //! Connects running captures to their interfaces and ports, also to those that come later.
 
 use datapath::Command;
-use wire::{Gid, LinkAddr};
 
 use super::Interfaces;
 use super::interface::Interface;
 use super::port::Ports;
-use crate::capture::{self, CaptureSink, Direction, Endpoint};
+use crate::capture::CaptureSink;
 
 pub struct Capture {
     /// The configured name of its interface, which a successor has too. `None` is for all.
@@ -60,19 +59,9 @@ impl Captures {
 
 fn observe(interface: &Interface, sink: &CaptureSink) {
     let (name, sink) = (interface.name().to_owned(), sink.clone());
-    let endpoint = |LinkAddr { qpn, gid }| Endpoint {
-        qpn: Some(qpn),
-        gid: Some(gid).filter(|&gid| gid != Gid::default()),
-    };
     interface.send(Command::Observe(Box::new(move |datagram| {
         if let Some(datagram) = datagram {
-            sink.datagram(&capture::Datagram {
-                interface: &name,
-                direction: if datagram.outbound { Direction::Out } else { Direction::In },
-                source: endpoint(datagram.source),
-                destination: endpoint(datagram.destination),
-                parts: &datagram.parts,
-            });
+            sink.datagram(&name, datagram);
         }
         !sink.is_closed()
     })));

@@ -9,9 +9,9 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use tracing::Level;
 
+use crate::commands::args::ReportArgs;
 use crate::commands::{
-    self, AddArgs, CaptureArgs, CheckConfigArgs, DiagnoseArgs, Generated, JoinArgs, ReloadArgs,
-    RemoveArgs, ReportArgs, StatsArgs, WaitArgs,
+    capture, changes, check_config, diagnose, generate, join, reports, stats, wait,
 };
 use crate::config::{Source, value};
 use crate::demo::DemoArgs;
@@ -44,28 +44,28 @@ enum Command {
     #[command(alias = "neighbors")]
     Neighbours(ReportArgs),
     /// Show counters, drops and the subnet administrator's latency
-    Stats(StatsArgs),
+    Stats(stats::StatsArgs),
     /// Hold a multicast membership until interrupted, printing each event
-    Join(JoinArgs),
+    Join(join::JoinArgs),
     /// Wait until the interfaces are up
-    Wait(WaitArgs),
+    Wait(wait::WaitArgs),
     /// Have the daemon read its files again, and wait until it has applied them
-    Reload(ReloadArgs),
+    Reload(changes::ReloadArgs),
     /// Give the daemon one more interface, which lasts until it is removed or the host reboots
-    Add(Box<AddArgs>),
+    Add(Box<changes::AddArgs>),
     /// Remove an interface that `add` made
-    Remove(RemoveArgs),
+    Remove(changes::RemoveArgs),
     /// Say what stops IPoIB from working here, and what to do
     Doctor(DoctorArgs),
     /// Say why a peer cannot be reached, step by step, and what to do
-    Diagnose(DiagnoseArgs),
+    Diagnose(diagnose::DiagnoseArgs),
     /// Write the IPoIB and subnet administration traffic as pcapng
-    Capture(CaptureArgs),
+    Capture(capture::CaptureArgs),
     /// Check a configuration file and print its settings in normal form
-    CheckConfig(CheckConfigArgs),
+    CheckConfig(check_config::CheckConfigArgs),
     /// Write the man pages or the shell completions into a directory
     #[command(hide = true)]
-    Generate { what: Generated, directory: PathBuf },
+    Generate { what: generate::Generated, directory: PathBuf },
 }
 
 #[derive(Debug, Args)]
@@ -105,21 +105,19 @@ fn execute(command: Command) -> ExitCode {
             return logging::finish(crate::daemon::main(args.source));
         }
         Command::Demo(args) => crate::demo::main(&args),
-        Command::Status(args) => commands::status(&args),
-        Command::Groups(args) => commands::groups(&args),
-        Command::Neighbours(args) => commands::neighbours(&args),
-        Command::Stats(args) => commands::stats(&args),
-        Command::Join(args) => commands::join(args),
-        Command::Wait(args) => become_wanted_user().and_then(|()| commands::wait(&args)),
+        Command::Status(args) => reports::status(&args),
+        Command::Groups(args) => reports::groups(&args),
+        Command::Neighbours(args) => reports::neighbours(&args),
+        Command::Stats(args) => stats::main(&args),
+        Command::Join(args) => join::main(args),
+        Command::Wait(args) => become_wanted_user().and_then(|()| wait::main(&args)),
         Command::Doctor(args) => doctor::main(&args),
-        Command::Diagnose(args) => commands::diagnose(&args),
-        Command::Capture(args) => commands::capture(args),
-        Command::Reload(args) => become_wanted_user().and_then(|()| commands::reload(args)),
-        Command::Add(args) => commands::add(*args),
-        Command::Remove(args) => commands::remove(args),
-        Command::CheckConfig(args) => commands::check_config(&args),
-        Command::Generate { what, directory } => {
-            commands::generate(Cli::command(), what, &directory)
-        }
+        Command::Diagnose(args) => diagnose::main(&args),
+        Command::Capture(args) => capture::main(args),
+        Command::Reload(args) => become_wanted_user().and_then(|()| changes::reload(args)),
+        Command::Add(args) => changes::add(*args),
+        Command::Remove(args) => changes::remove(args),
+        Command::CheckConfig(args) => check_config::main(&args),
+        Command::Generate { what, directory } => generate::main(Cli::command(), what, &directory),
     })
 }

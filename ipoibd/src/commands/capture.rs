@@ -42,7 +42,7 @@ struct Totals {
     dropped: u64,
 }
 
-pub fn capture(args: CaptureArgs) -> Result<()> {
+pub fn main(args: CaptureArgs) -> Result<()> {
     let CaptureArgs { write: path, count, interface, no_sa, daemon } = args;
     let mut client = Client::connect(&daemon.socket, ANSWER_TIMEOUT)?;
     client.request::<Message>(&Request::Capture { interface, count, sa: Some(!no_sa) })?;

@@ -23,7 +23,7 @@ pub struct CheckConfigArgs {
     pub this_host: bool,
 }
 
-pub fn check_config(args: &CheckConfigArgs) -> Result<()> {
+pub fn main(args: &CheckConfigArgs) -> Result<()> {
     let config = config::read(&args.file)?;
     if args.this_host {
         return show_on_this_host(config);

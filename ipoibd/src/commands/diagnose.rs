@@ -29,7 +29,7 @@ pub struct DiagnoseArgs {
     pub report: ReportArgs,
 }
 
-pub fn diagnose(args: &DiagnoseArgs) -> Result<()> {
+pub fn main(args: &DiagnoseArgs) -> Result<()> {
     // `ping` takes a link-local address with its interface after a percent sign.
     let text = args.target.trim();
     let (text, zone) = text.split_once('%').map_or((text, None), |(ip, zone)| (ip, Some(zone)));

@@ -12,7 +12,7 @@ pub enum Generated {
     Completions,
 }
 
-pub fn generate(mut program: Command, what: Generated, directory: &Path) -> Result<()> {
+pub fn main(mut program: Command, what: Generated, directory: &Path) -> Result<()> {
     let write = || {
         std::fs::create_dir_all(directory)?;
         match what {

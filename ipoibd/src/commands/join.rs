@@ -7,7 +7,7 @@ use wire::{Mtu, QKey, Rate};
 use super::args::DaemonArgs;
 use crate::config::value;
 use crate::control::client::{ANSWER_TIMEOUT, Client};
-use crate::control::protocol::{JoinRequest, Message, Request};
+use crate::control::protocol::{Message, Request};
 use crate::control::{GroupName, GroupRecord, JoinSpec, MembershipEvent};
 use crate::output::{print, printable};
 
@@ -47,8 +47,9 @@ pub struct JoinArgs {
     pub daemon: DaemonArgs,
 }
 
-pub fn join(args: JoinArgs) -> Result<()> {
+pub fn main(args: JoinArgs) -> Result<()> {
     let spec = JoinSpec {
+        id: 1,
         interface: args.interface,
         group: args.group,
         join_state: None,
@@ -65,8 +66,7 @@ pub fn join(args: JoinArgs) -> Result<()> {
 }
 
 fn hold(mut client: Client, spec: JoinSpec, json: bool) -> Result<()> {
-    let request = JoinRequest { id: 1, spec, unknown: Default::default() };
-    client.request::<Message>(&Request::Join(request))?;
+    client.request::<Message>(&Request::Join(spec))?;
     client.follow_until_interrupted()?;
     while let Some(event) = client.receive()? {
         let line = if json { serde_json::to_string(&event)? } else { printable(&describe(&event)) };

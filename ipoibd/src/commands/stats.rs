@@ -27,7 +27,7 @@ pub struct StatsArgs {
     pub report: ReportArgs,
 }
 
-pub fn stats(args: &StatsArgs) -> Result<()> {
+pub fn main(args: &StatsArgs) -> Result<()> {
     let Some(interval) = args.watch else {
         return show(&args.report, &Request::Stats {}, totals);
     };

@@ -32,7 +32,7 @@ pub struct WaitArgs {
 }
 
 /// A daemon that is absent may be starting, so every failure is tried again.
-pub fn wait(args: &WaitArgs) -> Result<()> {
+pub fn main(args: &WaitArgs) -> Result<()> {
     let start = Instant::now();
     let summary = format!("not up after {} s", args.timeout.as_secs_f64());
     loop {

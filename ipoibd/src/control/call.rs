@@ -27,20 +27,16 @@ pub enum Call {
     /// until it is cancelled or its client is closed, even if it fails.
     Join {
         client: ClientId,
-        id: MembershipId,
         pid: Option<u32>,
         spec: JoinSpec,
         reply: Reply,
         events: EventSink,
     },
-    Attach {
+    /// Attaches the interface's QP to the group, or detaches it.
+    SetAttached {
         client: ClientId,
         id: MembershipId,
-        reply: Reply,
-    },
-    Detach {
-        client: ClientId,
-        id: MembershipId,
+        attached: bool,
         reply: Reply,
     },
     /// The membership is gone for the client, whatever the answer.
@@ -96,9 +92,9 @@ pub enum Change {
 }
 
 /// Makes a call and awaits its answer, unless the daemon is stopping.
-pub(crate) async fn ask<T>(
-    calls: &mpsc::Sender<Call>,
-    call: impl FnOnce(oneshot::Sender<T>) -> Call,
+pub(crate) async fn ask<C, T>(
+    calls: &mpsc::Sender<C>,
+    call: impl FnOnce(oneshot::Sender<T>) -> C,
 ) -> Result<T, Refusal> {
     let (reply, answer) = oneshot::channel();
     calls.send(call(reply)).await.map_err(|_| Refusal::stopping())?;

@@ -12,8 +12,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 use socket2::{Domain, SockAddr, Socket, Type};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::protocol::{Message, Request, VERSION};
 use crate::diagnosis::Diagnosis;
@@ -90,21 +91,14 @@ impl Client {
         let stream = self.stream.get_ref().try_clone()?;
         stream.set_read_timeout(None)?;
         let interrupted = Arc::clone(&self.interrupted);
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-        let (mut int, mut term) = {
-            let _inside = runtime.enter();
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?)
-        };
+        let mut signals = Signals::new([SIGINT, SIGTERM])?;
         std::thread::spawn(move || {
-            runtime.block_on(async {
-                loop {
-                    tokio::select! { _ = int.recv() => {}, _ = term.recv() => {} }
-                    if interrupted.swap(true, Ordering::SeqCst) {
-                        std::process::exit(1);
-                    }
-                    stream.shutdown(Shutdown::Write).ok();
+            for _ in signals.forever() {
+                if interrupted.swap(true, Ordering::SeqCst) {
+                    std::process::exit(1);
                 }
-            })
+                stream.shutdown(Shutdown::Write).ok();
+            }
         });
         Ok(())
     }

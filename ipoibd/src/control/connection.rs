@@ -14,7 +14,7 @@ use super::call::{Call, Change, ClientId, Reply, ask};
 use super::events::{MOST_MEMBERSHIPS_IN_ALL, Memberships};
 use super::hang_up::hang_up;
 use super::listings::{Kind, Listing, Listings};
-use super::protocol::{Code, JoinRequest, Message, Refusal, Request};
+use super::protocol::{Code, JoinSpec, MembershipId, Message, Refusal, Request};
 use super::quota::{Quota, Slot};
 use crate::capture::Capture;
 use crate::diagnosis::Diagnosis;
@@ -187,15 +187,9 @@ impl Connection {
             Request::Diagnose { target, interface } => {
                 return Ok(Message::Diagnosis(self.diagnose(target, interface).await?).into());
             }
-            Request::Join(request) => self.join(request).await?,
-            Request::Attach { id } => {
-                self.memberships.check(id)?;
-                ask(calls, |reply| Call::Attach { client, id, reply }).await??;
-            }
-            Request::Detach { id } => {
-                self.memberships.check(id)?;
-                ask(calls, |reply| Call::Detach { client, id, reply }).await??;
-            }
+            Request::Join(spec) => self.join(spec).await?,
+            Request::Attach { id } => self.set_attached(id, true).await?,
+            Request::Detach { id } => self.set_attached(id, false).await?,
             Request::Cancel { id } => {
                 self.memberships.check(id)?;
                 self.memberships.remove(id);
@@ -260,16 +254,22 @@ impl Connection {
         outcome.await.map_err(|_| Refusal::stopping())?
     }
 
-    async fn join(&mut self, request: JoinRequest) -> Result<(), Refusal> {
-        request.check()?;
-        let (client, JoinRequest { id, spec, .. }) = (self.client, request);
+    async fn join(&mut self, spec: JoinSpec) -> Result<(), Refusal> {
+        spec.check()?;
+        let id = spec.id;
         let events = self.memberships.add(id)?;
         // A process outside our PID namespace has the number 0.
         let pid = self.stream.get_ref().peer_cred().ok().and_then(|peer| peer.pid());
         let pid = pid.filter(|&pid| pid > 0).map(i32::unsigned_abs);
-        let call = |reply| Call::Join { client, id, pid, spec, reply, events };
+        let call = |reply| Call::Join { client: self.client, pid, spec, reply, events };
         let answer = ask(&self.shared.calls, call).await.flatten();
         answer.inspect_err(|_| self.memberships.remove(id))
+    }
+
+    async fn set_attached(&self, id: MembershipId, attached: bool) -> Result<(), Refusal> {
+        self.memberships.check(id)?;
+        let call = |reply| Call::SetAttached { client: self.client, id, attached, reply };
+        ask(&self.shared.calls, call).await?
     }
 
     async fn start_capture(

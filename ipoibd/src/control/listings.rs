@@ -64,9 +64,7 @@ impl Listings {
     }
 
     pub async fn get(&self, kind: Kind) -> Result<Arc<Listing>, Refusal> {
-        let (reply, answer) = tokio::sync::oneshot::channel();
-        self.0[kind as usize].send(reply).await.ok();
-        answer.await.unwrap_or_else(|_| Err(Refusal::stopping()))
+        ask(&self.0[kind as usize], |reply| reply).await?
     }
 }
 

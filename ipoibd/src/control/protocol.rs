@@ -27,7 +27,7 @@ pub enum Request {
     Groups {},
     Neighbours {},
     Stats {},
-    Join(JoinRequest),
+    Join(JoinSpec),
     Attach { id: MembershipId },
     Detach { id: MembershipId },
     Cancel { id: MembershipId },
@@ -51,41 +51,11 @@ impl Request {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct JoinRequest {
-    pub id: MembershipId,
-    #[serde(flatten)]
-    pub spec: JoinSpec,
-    /// What `deny_unknown_fields` cannot catch beside a flattened struct.
-    #[serde(flatten)]
-    pub unknown: serde_json::Map<String, serde_json::Value>,
-}
-
-impl JoinRequest {
-    pub fn check(&self) -> Result<(), Refusal> {
-        let spec = &self.spec;
-        let fault = if let Some(field) = self.unknown.keys().next() {
-            format!("unknown field `{field}`")
-        } else if spec.join_state.is_some_and(JoinState::is_empty) {
-            "`join_state` is empty".into()
-        } else if spec.join_state.is_some() && spec.send_only {
-            "give `join_state` or `send_only`, not both".into()
-        } else if spec.sl.is_some_and(|sl| sl > 15) {
-            "`sl` is above 15".into()
-        } else if spec.mtu == Some(Mtu(0)) || spec.rate == Some(Rate(0)) {
-            "`mtu` and `rate_mbps` cannot be 0".into()
-        } else if spec.group == GroupName::Mgid(Mgid::ZERO) && !spec.create {
-            "the MGID :: asks for a new group, so it needs `create`".into()
-        } else {
-            return Ok(());
-        };
-        Err(Refusal::new(Code::BadRequest, fault))
-    }
-}
-
 /// The membership that a client wants. Attributes left out are the link's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct JoinSpec {
+    pub id: MembershipId,
     /// Gives the port, the partition and the QP. May be left out if there is only one.
     pub interface: Option<String>,
     pub group: GroupName,
@@ -110,6 +80,23 @@ pub struct JoinSpec {
 }
 
 impl JoinSpec {
+    pub fn check(&self) -> Result<(), Refusal> {
+        let fault = if self.join_state.is_some_and(JoinState::is_empty) {
+            "`join_state` is empty"
+        } else if self.join_state.is_some() && self.send_only {
+            "give `join_state` or `send_only`, not both"
+        } else if self.sl.is_some_and(|sl| sl > 15) {
+            "`sl` is above 15"
+        } else if self.mtu == Some(Mtu(0)) || self.rate == Some(Rate(0)) {
+            "`mtu` and `rate_mbps` cannot be 0"
+        } else if self.group == GroupName::Mgid(Mgid::ZERO) && !self.create {
+            "the MGID :: asks for a new group, so it needs `create`"
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::new(Code::BadRequest, fault))
+    }
+
     /// Whether to attach the interface's QP: by default, only for a member that receives.
     pub fn attaches(&self) -> bool {
         let receiving = JoinState::FULL | JoinState::NON_MEMBER;

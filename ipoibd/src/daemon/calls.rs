@@ -54,18 +54,15 @@ impl Calls {
                 let chosen = chosen(links.interfaces(), interface.as_deref());
                 drop(reply.send(chosen.and_then(|own| reports::look_up(links, own, group))));
             }
-            Call::Join { client, id, pid, spec, reply, events } => {
+            Call::Join { client, pid, spec, reply, events } => {
                 let outcome = chosen(interfaces, spec.interface.as_deref()).and_then(|interface| {
                     let port = interface.port_in(ports).ok_or_else(reports::no_port)?;
-                    clients.join(now, (client, id), (pid, spec, events), interface, port)
+                    clients.join(now, (client, spec.id), (pid, spec, events), interface, port)
                 });
                 drop(reply.send(outcome));
             }
-            Call::Attach { client, id, reply } => {
-                drop(reply.send(clients.set_attached((client, id), true, ports)))
-            }
-            Call::Detach { client, id, reply } => {
-                drop(reply.send(clients.set_attached((client, id), false, ports)))
+            Call::SetAttached { client, id, attached, reply } => {
+                drop(reply.send(clients.set_attached((client, id), attached, ports)))
             }
             Call::Cancel { client, id, reply } => {
                 clients.release(now, client, id..=id, ports);

@@ -37,8 +37,8 @@ fn a_membership_from_join_to_cancel() {
     for op in ["detach", "attach", "cancel"] {
         peer.send(json!({"op": op, "id": 5}));
         match (op, mock.next_call()) {
-            ("detach", Call::Detach { id: 5, reply, .. })
-            | ("attach", Call::Attach { id: 5, reply, .. })
+            ("detach", Call::SetAttached { id: 5, attached: false, reply, .. })
+            | ("attach", Call::SetAttached { id: 5, attached: true, reply, .. })
             | ("cancel", Call::Cancel { id: 5, reply, .. }) => reply.send(Ok(())).unwrap(),
             other => panic!("{other:?}"),
         }

@@ -1,5 +1,6 @@
 //! The steps on the fabric's side. They change nothing at the SA.
 
+use clap::Args;
 use fabric::{Fabric, PortInfo};
 use mcast_core::{Query, QueryError, Records};
 use wire::ipoib::Partition;
@@ -7,15 +8,21 @@ use wire::sa::{McMemberRecord, Status};
 use wire::{Guid, Mtu, PKey, QKey};
 
 use super::sa;
-use crate::config::{DeviceChoice, pick_port};
+use crate::config::{DeviceChoice, pick_port, value};
 use crate::diagnosis;
 use crate::diagnosis::findings::{Findings, Stopped};
 
 /// The link to examine, as `run` would be told it.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Args, Debug, Default, PartialEq)]
 pub struct Target {
+    /// The adapter, or a port's GUID [default: every port]
+    #[arg(long, value_name = "NAME|GUID", value_parser = value::device)]
     pub device: Option<DeviceChoice>,
+    /// The adapter's port, from 1
+    #[arg(long, value_name = "N", value_parser = value::port)]
     pub port: Option<u8>,
+    /// The partition [default: the one at index 0]
+    #[arg(long, value_name = "KEY", value_parser = value::pkey)]
     pub pkey: Option<PKey>,
 }
 

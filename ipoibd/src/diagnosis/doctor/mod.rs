@@ -13,8 +13,8 @@ use clap::Args;
 use fabric::{Fabric, LinkLayer, PortName};
 use wire::PKey;
 
-use crate::commands::DaemonArgs;
-use crate::config::{DeviceChoice, HostPort, value};
+use crate::commands::args::DaemonArgs;
+use crate::config::{DeviceChoice, HostPort};
 use crate::control::client::{ANSWER_TIMEOUT, NoDaemon, query};
 use crate::control::protocol::Request;
 use crate::diagnosis::findings::{Findings, Stopped};
@@ -24,17 +24,10 @@ use link::Target;
 
 #[derive(Debug, Args)]
 pub struct DoctorArgs {
-    /// The adapter, or a port's GUID [default: every port]
-    #[arg(long, value_name = "NAME|GUID", value_parser = value::device)]
-    pub device: Option<DeviceChoice>,
-    /// The adapter's port, from 1
-    #[arg(long, value_name = "N", value_parser = value::port)]
-    pub port: Option<u8>,
-    /// The partition [default: the one at index 0]
-    #[arg(long, value_name = "KEY", value_parser = value::pkey)]
-    pub pkey: Option<PKey>,
     #[command(flatten)]
-    pub daemon: DaemonArgs,
+    target: Target,
+    #[command(flatten)]
+    daemon: DaemonArgs,
 }
 
 pub fn main(args: &DoctorArgs) -> Result<()> {
@@ -53,18 +46,18 @@ pub fn main(args: &DoctorArgs) -> Result<()> {
             Vec::new()
         }
     };
-    let asked = Target { device: args.device.clone(), port: args.port, pkey: args.pkey };
+    let asked = &args.target;
     let cannot_work =
         |Stopped(fault)| Diagnosis::new(format!("IPoIB cannot work: {}", fault.cause), "");
-    if asked == Target::default() && !interfaces.is_empty() {
+    if *asked == Target::default() && !interfaces.is_empty() {
         let outcomes: Vec<_> =
             interfaces.iter().map(|own| examine_interface(&fabric, own, findings)).collect();
         describe_unused_ports(&fabric, &interfaces, findings);
         outcomes.into_iter().try_for_each(|outcome| outcome.map_err(cannot_work))?;
-    } else if let ports @ [_, _, ..] = &*matching_ports(&fabric, &asked) {
+    } else if let ports @ [_, _, ..] = &*matching_ports(&fabric, asked) {
         examine_ports(&fabric, ports, asked.pkey, &interfaces, findings)?;
     } else {
-        examine_target(&fabric, &asked, &interfaces, findings).map_err(cannot_work)?;
+        examine_target(&fabric, asked, &interfaces, findings).map_err(cannot_work)?;
     }
     findings.plain("nothing stops IPoIB from working");
     Ok(())

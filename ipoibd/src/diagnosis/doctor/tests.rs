@@ -5,6 +5,7 @@ use fabric_soft::{AdapterConfig, Partition, SaMode, SaQuirk, Subnet, SubnetConfi
 use wire::{Mtu, PKey, QKey, Rate};
 
 use super::*;
+use crate::config::value;
 
 const EDR: Rate = Rate(16);
 const QDR: Rate = Rate(7);

@@ -1,22 +1,18 @@
 //! `diagnose` through the control socket. `tests/lab-suite/diagnose.sh` reaches every verdict.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use fabric_soft::{SaQuirk, Subnet};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
 
 /// The verdict, or the error's code.
 fn diagnose(host: &Host, target: impl ToString, interface: Option<&str>) -> (String, String) {
-    let mut stream = UnixStream::connect(&host.config.socket).unwrap();
-    let target = target.to_string();
-    let request = json!({"version": 1, "op": "diagnose", "target": target, "interface": interface});
-    writeln!(stream, "{request}").unwrap();
-    let line = BufReader::new(stream).lines().next().unwrap().unwrap();
-    let answer: Value = serde_json::from_str(&line).unwrap();
-    (answer["verdict"].as_str().or(answer["code"].as_str()).unwrap().into(), line)
+    let answer =
+        host.ask(json!({"op": "diagnose", "target": target.to_string(), "interface": interface}));
+    (answer["verdict"].as_str().or(answer["code"].as_str()).unwrap().into(), answer.to_string())
 }
 
 #[track_caller]
@@ -59,4 +55,16 @@ fn a_silent_peer_is_explained_from_behind_the_mlx4_proxy() {
     assert_verdict(diagnose(&a, b.ipv4, None), "no_answer", "not in the broadcast group");
     b.adapter.pull_cable();
     assert_verdict(diagnose(&a, b.ipv6, None), "port_down", "not on the fabric");
+}
+
+#[test]
+fn the_work_of_clients_that_hang_up_ends_with_them() {
+    let [a, b] = hosts(&Subnet::default());
+    let request = json!({"version": 1, "op": "diagnose", "target": "10.77.0.99"});
+    for _ in 0..300 {
+        let mut stream = UnixStream::connect(&a.config.socket).unwrap();
+        writeln!(stream, "{request}").unwrap();
+        assert_eq!(a.ask(json!({"op": "status"}))["type"], "status");
+    }
+    wait_for("a diagnosis", || diagnose(&a, b.ipv4, None).0 == "reachable");
 }

@@ -13,7 +13,7 @@ fn main() {
     divan::main();
 }
 
-fn table(size: u16) -> (Peers<()>, Vec<Mac>) {
+fn table(size: u16) -> (Peers, Vec<Mac>) {
     let (mut peers, now) = (Peers::default(), Instant::now());
     let learn = |number: u16| {
         let gid = Gid::new(Gid::DEFAULT_PREFIX, Guid(number.into()));

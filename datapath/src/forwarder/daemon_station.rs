@@ -13,15 +13,9 @@ use crate::macs;
 use crate::packets::{PACKET_START, frame_head};
 
 /// The station that the daemon appears as. It claims no address of the host's or a guest's.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct DaemonStation {
     pub mac: Mac,
-}
-
-impl Default for DaemonStation {
-    fn default() -> Self {
-        Self::of(LinkAddr::default())
-    }
 }
 
 impl DaemonStation {

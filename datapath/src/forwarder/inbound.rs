@@ -23,17 +23,17 @@ use crate::{LinkConfig, ProbeReply, macs};
 type Delivery = Result<Option<ethernet::Header>, Counter>;
 
 /// The tables that a packet from the fabric may touch.
-pub struct Ingress<'a, A> {
+pub struct Ingress<'a> {
     pub now: Instant,
     pub info: &'a ReceiveInfo,
-    pub router: &'a mut Router<A>,
+    pub router: &'a mut Router,
     pub stations: &'a mut Stations,
     pub dhcp: &'a mut dhcp::Translator,
     pub prober: &'a mut Prober<ProbeReply>,
     pub out: &'a mut Outbox,
 }
 
-impl<A> Ingress<'_, A> {
+impl Ingress<'_> {
     /// IPoIB carries no MACs, so the destination comes from the IP address.
     #[inline]
     pub fn header_for(

@@ -22,6 +22,7 @@ mod throttle;
 use std::net::IpAddr;
 use std::time::Instant;
 
+use fabric::Address;
 use translate::ip::Kind;
 use translate::membership::{self, Interest};
 use translate::{dhcp, ethernet};
@@ -48,12 +49,12 @@ use peers::router::Router;
 pub use peers::table::Peers;
 use throttle::Throttle;
 
-/// `A` is an address handle, which the forwarder only keeps and lends.
-pub struct Forwarder<A> {
+#[derive(Default)]
+pub struct Forwarder {
     link: Option<LinkConfig>,
     /// The last link, even after it has ended, to find what a new one changes.
     last_link: Option<LinkConfig>,
-    router: Router<A>,
+    router: Router,
     stations: Stations,
     dhcp: dhcp::Translator,
     dad_probes: DadProbes,
@@ -65,26 +66,8 @@ pub struct Forwarder<A> {
     out: Outbox,
 }
 
-impl<A> Default for Forwarder<A> {
-    fn default() -> Self {
-        Self {
-            link: None,
-            last_link: None,
-            router: Router::default(),
-            stations: Stations::default(),
-            dhcp: dhcp::Translator::default(),
-            dad_probes: DadProbes::default(),
-            port_claims: PortClaims::default(),
-            prober: Prober::default(),
-            port_leaves: Throttle::default(),
-            translated: Vec::new(),
-            out: Outbox::default(),
-        }
-    }
-}
-
 /// Packets.
-impl<A> Forwarder<A> {
+impl Forwarder {
     #[inline]
     pub fn link(&self) -> Option<LinkConfig> {
         self.link
@@ -99,7 +82,7 @@ impl<A> Forwarder<A> {
         from: FrameOrigin,
         frame: &Outbound,
         buffer: &mut [u8],
-    ) -> Option<Transmission<'_, A>> {
+    ) -> Option<Transmission<'_>> {
         let Self { link, router, stations, dhcp, dad_probes, port_claims, translated, out, .. } =
             self;
         let link = link.as_ref();
@@ -167,7 +150,7 @@ impl<A> Forwarder<A> {
     }
 
     #[inline]
-    fn ingress<'a>(&'a mut self, now: Instant, info: &'a ReceiveInfo) -> Ingress<'a, A> {
+    fn ingress<'a>(&'a mut self, now: Instant, info: &'a ReceiveInfo) -> Ingress<'a> {
         let Self { router, stations, dhcp, prober, out, .. } = self;
         Ingress { now, info, router, stations, dhcp, prober, out }
     }
@@ -180,7 +163,7 @@ impl<A> Forwarder<A> {
 }
 
 /// Inputs from the control plane and the queue pair.
-impl<A> Forwarder<A> {
+impl Forwarder {
     /// Starts or changes the link, once the QP has its keys.
     pub fn start_link(&mut self, now: Instant, link: LinkConfig) {
         let last = self.last_link.replace(link);
@@ -252,7 +235,12 @@ impl<A> Forwarder<A> {
     }
 
     /// Takes the answer to [`Output::MakeAddress`]. `None` says that the adapter refused.
-    pub fn handle_address(&mut self, now: Instant, request: AddressRequest, handle: Option<A>) {
+    pub fn handle_address(
+        &mut self,
+        now: Instant,
+        request: AddressRequest,
+        handle: Option<Address>,
+    ) {
         self.router.handle_address(now, request, handle);
     }
 
@@ -276,7 +264,7 @@ impl<A> Forwarder<A> {
 }
 
 /// Outputs and timers.
-impl<A> Forwarder<A> {
+impl Forwarder {
     #[inline]
     pub fn poll_output(&mut self) -> Option<Output> {
         self.out.outputs.pop_front()

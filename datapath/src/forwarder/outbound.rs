@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
+use fabric::Address;
 use translate::arp::{Arp, Operation};
 use translate::dhcp::{self, ToFabric};
 use translate::ip::Kind;
@@ -36,8 +37,8 @@ pub struct FrameOrigin {
 
 /// Where the packet at [`PACKET_START`] is to be sent.
 #[derive(Debug)]
-pub struct Transmission<'a, A> {
-    pub address: &'a A,
+pub struct Transmission<'a> {
+    pub address: &'a Address,
     pub source: LinkAddr,
     pub remote: LinkAddr,
     /// The packet's length, which a translation has changed.
@@ -55,10 +56,10 @@ struct Target {
 type Resolution = Result<Option<Target>, Counter>;
 
 /// The tables that a frame from the TAP may touch.
-pub struct Egress<'a, A> {
+pub struct Egress<'a> {
     pub now: Instant,
     pub link: Option<&'a LinkConfig>,
-    pub router: &'a mut Router<A>,
+    pub router: &'a mut Router,
     pub stations: &'a mut Stations,
     pub dhcp: &'a mut dhcp::Translator,
     pub dad_probes: &'a mut DadProbes,
@@ -67,14 +68,14 @@ pub struct Egress<'a, A> {
     pub out: &'a mut Outbox,
 }
 
-impl<'a, A> Egress<'a, A> {
+impl<'a> Egress<'a> {
     #[inline]
     pub fn route(
         mut self,
         from: FrameOrigin,
         frame: &Outbound,
         buffer: &mut [u8],
-    ) -> Option<Transmission<'a, A>> {
+    ) -> Option<Transmission<'a>> {
         let link = self.out.counters.count(self.link.ok_or(TxNoLink))?;
         let bytes = &buffer[..PACKET_START + frame.len];
         let request = self.route_request(link, from, frame, bytes);

@@ -7,7 +7,7 @@ use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use fabric::{Address, QueuePair, Rings};
+use fabric::{QueuePair, Rings};
 use offload::AdapterChecksums;
 use wire::Qpn;
 
@@ -43,7 +43,7 @@ pub struct WorkerHandle {
 }
 
 pub struct State {
-    pub forwarder: Forwarder<Address>,
+    pub forwarder: Forwarder,
     /// What the workers have counted up to their last turns.
     pub counters: Counters,
     pub epoch: Epoch,

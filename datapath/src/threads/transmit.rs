@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use fabric::{Address, SendSpace};
+use fabric::SendSpace;
 use offload::{AdapterChecksums, Segmenter, VnetHeader};
 use wire::ipoib;
 
@@ -21,49 +21,25 @@ use crate::{Counters, Datagram};
 
 const DATAGRAM_START: usize = PACKET_START - ipoib::HEADER_LEN;
 
-/// Sends the frames of one TAP queue. Each method returns whether frames that have waited are ready.
-pub struct Transmitter {
+/// Sends the next frame of a TAP queue that has waited. Returns whether there was one.
+pub fn send_waiting(
+    now: Instant,
+    epoch: Epoch,
     queue: usize,
+    space: &mut SendSpace<'_>,
+    shared: &Shared,
+    counters: &mut Counters,
+) -> bool {
+    let Some(frame) = shared.lock().forwarder.next_waiting(queue) else { return false };
+    space.bytes()[..frame.len()].copy_from_slice(&frame);
+    let from = FrameOrigin { queue, has_waited: true };
+    send_frame(now, epoch, from, space, frame.len(), shared, counters);
+    true
 }
 
-impl Transmitter {
-    pub fn new(queue: usize) -> Self {
-        Self { queue }
-    }
-
-    /// Sends the next frame that has waited, if there is one.
-    pub fn send_waiting(
-        &self,
-        now: Instant,
-        epoch: Epoch,
-        space: &mut SendSpace<'_>,
-        shared: &Shared,
-        counters: &mut Counters,
-    ) -> bool {
-        let Some(frame) = shared.lock().forwarder.next_waiting(self.queue) else { return false };
-        space.bytes()[..frame.len()].copy_from_slice(&frame);
-        let from = FrameOrigin { queue: self.queue, has_waited: true };
-        forward(now, epoch, from, space, frame.len(), shared, counters);
-        true
-    }
-
-    /// Sends the frame in the first `len` bytes of `space`.
-    #[inline]
-    pub fn send(
-        &self,
-        now: Instant,
-        epoch: Epoch,
-        space: &mut SendSpace<'_>,
-        len: usize,
-        shared: &Shared,
-        counters: &mut Counters,
-    ) -> bool {
-        let from = FrameOrigin { queue: self.queue, has_waited: false };
-        forward(now, epoch, from, space, len, shared, counters)
-    }
-}
-
-fn forward(
+/// Sends the frame in the first `len` bytes of `space`. Returns whether frames that have waited are
+/// ready.
+pub fn send_frame(
     now: Instant,
     epoch: Epoch,
     from: FrameOrigin,
@@ -110,7 +86,7 @@ struct Sender<'a, 'ring> {
     counters: &'a mut Counters,
     observers: &'a Observers,
     space: &'a mut SendSpace<'ring>,
-    to: Transmission<'a, Address>,
+    to: Transmission<'a>,
     ipoib_header: [u8; ipoib::HEADER_LEN],
 }
 

@@ -18,7 +18,8 @@ use super::receive::{Receiver, flow_of};
 use super::scheduling::Priority;
 use super::shared::{Shared, State};
 use super::sleep::{Ready, Source};
-use super::transmit::Transmitter;
+use super::transmit::{send_frame, send_waiting};
+use crate::forwarder::FrameOrigin;
 use crate::limits::FRAME_BYTES;
 use crate::{Counter, Counters};
 
@@ -56,7 +57,6 @@ pub struct Worker {
     /// Which queue pair the rings belong to.
     epoch: Epoch,
     notification: Notification,
-    transmitter: Transmitter,
     receiver: Receiver,
     policy: Policy,
     lanes: Lanes,
@@ -88,7 +88,6 @@ impl Worker {
             rings: None,
             epoch: 0,
             notification: Notification::Unarmed,
-            transmitter: Transmitter::new(number),
             receiver: Receiver::new(&shared.tap, options.drops_superseded_acks),
             policy: Policy::new(options, Instant::now()),
             lanes: Lanes::default(),
@@ -224,8 +223,8 @@ impl Worker {
         if has_worked && self.notification == Notification::Armed {
             self.notification = Notification::Fired;
         }
-        self.counters[Counter::TxAdapterError] += polled.losses.sends;
-        self.counters[Counter::RxAdapterError] += polled.losses.receives;
+        self.counters[Counter::TxAdapterError] += polled.failed_sends;
+        self.counters[Counter::RxAdapterError] += polled.failed_receives;
         self.counters[Counter::RxRingEmpty] += polled.times_empty;
         if let Some(mut batch) = receives.received() {
             frames = self.receiver.deliver(now, &mut batch, &self.shared, &mut self.counters);
@@ -271,7 +270,7 @@ impl Worker {
                     break;
                 }
                 self.has_waiting =
-                    self.transmitter.send_waiting(now, self.epoch, &mut space, shared, counters);
+                    send_waiting(now, self.epoch, self.number, &mut space, shared, counters);
             } else {
                 let Some(lane) = self.lanes.next(budget, expects_batch) else { break };
                 let lane = &shared.tap.lanes(self.number)[lane];
@@ -279,8 +278,9 @@ impl Worker {
                 self.has_tap_queue &= read != Err(Errno::BADFD);
                 self.lanes.note_read(read.ok());
                 let Ok(len) = read else { continue };
+                let from = FrameOrigin { queue: self.number, has_waited: false };
                 self.has_waiting =
-                    self.transmitter.send(now, self.epoch, &mut space, len, shared, counters);
+                    send_frame(now, self.epoch, from, &mut space, len, shared, counters);
             }
             frames += 1;
         }

@@ -6,13 +6,6 @@ use wire::{Gid, LinkAddr, Mac, Qpn};
 
 use crate::{Malformed, field};
 
-/// A link-layer address: [`Mac`], [`LinkAddr`] or [`FlaggedLinkAddr`].
-pub trait Hardware: Copy + Debug + Default + Eq + Codec {}
-
-impl Hardware for Mac {}
-impl Hardware for LinkAddr {}
-impl Hardware for FlaggedLinkAddr {}
-
 /// All 20 bytes of an IPoIB address. Datagram mode ignores the first (RFC 4391, 9.1.1), but a
 /// program such as `arping` expects its own address back just as it sent it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,16 +37,19 @@ impl Origin {
     }
 }
 
-/// The part of [`Hardware`] that other crates cannot name.
-pub trait Codec: Sized {
+/// A link-layer address: [`Mac`], [`LinkAddr`] or [`FlaggedLinkAddr`].
+pub trait Hardware: Copy + Debug + Default + Eq {
     /// The hardware type in ARP and BOOTP.
     const TYPE: u8;
+    /// Its size on the wire.
     const LEN: usize;
     /// The zeros before the address in a neighbour discovery option.
     const OPTION_PADDING: usize;
 
+    /// Reads the address at `offset`.
     fn read(bytes: &[u8], offset: usize) -> Result<Self, Malformed>;
 
+    /// Appends the address.
     fn write(&self, out: &mut Vec<u8>);
 
     /// Reads what follows the type and length of a neighbour discovery option.
@@ -62,7 +58,7 @@ pub trait Codec: Sized {
     }
 }
 
-impl Codec for Mac {
+impl Hardware for Mac {
     const TYPE: u8 = 1;
     const LEN: usize = 6;
     const OPTION_PADDING: usize = 0;
@@ -76,7 +72,7 @@ impl Codec for Mac {
     }
 }
 
-impl Codec for LinkAddr {
+impl Hardware for LinkAddr {
     const TYPE: u8 = 32;
     const LEN: usize = Self::LEN;
     const OPTION_PADDING: usize = 2;
@@ -94,7 +90,7 @@ impl Codec for LinkAddr {
     }
 }
 
-impl Codec for FlaggedLinkAddr {
+impl Hardware for FlaggedLinkAddr {
     const TYPE: u8 = LinkAddr::TYPE;
     const LEN: usize = LinkAddr::LEN;
     const OPTION_PADDING: usize = LinkAddr::OPTION_PADDING;

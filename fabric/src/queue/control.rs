@@ -6,7 +6,7 @@ use std::sync::Arc;
 use wire::{AddressVector, Gid, GlobalRoute, Lid, Mgid, PKey, QKey, Qpn};
 
 use super::address::{Address, UnusedAddresses};
-use super::loopback::LoopbackQp;
+use super::loopback::send_to_self;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::status::Status;
@@ -100,9 +100,7 @@ impl QpControl {
         let global = self.grh_required.then(|| GlobalRoute { dgid: gid, ..GlobalRoute::default() });
         let own_port = AddressVector { dlid: lid, global, ..AddressVector::default() };
         let create = |memory, sizes| self.raw.create_checksum_qp(memory, sizes);
-        LoopbackQp::new(datagrams.len(), create)
-            .and_then(|loopback| loopback.run(&own_port, keys.pkey_index, datagrams).ok())
-            .unwrap_or_default()
+        send_to_self(create, &own_port, keys, datagrams).unwrap_or_default()
     }
 
     /// Takes note of an error that the adapter has raised as an event.

@@ -7,124 +7,76 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use wire::{AddressVector, Grh, QKey};
+use wire::{AddressVector, Grh, Lid, QKey, Qpn};
 
-use super::options::narrow;
+use super::{Keys, QueueOptions, QueuePair, ReceiveRing, RingSizes};
+use crate::Error;
 use crate::memory::Region;
-use crate::raw::{
-    Completion, CompletionStatus, QueueSizes, RawQueuePair, ReceiveRequest, SendRequest, Span,
-    Transition,
-};
-use crate::{Error, Result};
+use crate::raw::{QpHints, QueueSizes, RawQueuePair};
 
 /// No link has this key, so a datagram that strays to another port reaches no interface there.
 const QKEY: QKey = QKey(0x6373_756d);
-/// The room for one datagram, to send or to receive.
-const SLOT: usize = 512;
+const LONGEST_DATAGRAM: usize = 512;
+/// About the smallest rings that there can be. They hold 16 datagrams at once.
+const RINGS: RingSizes = RingSizes {
+    queues: QueueSizes { send: 64, receive: 16 },
+    poll_batch: 16,
+    send_bytes: 20 * 1024,
+    space_bytes: LONGEST_DATAGRAM,
+    space_datagrams: 1,
+};
 /// A datagram to the adapter's own port takes microseconds.
 const TIMEOUT: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_micros(200);
 
-/// A QP that is used once. Its memory holds the receive buffers, and then the sends.
-pub(super) struct LoopbackQp {
-    raw: RawQueuePair,
-    memory: Arc<Region>,
-    count: usize,
+/// Returns those of `datagrams` that came back in time, as they arrived. Gives `None` if `create`
+/// makes no QP, or they cannot all be sent.
+pub(super) fn send_to_self(
+    create: impl FnOnce(Arc<Region>, QueueSizes) -> Option<RawQueuePair>,
+    own_port: &AddressVector,
+    keys: Keys,
+    datagrams: &[[&[u8]; 2]],
+) -> Option<Vec<Vec<u8>>> {
+    let unsupported = || Error::system("make a spare QP", ErrorKind::Unsupported);
+    let create = |memory, sizes| create(memory, sizes).ok_or_else(unsupported);
+    let options = QueueOptions { rings: RINGS, workers: 1, hints: QpHints::default() };
+    let mut spare = QueuePair::around(create, &options, LONGEST_DATAGRAM, false).ok()?;
+    spare.control.set_keys(Keys { qkey: QKEY, ..keys }).ok()?;
+    let qpn = spare.control.qpn();
+    let address = spare.control.create_address(own_port, qpn).ok()?;
+
+    let (sends, receives) = &mut spare.rings[0];
+    for parts in datagrams {
+        let bytes = parts.concat();
+        let mut space = sends.space()?;
+        space.bytes().get_mut(..bytes.len())?.copy_from_slice(&bytes);
+        space.send(&address, [0..parts[0].len(), parts[0].len()..bytes.len()], true);
+    }
+    sends.flush();
+    if sends.take_lost() > 0 {
+        return None;
+    }
+    collect(receives, (own_port.dlid, qpn), datagrams.len())
 }
 
-impl LoopbackQp {
-    /// Makes room for `count` datagrams, unless `create` gives no QP.
-    pub fn new(
-        count: usize,
-        create: impl FnOnce(Arc<Region>, QueueSizes) -> Option<RawQueuePair>,
-    ) -> Option<Self> {
-        let memory = Arc::new(Region::new(2 * count * SLOT).ok()?);
-        let sizes = QueueSizes { send: narrow(count), receive: narrow(count) };
-        Some(Self { raw: create(Arc::clone(&memory), sizes)?, memory, count })
-    }
-
-    /// Returns those of `datagrams` that came back in time, as they arrived.
-    pub fn run(
-        mut self,
-        own_port: &AddressVector,
-        pkey_index: u16,
-        datagrams: &[[&[u8]; 2]],
-    ) -> Result<Vec<Vec<u8>>> {
-        let address = self.raw.control.create_address(own_port)?;
-        let qpn = self.raw.control.qpn();
-        let mut buffers = Vec::new();
-        let mut sends = Vec::new();
-        for (id, &parts) in (0..).zip(datagrams) {
-            let buffer = Span { offset: narrow(buffers.len() * SLOT), len: narrow(SLOT) };
-            let parts = self.store(self.count + sends.len(), parts)?;
-            buffers.push(ReceiveRequest { id, buffer });
-            let id = u64::MAX;
-            let qkey = QKEY;
-            let signalled = false;
-            let needs_checksum = true;
-            sends.push(SendRequest { id, parts, address, qpn, qkey, signalled, needs_checksum });
-        }
-        self.raw.control.modify(Transition::Init { pkey_index, qkey: QKEY })?;
-        // SAFETY: a buffer is read only after its completion, and is not posted again.
-        unsafe { self.raw.receives.post_receive(&buffers) }.map_err(|error| error.cause)?;
-        self.raw.control.modify(Transition::Rtr)?;
-        self.raw.control.modify(Transition::Rts)?;
-        // SAFETY: nothing writes to the memory from here on, but the adapter to the buffers.
-        unsafe { self.raw.sends.post_send(&sends) }.map_err(|error| error.cause)?;
-        self.collect(own_port, &buffers)
-    }
-
-    fn store(&mut self, slot: usize, parts: [&[u8]; 2]) -> Result<[Span; 2]> {
-        let bytes = parts.concat();
-        let start = slot * SLOT;
-        let to =
-            self.memory.pointer(start..start + SLOT).filter(|_| Grh::LEN + bytes.len() <= SLOT);
-        let to = to.ok_or_else(|| Error::system("store a datagram", ErrorKind::InvalidInput))?;
-        // SAFETY: the slot lies in the region and is long enough, and nothing is posted yet.
-        unsafe { to.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        let [first, second] = parts.map(|part| narrow(part.len()));
-        let offset = narrow(start);
-        Ok([Span { offset, len: first }, Span { offset: offset + first, len: second }])
-    }
-
-    fn collect(
-        &mut self,
-        own_port: &AddressVector,
-        buffers: &[ReceiveRequest],
-    ) -> Result<Vec<Vec<u8>>> {
-        let deadline = Instant::now() + TIMEOUT;
-        let mut arrived = Vec::new();
-        let mut completion = [Completion::default()];
-        while arrived.len() < buffers.len() {
-            // The clock is read first, so that a thread that was held up still looks once more.
-            let is_late = Instant::now() >= deadline;
-            match self.raw.receives.poll(&mut completion)? {
-                0 if is_late => break,
-                0 => thread::sleep(PAUSE),
-                _ => match self.read(own_port, buffers, &completion[0]) {
-                    Some(datagram) => arrived.push(datagram),
-                    None => break,
-                },
+/// Waits for `count` datagrams from `sender`, until the time is up or the QP fails.
+fn collect(receives: &mut ReceiveRing, sender: (Lid, Qpn), count: usize) -> Option<Vec<Vec<u8>>> {
+    let deadline = Instant::now() + TIMEOUT;
+    let mut arrived = Vec::new();
+    loop {
+        // The clock is read first, so that a thread that was held up still looks once more.
+        let is_late = Instant::now() >= deadline;
+        receives.poll(|_| 0).ok()?;
+        if let Some(batch) = receives.received() {
+            for (index, completion) in batch.completions().iter().enumerate() {
+                if (completion.source_lid, completion.source_qpn) == sender {
+                    arrived.push(batch.bytes(index).get(Grh::LEN..)?.to_vec());
+                }
             }
         }
-        Ok(arrived)
-    }
-
-    /// The datagram of a completion, unless that is an error or comes from someone else.
-    fn read(
-        &self,
-        own_port: &AddressVector,
-        buffers: &[ReceiveRequest],
-        completion: &Completion,
-    ) -> Option<Vec<u8>> {
-        let is_ours = completion.status == CompletionStatus::Success
-            && (completion.source_lid, completion.source_qpn)
-                == (own_port.dlid, self.raw.control.qpn());
-        let buffer = buffers.iter().find(|request| is_ours && request.id == completion.id)?.buffer;
-        let used = Span { len: completion.len.min(buffer.len), ..buffer }.range();
-        let start = self.memory.pointer(used.clone())?;
-        // SAFETY: the range lies in a buffer that the adapter has given back.
-        let bytes = unsafe { std::slice::from_raw_parts(start.as_ptr(), used.len()) };
-        Some(bytes.get(Grh::LEN..)?.to_vec())
+        if arrived.len() >= count || is_late || receives.is_damaged() {
+            return Some(arrived);
+        }
+        thread::sleep(PAUSE);
     }
 }

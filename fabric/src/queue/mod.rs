@@ -36,4 +36,4 @@ pub use pair::{QueuePair, Rings};
 pub use receive_queue::Polled;
 pub use receive_ring::{ReceiveRing, Received};
 pub use send_ring::{SendRing, SendSpace};
-pub use status::{Losses, WorkerSet};
+pub use status::WorkerSet;

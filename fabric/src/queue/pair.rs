@@ -12,7 +12,7 @@ use super::send_ring::SendRing;
 use super::status::Status;
 use super::sync::Mutex;
 use crate::memory::Region;
-use crate::raw::QueueSizes;
+use crate::raw::{QueueSizes, RawQueuePair};
 use crate::{Error, Port, Result};
 
 const LARGEST_MTU: usize = 4096;
@@ -36,10 +36,21 @@ impl QueuePair {
         let info = port.info()?;
         // A datagram that outgrows its buffer stops the QP, so buffers fit the port's largest MTU.
         let mtu = info.max_mtu.bytes().unwrap_or(LARGEST_MTU);
+        let create = |memory, sizes| port.create_qp(memory, sizes, options.hints);
+        Self::around(create, options, mtu, info.grh_required)
+    }
+
+    /// Puts rings around the QP that `create` makes, with buffers for datagrams of `mtu` bytes.
+    pub(super) fn around(
+        create: impl FnOnce(Arc<Region>, QueueSizes) -> Result<RawQueuePair>,
+        options: &QueueOptions,
+        mtu: usize,
+        grh_required: bool,
+    ) -> Result<Self> {
         let sizes = work_queue_sizes(options, mtu)
             .ok_or_else(|| Error::system("make rings so large", ErrorKind::InvalidInput))?;
         let memory = Arc::new(Region::new(options.registered_bytes(mtu))?);
-        let raw = port.create_qp(Arc::clone(&memory), sizes, options.hints)?;
+        let raw = create(Arc::clone(&memory), sizes)?;
         let notification = raw.receives.notification_fd().try_clone_to_owned();
         let notification = Arc::new(
             notification.map_err(|cause| Error::system("share the completion channel", cause))?,
@@ -69,7 +80,7 @@ impl QueuePair {
             (send_ring, receive_ring)
         };
         let rings = (0..options.workers).map(rings_of).collect();
-        let control = QpControl::start(raw.control, sends, receives, status, info.grh_required)?;
+        let control = QpControl::start(raw.control, sends, receives, status, grh_required)?;
         Ok(Self { control, rings, sizes: options.rings.queues })
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::options::{QueueOptions, narrow};
 use super::send_queue::SendQueue;
-use super::status::{Losses, Status, WorkerSet};
+use super::status::{Status, WorkerSet};
 use crate::Result;
 use crate::memory::Region;
 use crate::raw::{Completion, CompletionStatus, RawReceiveQueue, ReceiveRequest, Span};
@@ -24,8 +24,10 @@ pub struct Polled {
     pub is_drained: bool,
     /// The other workers that now have datagrams, or room to send. The caller must wake them.
     pub wake: WorkerSet,
-    /// The requests that failed.
-    pub losses: Losses,
+    /// Sends that failed or were flushed.
+    pub failed_sends: u64,
+    /// Datagrams that could not be received.
+    pub failed_receives: u64,
     /// How often the adapter may have had no buffer to receive into.
     pub times_empty: u64,
 }
@@ -141,7 +143,7 @@ impl ReceiveQueue {
             last_send = Some(number);
             if completion.status != CompletionStatus::Success {
                 self.status.raise(Status::SEND_ERROR);
-                polled.losses.sends += 1;
+                polled.failed_sends += 1;
             }
         }
         if let Some(number) = last_send {
@@ -166,7 +168,7 @@ impl ReceiveQueue {
         if completion.status != CompletionStatus::Success {
             self.status.raise(Status::QP_ERROR);
             // A flushed buffer was empty.
-            polled.losses.receives += u64::from(completion.status != CompletionStatus::Flushed);
+            polled.failed_receives += u64::from(completion.status != CompletionStatus::Flushed);
             return self.idle.push(self.slots.request(completion.id));
         }
         self.reserve = self.reserve.saturating_sub(1);

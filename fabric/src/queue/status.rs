@@ -1,16 +1,7 @@
-//! The flags that the parts of a queue pair share, and the results that they give to the workers.
+//! The flags that the parts of a queue pair share, and the sets of workers to wake.
 
 use super::sync::atomic::AtomicU8;
 use super::sync::atomic::Ordering::{AcqRel, Acquire};
-
-/// Work requests that failed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Losses {
-    /// Sends that failed, were flushed or could not be posted.
-    pub sends: u64,
-    /// Datagrams that could not be received.
-    pub receives: u64,
-}
 
 /// Some of a queue pair's workers, by number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

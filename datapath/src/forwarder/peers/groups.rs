@@ -1,4 +1,4 @@
-//! The groups that we send to, each with the address handle `A` that reaches it.
+//! The groups that we send to, each with the address handle that reaches it.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -24,8 +24,8 @@ pub enum Quota {
 }
 
 #[derive(Debug)]
-pub struct Group<A> {
-    pub route: Route<A>,
+pub struct Group {
+    pub route: Route,
     /// Whether the control plane has answered the request for a route.
     pub is_answered: bool,
     last_sent: Instant,
@@ -38,37 +38,27 @@ pub struct Admitted {
     pub evicted: Option<Mgid>,
 }
 
-#[derive(Debug)]
-pub struct Groups<A> {
-    by_mgid: HashMap<Mgid, Group<A>>,
+#[derive(Debug, Default)]
+pub struct Groups {
+    by_mgid: HashMap<Mgid, Group>,
     /// When to check whether each group is idle. Sending does not move these timers.
     checks: Deadlines<Mgid>,
     /// The groups that use the reserve for essential frames, oldest first.
     in_reserve: VecDeque<Mgid>,
 }
 
-impl<A> Default for Groups<A> {
-    fn default() -> Self {
-        Self {
-            by_mgid: HashMap::default(),
-            checks: Deadlines::default(),
-            in_reserve: VecDeque::new(),
-        }
-    }
-}
-
-impl<A> Groups<A> {
+impl Groups {
     pub fn len(&self) -> usize {
         self.by_mgid.len()
     }
 
-    pub fn get_mut(&mut self, mgid: Mgid) -> Option<&mut Group<A>> {
+    pub fn get_mut(&mut self, mgid: Mgid) -> Option<&mut Group> {
         self.by_mgid.get_mut(&mgid)
     }
 
     /// Looks a group up in order to send to it.
     #[inline]
-    pub fn destination(&mut self, now: Instant, mgid: Mgid) -> Option<&mut Group<A>> {
+    pub fn destination(&mut self, now: Instant, mgid: Mgid) -> Option<&mut Group> {
         let group = self.by_mgid.get_mut(&mgid)?;
         group.last_sent = now;
         Some(group)
@@ -113,7 +103,7 @@ impl<A> Groups<A> {
         self.by_mgid.remove(&mgid).is_some()
     }
 
-    pub fn remove_all(&mut self) -> impl Iterator<Item = Mgid> + use<A> {
+    pub fn remove_all(&mut self) -> impl Iterator<Item = Mgid> + use<> {
         std::mem::take(self).by_mgid.into_keys()
     }
 
@@ -146,7 +136,7 @@ mod tests {
 
     #[test]
     fn a_group_is_given_up_a_minute_after_its_last_packet() {
-        let mut groups = Groups::<()>::default();
+        let mut groups = Groups::default();
         groups.admit(at(0), mgid(1), Quota::Common);
         groups.destination(at(30_000), mgid(1));
         let idle = clock::run(&mut groups, 200_000, Groups::next_deadline, Groups::poll);
@@ -155,7 +145,7 @@ mod tests {
 
     #[test]
     fn essential_frames_have_a_reserve_whose_oldest_answered_group_makes_way() {
-        let mut groups = Groups::<()>::default();
+        let mut groups = Groups::default();
         let mut fill = |first, quota| {
             let numbers = first..first + 5000;
             numbers.filter(|&n| groups.admit(at(0), mgid(n), quota).is_some()).count()

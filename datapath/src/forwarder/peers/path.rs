@@ -11,21 +11,21 @@ use crate::{PathOutcome, PathState};
 const QUERY_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
-pub struct Path<A> {
-    pub route: Route<A>,
+pub struct Path {
+    pub route: Route,
     /// Whether the SA is to be asked at the next use, from `next_query` on.
     is_stale: bool,
     next_query: Option<Instant>,
     is_querying: bool,
 }
 
-impl<A> Default for Path<A> {
+impl Default for Path {
     fn default() -> Self {
         Self { route: Route::default(), is_stale: true, next_query: None, is_querying: false }
     }
 }
 
-impl<A> Path<A> {
+impl Path {
     pub fn dlid(&self) -> Option<Lid> {
         self.route.vector().map(|vector| vector.dlid)
     }

@@ -1,33 +1,30 @@
-//! The route to one peer or group: the SA's address vector, and the address handle `A` made from
-//! it.
+//! The route to one peer or group: the SA's address vector, and the address handle made from it.
 
 use std::time::{Duration, Instant};
 
+use fabric::Address;
 use wire::AddressVector;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-#[derive(Debug)]
-enum Handle<A> {
+#[derive(Debug, Default)]
+enum Handle {
+    #[default]
     Absent,
     Requested,
-    Refused { retry: Instant },
-    Ready(A),
+    Refused {
+        retry: Instant,
+    },
+    Ready(Address),
 }
 
-#[derive(Debug)]
-pub struct Route<A> {
+#[derive(Debug, Default)]
+pub struct Route {
     vector: Option<AddressVector>,
-    handle: Handle<A>,
+    handle: Handle,
 }
 
-impl<A> Default for Route<A> {
-    fn default() -> Self {
-        Self { vector: None, handle: Handle::Absent }
-    }
-}
-
-impl<A> Route<A> {
+impl Route {
     pub fn vector(&self) -> Option<AddressVector> {
         self.vector
     }
@@ -39,7 +36,7 @@ impl<A> Route<A> {
     }
 
     #[inline]
-    pub fn handle(&self) -> Option<&A> {
+    pub fn handle(&self) -> Option<&Address> {
         match &self.handle {
             Handle::Ready(handle) => Some(handle),
             _ => None,
@@ -63,7 +60,12 @@ impl<A> Route<A> {
     }
 
     /// Takes the adapter's answer, unless the route has changed since the request.
-    pub fn set_handle(&mut self, now: Instant, vector: AddressVector, handle: Option<A>) -> bool {
+    pub fn set_handle(
+        &mut self,
+        now: Instant,
+        vector: AddressVector,
+        handle: Option<Address>,
+    ) -> bool {
         let is_awaited = self.awaits_handle() && self.vector == Some(vector);
         if is_awaited {
             let refused = Handle::Refused { retry: now + RETRY_INTERVAL };
@@ -86,6 +88,7 @@ mod tests {
 
     use super::*;
     use crate::clock::at;
+    use crate::forwarder::tests::any_handle;
 
     fn to(lid: u16) -> AddressVector {
         AddressVector { dlid: Lid(lid), ..Default::default() }
@@ -93,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_refused_handle_is_asked_for_again_after_half_a_second() {
-        let mut route = Route::<()>::default();
+        let mut route = Route::default();
         route.set(Some(to(4)));
         assert_eq!([0, 1].map(|time| route.request_handle(at(time))), [Some(to(4)), None]);
         assert!(route.set_handle(at(0), to(4), None));
@@ -107,10 +110,10 @@ mod tests {
             route.set(Some(to(lid)));
             route.request_handle(at(0));
         }
-        assert!(
-            !route.set_handle(at(0), to(4), Some(4)) && route.set_handle(at(0), to(5), Some(5))
-        );
+        assert!(!route.set_handle(at(0), to(4), Some(any_handle())));
+        assert!(route.handle().is_none());
+        assert!(route.set_handle(at(0), to(5), Some(any_handle())));
         route.set(Some(to(5)));
-        assert_eq!(route.handle(), Some(&5));
+        assert!(route.handle().is_some());
     }
 }

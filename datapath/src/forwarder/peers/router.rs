@@ -4,6 +4,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use fabric::Address;
 use wire::{AddressVector, LinkAddr, Mac, Mgid, Qpn};
 
 use super::groups::{Groups, Quota};
@@ -31,29 +32,17 @@ pub struct RouteRequest<'a> {
     pub frame: &'a [u8],
 }
 
-pub struct Router<A> {
-    pub peers: Peers<A>,
-    pub groups: Groups<A>,
+#[derive(Default)]
+pub struct Router {
+    pub peers: Peers,
+    pub groups: Groups,
     pub waiting: Waiting,
     path_queries: usize,
     searches: Throttle<Mac>,
     stale_macs: Option<(Instant, Vec<Mac>)>,
 }
 
-impl<A> Default for Router<A> {
-    fn default() -> Self {
-        Self {
-            peers: Peers::default(),
-            groups: Groups::default(),
-            waiting: Waiting::default(),
-            path_queries: 0,
-            searches: Throttle::default(),
-            stale_macs: None,
-        }
-    }
-}
-
-impl<A> Router<A> {
+impl Router {
     /// Gives the handle and the remote address, or `None` if the frame now waits for them.
     #[inline]
     pub fn route(
@@ -62,7 +51,7 @@ impl<A> Router<A> {
         request: &RouteRequest<'_>,
         senders: &ArpSenders,
         out: &mut Outbox,
-    ) -> Result<Option<(&A, LinkAddr)>, Counter> {
+    ) -> Result<Option<(&Address, LinkAddr)>, Counter> {
         let RouteRequest { destination, priority, queue, frame, .. } = *request;
         let (route, remote, awaited, miss) = match destination {
             Destination::Peer(mac) if self.peers.get(mac).is_none() => {
@@ -185,7 +174,12 @@ impl<A> Router<A> {
         }
     }
 
-    pub fn handle_address(&mut self, now: Instant, request: AddressRequest, handle: Option<A>) {
+    pub fn handle_address(
+        &mut self,
+        now: Instant,
+        request: AddressRequest,
+        handle: Option<Address>,
+    ) {
         let (route, awaited) = match request.destination {
             Destination::Peer(mac) => {
                 (self.peers.get_mut(mac).map(|peer| &mut peer.path.route), Awaited::Path(mac))
@@ -241,9 +235,9 @@ impl<A> Router<A> {
 
 /// Asks for the route's address handle if it needs one. Returns whether one is on its way.
 #[inline]
-fn request_handle<A>(
+fn request_handle(
     now: Instant,
-    route: &mut Route<A>,
+    route: &mut Route,
     destination: Destination,
     qpn: Qpn,
     out: &mut Outbox,

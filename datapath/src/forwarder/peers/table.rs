@@ -25,12 +25,12 @@ const LISTED_FOR: Duration = Duration::from_secs(60);
 pub type Source = (Lid, Qpn);
 
 #[derive(Debug)]
-pub struct Peer<A> {
+pub struct Peer {
     pub mac: Mac,
     pub address: LinkAddr,
     /// The first byte of its link-layer address, which is echoed as it came (RFC 4391, 9.1.1).
     pub flags: u8,
-    pub path: Path<A>,
+    pub path: Path,
     /// The addresses that it claimed last, newest first.
     ips: [Option<IpAddr>; limits::PEER_ADDRESSES],
     heard_from: Option<Lid>,
@@ -47,7 +47,7 @@ pub struct Peer<A> {
     is_used: bool,
 }
 
-impl<A> Peer<A> {
+impl Peer {
     /// Notes that the host is probing the peer's reachability. A second probe in a row marks the
     /// path as stale, because the peer's LID may have changed.
     pub fn note_probe(&mut self) {
@@ -64,9 +64,9 @@ impl<A> Peer<A> {
 }
 
 /// Every map gives an index of `slots`.
-#[derive(Debug)]
-pub struct Peers<A> {
-    slots: Vec<Peer<A>>,
+#[derive(Debug, Default)]
+pub struct Peers {
+    slots: Vec<Peer>,
     by_mac: HashMap<Mac, usize>,
     by_source: HashMap<Source, usize>,
     by_ip: HashMap<IpAddr, usize>,
@@ -75,27 +75,10 @@ pub struct Peers<A> {
     releases: Deadlines<usize>,
     /// The next slot to be considered for eviction.
     hand: usize,
-    capacity: usize,
     evicted: u64,
 }
 
-impl<A> Default for Peers<A> {
-    fn default() -> Self {
-        Self {
-            slots: Vec::new(),
-            by_mac: HashMap::default(),
-            by_source: HashMap::default(),
-            by_ip: HashMap::default(),
-            newest_by_port: HashMap::default(),
-            releases: Deadlines::default(),
-            hand: 0,
-            capacity: limits::PEERS,
-            evicted: 0,
-        }
-    }
-}
-
-impl<A> Peers<A> {
+impl Peers {
     pub(crate) fn len(&self) -> usize {
         self.slots.len()
     }
@@ -104,17 +87,18 @@ impl<A> Peers<A> {
         self.evicted
     }
 
-    pub fn get(&self, mac: Mac) -> Option<&Peer<A>> {
+    #[inline]
+    pub fn get(&self, mac: Mac) -> Option<&Peer> {
         self.by_mac.get(&mac).map(|&slot| &self.slots[slot])
     }
 
-    pub fn get_mut(&mut self, mac: Mac) -> Option<&mut Peer<A>> {
+    pub fn get_mut(&mut self, mac: Mac) -> Option<&mut Peer> {
         self.by_mac.get(&mac).map(|&slot| &mut self.slots[slot])
     }
 
     /// Looks a peer up in order to send to it.
     #[inline]
-    pub fn destination(&mut self, now: Instant, mac: Mac) -> Option<&mut Peer<A>> {
+    pub fn destination(&mut self, now: Instant, mac: Mac) -> Option<&mut Peer> {
         let slot = *self.by_mac.get(&mac)?;
         let peer = &mut self.slots[slot];
         peer.is_used = true;
@@ -151,7 +135,7 @@ impl<A> Peers<A> {
         now: Instant,
         address: LinkAddr,
         ip: Option<IpAddr>,
-    ) -> Option<&mut Peer<A>> {
+    ) -> Option<&mut Peer> {
         let slot = match self.mac_of(address) {
             Some(mac) => self.by_mac[&mac],
             None => self.insert(now, address)?,
@@ -207,7 +191,7 @@ impl<A> Peers<A> {
             is_probed: false,
             is_used: false,
         };
-        let slot = if self.len() < self.capacity {
+        let slot = if self.len() < limits::PEERS {
             self.slots.push(peer);
             self.len() - 1
         } else {
@@ -225,10 +209,10 @@ impl<A> Peers<A> {
     /// Frees a slot with the clock algorithm: a peer that was sent to since the last round stays.
     fn evict(&mut self) -> usize {
         while std::mem::take(&mut self.slots[self.hand].is_used) {
-            self.hand = (self.hand + 1) % self.capacity;
+            self.hand = (self.hand + 1) % limits::PEERS;
         }
         let slot = self.hand;
-        self.hand = (slot + 1) % self.capacity;
+        self.hand = (slot + 1) % limits::PEERS;
         self.forget_source(slot);
         let peer = &self.slots[slot];
         self.by_mac.remove(&peer.mac);
@@ -289,7 +273,7 @@ impl<A> Peers<A> {
 
     /// Lists the peers, except QPs that their ports have replaced.
     pub fn list(&self, now: Instant) -> impl Iterator<Item = Neighbour> {
-        let is_listed = move |peer: &&Peer<A>| peer.superseded.is_none_or(|until| now < until);
+        let is_listed = move |peer: &&Peer| peer.superseded.is_none_or(|until| now < until);
         self.slots.iter().filter(is_listed).map(move |peer| peer.entry(now))
     }
 

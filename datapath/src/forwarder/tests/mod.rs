@@ -12,3 +12,5 @@ mod port_claims;
 mod rails;
 mod random;
 mod rig;
+
+pub(super) use rig::any_handle;

@@ -1,6 +1,9 @@
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
 use etherparse::PacketBuilder;
+use fabric::{Address, Fabric};
+use fabric_soft::{AdapterConfig, Subnet};
 use offload::{AdapterChecksums, VnetHeader};
 use translate::arp::{Arp, Operation};
 use translate::{Hardware, ethernet, ndp};
@@ -10,7 +13,7 @@ use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, PKey, Qpn};
 use crate::clock::at;
 use crate::forwarder::{Forwarder, FrameOrigin, Output};
 use crate::packets::{Inbound, Outbound, PACKET_START, ReceiveInfo, frame_head};
-use crate::{Host, LinkConfig, LocalAddresses, PathOutcome, ProbeReply, Report};
+use crate::{Host, LinkConfig, LocalAddresses, PacketOptions, PathOutcome, ProbeReply, Report};
 
 pub const HOST_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 pub const GUEST_MAC: Mac = Mac([2, 0, 0, 0, 0, 7]);
@@ -29,8 +32,19 @@ pub fn link() -> LinkConfig {
     LinkConfig { address: OWN, lid: Lid(1), partition, keys: Default::default(), mtu: 2044 }
 }
 
+/// The forwarder only keeps and lends address handles, so one serves for every destination.
+pub fn any_handle() -> Address {
+    static HANDLE: LazyLock<Address> = LazyLock::new(|| {
+        let adapter = Subnet::default().add_adapter(AdapterConfig::default());
+        let port = adapter.host().open("soft0", 1).unwrap();
+        let mut queue_pair = PacketOptions::default().create_queue_pair(&*port).unwrap();
+        queue_pair.control.create_address(&AddressVector::default(), PEER.qpn).unwrap()
+    });
+    HANDLE.clone()
+}
+
 pub struct Rig {
-    pub forwarder: Forwarder<()>,
+    pub forwarder: Forwarder,
     /// Milliseconds since the start.
     pub time: u64,
     pub sa_answers: bool,
@@ -105,7 +119,7 @@ impl Rig {
         loop {
             match self.forwarder.poll_output() {
                 Some(Output::MakeAddress(request)) => {
-                    self.forwarder.handle_address(now, request, Some(()))
+                    self.forwarder.handle_address(now, request, Some(any_handle()))
                 }
                 Some(Output::Report(Report::NeedPath(peer))) if self.sa_answers => {
                     let vector = AddressVector { dlid: lid_of(peer), ..Default::default() };

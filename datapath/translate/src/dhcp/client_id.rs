@@ -4,7 +4,7 @@ use std::fmt;
 
 use wire::{Guid, LinkAddr, Mac};
 
-use crate::hardware::Codec;
+use crate::hardware::Hardware;
 
 /// The value of option 61: a type, then an identifier.
 #[derive(Clone, PartialEq, Eq)]

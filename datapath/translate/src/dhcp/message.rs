@@ -6,7 +6,7 @@ use std::ops::Range;
 use wire::{LinkAddr, Mac};
 
 use super::client_id::ClientId;
-use crate::hardware::Codec;
+use crate::hardware::Hardware;
 use crate::ip::{Kind, V4};
 use crate::numbers::port::{DHCP_CLIENT, DHCP_SERVER};
 use crate::{Malformed, checksum, field, require, to_u8, to_u16, word};

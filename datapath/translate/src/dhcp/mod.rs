@@ -26,7 +26,7 @@ pub use message::{client_of_request, is_request};
 use recent::Recent;
 
 use crate::Malformed;
-use crate::hardware::Codec;
+use crate::hardware::Hardware;
 
 /// The identifier that the host's own DHCP client has on the fabric.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -93,7 +93,7 @@ fn a_failed_send_is_counted_and_repaired_while_receiving_goes_on() {
         sends.flush();
         adapter.fail(QpState::SendError);
         adapter.receive(1);
-        assert_eq!(receives.poll(|_| 0).unwrap().losses.sends, 1);
+        assert_eq!(receives.poll(|_| 0).unwrap().failed_sends, 1);
         receives.release();
         assert!(receives.is_damaged() && adapter.view().buffers.len() == 4);
         assert!(control.repair().unwrap() && !receives.is_damaged());

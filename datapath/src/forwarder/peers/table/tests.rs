@@ -1,6 +1,7 @@
 use super::*;
 use crate::PathOutcome;
 use crate::clock::at;
+use crate::forwarder::tests::any_handle;
 
 fn address(port: u64, qpn: u32) -> LinkAddr {
     LinkAddr { qpn: Qpn(qpn), gid: Gid::new(Gid::DEFAULT_PREFIX, Guid(port)) }
@@ -14,35 +15,38 @@ fn vector() -> AddressVector {
     AddressVector { dlid: Lid(4), ..Default::default() }
 }
 
-fn learn(peers: &mut Peers<()>, time: u64, address: LinkAddr, last: u8) -> Mac {
+fn learn(peers: &mut Peers, time: u64, address: LinkAddr, last: u8) -> Mac {
     let mac = peers.learn(at(time), address, Some(ip(last))).unwrap().mac;
     peers.confirm(at(time), mac, Lid(4));
     mac
 }
 
-fn resolve(peers: &mut Peers<()>, time: u64, mac: Mac) {
+fn resolve(peers: &mut Peers, time: u64, mac: Mac) {
     let path = &mut peers.destination(at(time), mac).unwrap().path;
     path.start_query();
     path.end_query(at(time), PathOutcome::Found(vector()));
     path.route.request_handle(at(time));
-    path.route.set_handle(at(time), vector(), Some(()));
+    path.route.set_handle(at(time), vector(), Some(any_handle()));
 }
 
-fn listed(peers: &Peers<()>, time: u64) -> Vec<Vec<IpAddr>> {
+fn listed(peers: &Peers, time: u64) -> Vec<Vec<IpAddr>> {
     peers.list(at(time)).map(|entry| entry.ips().collect()).collect()
 }
 
 #[test]
 fn a_flood_of_senders_does_not_evict_a_peer_in_use() {
-    let mut peers = Peers { capacity: 8, ..Peers::default() };
+    let mut peers = Peers::default();
     let in_use = learn(&mut peers, 0, address(1, 1), 1);
-    for number in 2..=255 {
+    for number in (2_u32..).take(limits::PEERS + 99) {
         peers.destination(at(0), in_use).unwrap();
-        learn(&mut peers, 0, address(number.into(), number.into()), number);
+        let ip = IpAddr::V4(number.into());
+        let mac = peers.learn(at(0), address(number.into(), number), Some(ip)).unwrap().mac;
+        peers.confirm(at(0), mac, Lid(4));
     }
-    assert_eq!((peers.mac_of(address(1, 1)), peers.evicted()), (Some(in_use), 247));
+    assert_eq!((peers.mac_of(address(1, 1)), peers.evicted()), (Some(in_use), 100));
     let Peers { by_mac, by_source, by_ip, newest_by_port, .. } = &peers;
-    assert_eq!([by_mac.len(), by_source.len(), by_ip.len(), newest_by_port.len()], [8; 4]);
+    let sizes = [by_mac.len(), by_source.len(), by_ip.len(), newest_by_port.len()];
+    assert_eq!(sizes, [limits::PEERS; 4]);
 }
 
 #[test]
@@ -90,10 +94,8 @@ fn a_ports_older_qp_that_is_heard_keeps_its_handle_and_its_row() {
     learn(&mut peers, 0, address(1, 3), 2);
     assert_eq!(peers.sender(at(1000), (Lid(4), Qpn(2))), Some(older));
     peers.handle_timeout(at(5000));
-    assert_eq!(
-        (peers.get(older).unwrap().path.route.handle(), peers.next_deadline()),
-        (Some(&()), None)
-    );
+    assert!(peers.get(older).unwrap().path.route.handle().is_some());
+    assert_eq!(peers.next_deadline(), None);
     let silences = peers.list(at(100_000)).map(|entry| entry.silence.as_secs());
     assert_eq!(silences.collect::<Vec<_>>(), [99, 100]);
 }

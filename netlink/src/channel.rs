@@ -2,6 +2,8 @@
 
 use std::io;
 
+use rustix::net::Protocol;
+
 use crate::error::Failure;
 use crate::message::{Message, Request};
 use crate::socket::Socket;
@@ -23,7 +25,7 @@ struct Replies<T> {
 }
 
 impl Channel {
-    pub fn open(protocol: libc::c_int) -> io::Result<Self> {
+    pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
         let socket = Socket::open(protocol)?;
         // These bring explanations in errors, and filtered dumps. An older kernel may lack them.
         for option in [libc::NETLINK_EXT_ACK, libc::NETLINK_GET_STRICT_CHK] {

@@ -3,8 +3,11 @@
 use std::fs::File;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use rustix::net::netlink::GENERIC;
+
 use crate::channel::Channel;
 use crate::igmp::IgmpTable;
+use crate::socket::ROUTE;
 use crate::{Error, Result};
 
 const NAMESPACE: &str = "/proc/thread-self/ns/net";
@@ -27,8 +30,8 @@ impl Netlink {
             channel.map(Mutex::new).map_err(Error::during("open a netlink socket"))
         };
         Ok(Self {
-            channel: open(libc::NETLINK_ROUTE)?,
-            generic_channel: open(libc::NETLINK_GENERIC)?,
+            channel: open(ROUTE)?,
+            generic_channel: open(Some(GENERIC))?,
             igmp: Mutex::new(IgmpTable::open()),
             namespace: File::open(NAMESPACE)
                 .map_err(Error::during(format_args!("open {NAMESPACE}")))?,

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use crate::message::Message;
-use crate::socket::Socket;
+use crate::socket::{ROUTE, Socket};
 use crate::topology::Topology;
 use crate::{Error, KernelIpoib, Netlink, News, Result, Stack};
 
@@ -105,7 +105,7 @@ impl AsFd for Observer {
 
 /// Gives the socket, and whether the kernel announces joins and leaves on it.
 fn subscribe() -> io::Result<(Socket, bool)> {
-    let socket = Socket::open(libc::NETLINK_ROUTE)?;
+    let socket = Socket::open(ROUTE)?;
     // Only CAP_NET_ADMIN over the whole host may exceed `rmem_max`.
     let reserve = |option| socket.set_option(libc::SOL_SOCKET, option, RECEIVE_BUFFER);
     reserve(libc::SO_RCVBUFFORCE).or_else(|_| reserve(libc::SO_RCVBUF))?;

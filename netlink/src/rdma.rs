@@ -1,5 +1,6 @@
 //! The kernel's tracking of an RDMA device's resources (`rdma/rdma_netlink.h`).
 
+use rustix::net::netlink::RDMA;
 use wire::Qpn;
 
 use crate::channel::Channel;
@@ -35,8 +36,7 @@ impl RdmaDevice {
     /// Finds the device that has this name now. Opening the socket loads `ib_core`.
     pub fn open(name: &str) -> Result<Option<Self>> {
         let failed = || Error::during("list the RDMA devices");
-        let mut channel =
-            Channel::open(libc::NETLINK_RDMA).map_err(Error::during("open RDMA netlink"))?;
+        let mut channel = Channel::open(Some(RDMA)).map_err(Error::during("open RDMA netlink"))?;
         let indices = channel.dump(Request::new(NLDEV | CMD_GET, ()), |message| {
             let ((), attributes) = message.split()?;
             attributes

@@ -44,7 +44,7 @@ pub struct Datagram<'a> {
 }
 
 /// An adapter with one port. Clones are the same adapter.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Adapter {
     subnet: Subnet,
     index: usize,

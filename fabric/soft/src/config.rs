@@ -78,10 +78,6 @@ pub struct Partition {
     pub sl: u8,
     /// Traffic class.
     pub tclass: u8,
-    /// 20 bits.
-    pub flow_label: u32,
-    /// The scope in the broadcast group's MGID.
-    pub scope: u8,
     /// The membership of every port that `members` does not name.
     pub everyone: Membership,
     /// Exceptions, by port GUID.
@@ -99,8 +95,6 @@ impl Partition {
             rate: Rate(3),
             sl: 0,
             tclass: 0,
-            flow_label: 0,
-            scope: 2,
             everyone: Membership::Full,
             members: Vec::new(),
         }
@@ -130,8 +124,6 @@ pub struct AdapterConfig {
     pub grh_required: bool,
     /// How many attachments its QPs may have in all.
     pub attachment_limit: usize,
-    /// How many requests a work queue may hold.
-    pub longest_queue: u32,
 }
 
 impl Default for AdapterConfig {
@@ -143,7 +135,6 @@ impl Default for AdapterConfig {
             rate: Rate(16),
             grh_required: false,
             attachment_limit: 8192,
-            longest_queue: 16384,
         }
     }
 }

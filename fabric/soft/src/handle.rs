@@ -18,6 +18,9 @@ use crate::signal::{Mailbox, Wakeups};
 use crate::support::{invalid, lock};
 use crate::{Counter, transmit};
 
+/// How many requests a work queue may hold.
+const LONGEST_QUEUE: u32 = 16_384;
+
 #[derive(Clone)]
 pub(crate) struct QpHandle {
     device: Device,
@@ -33,8 +36,8 @@ impl QpHandle {
         events: Arc<Mailbox<Event>>,
     ) -> Result<RawQueuePair> {
         let qp = device.change(|hca| {
-            if sizes.send.max(sizes.receive) > hca.config.longest_queue {
-                return Err(Error::QueueTooLong { most: hca.config.longest_queue });
+            if sizes.send.max(sizes.receive) > LONGEST_QUEUE {
+                return Err(Error::QueueTooLong { most: LONGEST_QUEUE });
             }
             let qp = Arc::new(Qp::new(hca.next_qpn(), memory, sizes, events)?);
             hca.qps.insert(qp.qpn, qp.clone());
@@ -98,11 +101,12 @@ impl RawQpControl for QpHandle {
             return Err(invalid("create an address handle"));
         }
         self.device.registers.live_addresses.fetch_add(1, SeqCst);
-        Ok(lock(&self.qp.egress).add_address(*vector))
+        let index = lock(&self.qp.egress).addresses.insert(*vector);
+        Ok(AddressId(u32::try_from(index).expect("memory runs out sooner")))
     }
 
     unsafe fn destroy_address(&mut self, address: AddressId) {
-        if lock(&self.qp.egress).remove_address(address) {
+        if lock(&self.qp.egress).addresses.try_remove(address.0 as usize).is_some() {
             self.device.registers.live_addresses.fetch_sub(1, SeqCst);
         }
     }
@@ -182,7 +186,7 @@ impl Drop for Destructor {
         let _ = self.qp.modify(Transition::Reset);
         let _ = self.device.change(|hca| Ok(hca.qps.remove(&self.qp.qpn)));
         let registers = &self.device.registers;
-        registers.live_addresses.fetch_sub(lock(&self.qp.egress).address_count(), SeqCst);
+        registers.live_addresses.fetch_sub(lock(&self.qp.egress).addresses.len(), SeqCst);
         registers.live_qps.fetch_sub(1, SeqCst);
     }
 }

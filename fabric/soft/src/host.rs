@@ -24,7 +24,7 @@ use crate::{Adapter, Counter, Direction};
 const AGENT_IN_TID: std::ops::Range<usize> = 8..12;
 
 /// The adapters of one machine, which may be on different subnets.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Host(Vec<Adapter>);
 
 impl Host {

@@ -113,8 +113,9 @@ impl Manager {
 }
 
 fn broadcast_group(partition: &Partition) -> McMemberRecord {
+    let mgid = ipoib::Partition::new(partition.pkey).broadcast();
     McMemberRecord {
-        mgid: ipoib::Partition::with_scope(partition.pkey, partition.scope).broadcast(),
+        mgid,
         qkey: partition.qkey,
         mtu: Selected::exactly(partition.mtu),
         tclass: partition.tclass,
@@ -122,8 +123,7 @@ fn broadcast_group(partition: &Partition) -> McMemberRecord {
         rate: Selected::exactly(partition.rate),
         lifetime: Selected::exactly(PACKET_LIFETIME),
         sl: partition.sl,
-        flow_label: partition.flow_label,
-        scope: partition.scope,
+        scope: mgid.scope(),
         ..McMemberRecord::default()
     }
 }

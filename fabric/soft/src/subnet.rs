@@ -1,6 +1,5 @@
 //! A subnet's controls: its manager, its faults and its database.
 
-use std::fmt;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use wire::sa::McMemberRecord;
@@ -22,12 +21,6 @@ pub struct Subnet(Arc<RwLock<State>>);
 impl Default for Subnet {
     fn default() -> Self {
         Self::new(SubnetConfig::default())
-    }
-}
-
-impl fmt::Debug for Subnet {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subnet").finish_non_exhaustive()
     }
 }
 
@@ -78,11 +71,6 @@ impl Subnet {
         self.change_and_sweep(|state| state.manager.prefix = prefix);
     }
 
-    /// Changes [`SubnetConfig::send_only_full`].
-    pub fn set_send_only_full(&self, offered: bool) {
-        self.write().manager.config.send_only_full = offered;
-    }
-
     /// Changes [`SubnetConfig::mlid_limit`]. Groups that exist keep their MLIDs.
     pub fn set_mlid_limit(&self, limit: usize) {
         self.change_and_sweep(|state| state.manager.config.mlid_limit = limit);
@@ -96,11 +84,6 @@ impl Subnet {
     /// One group's attributes, if the SA has it.
     pub fn group(&self, mgid: Mgid) -> Option<McMemberRecord> {
         self.read().manager.groups.by_mgid.get(&mgid).map(|group| group.record)
-    }
-
-    /// The sum of every adapter's [`crate::Adapter::sa_requests`].
-    pub fn sa_requests(&self) -> u64 {
-        self.read().switch.hcas.iter().map(|hca| hca.sa_requests).sum()
     }
 
     /// Makes a change that a running manager then acts on.

@@ -106,7 +106,7 @@ fn sa_is_silent_busy_or_lossy() {
     subnet.set_sa_mode(SaMode::Answer);
     a.drop_sa(Direction::Tx, 2);
     assert_eq!([(); 3].map(|()| probe(&mut sa)), [None, None, Some(Status::OK)]);
-    assert_eq!((subnet.sa_requests(), a.counter(Counter::TxInjected)), (5, 2));
+    assert_eq!((a.sa_requests(), a.counter(Counter::TxInjected)), (5, 2));
 }
 
 #[test]

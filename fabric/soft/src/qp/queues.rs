@@ -164,10 +164,6 @@ impl Queues {
         mem::take(&mut self.notification_due)
     }
 
-    pub fn unpolled(&self) -> usize {
-        self.cq.len()
-    }
-
     pub fn poll(&mut self, completions: &mut [Completion]) -> usize {
         let count = completions.len().min(self.cq.len());
         for (slot, (completion, frees)) in completions.iter_mut().zip(self.cq.drain(..count)) {

@@ -27,8 +27,6 @@ pub struct QpStatus {
     pub used: QueueSizes,
     /// Receive buffers that wait for a packet.
     pub empty_buffers: usize,
-    /// Completions in the CQ.
-    pub unpolled: usize,
 }
 
 pub(crate) struct Qp {
@@ -103,7 +101,6 @@ impl Qp {
             pkey_index: queues.pkey_index,
             used: queues.used,
             empty_buffers: queues.buffers.len(),
-            unpolled: queues.unpolled(),
         }
     }
 }

@@ -108,15 +108,8 @@ impl Member {
     /// Drops a handle, and returns the QPs that it wanted attached.
     pub fn remove(&mut self, handle: Handle) -> Vec<QpId> {
         self.set_essential(handle, false);
-        let qps = self
-            .handle_states
-            .get(&handle)
-            .map(|handle_state| handle_state.qps.clone())
-            .unwrap_or_default();
-        for qp in &qps {
-            self.detach(handle, *qp);
-        }
-        self.handle_states.remove(&handle);
+        let qps = self.handle_states.remove(&handle).unwrap_or_default().qps;
+        qps.iter().for_each(|qp| self.uncount(*qp));
         qps
     }
 
@@ -127,28 +120,26 @@ impl Member {
 
     /// Returns whether the handle did not want it yet.
     pub fn attach(&mut self, handle: Handle, qp: QpId) -> bool {
-        let handle_state = self
-            .handle_states
-            .get_mut(&handle)
-            .filter(|handle_state| !handle_state.qps.contains(&qp));
-        let Some(handle_state) = handle_state else { return false };
-        handle_state.qps.push(qp);
+        let state = self.handle_states.get_mut(&handle);
+        let Some(state) = state.filter(|state| !state.qps.contains(&qp)) else { return false };
+        state.qps.push(qp);
         *self.qps.entry(qp).or_default() += 1;
         true
     }
 
     /// Returns whether the handle wanted it.
     pub fn detach(&mut self, handle: Handle, qp: QpId) -> bool {
-        let handle_state = self
-            .handle_states
-            .get_mut(&handle)
-            .filter(|handle_state| handle_state.qps.contains(&qp));
-        let Some(handle_state) = handle_state else { return false };
-        handle_state.qps.retain(|wanted| *wanted != qp);
+        let state = self.handle_states.get_mut(&handle);
+        let Some(state) = state.filter(|state| state.qps.contains(&qp)) else { return false };
+        state.qps.retain(|wanted| *wanted != qp);
+        self.uncount(qp);
+        true
+    }
+
+    fn uncount(&mut self, qp: QpId) {
         if let Some(count @ 2..) = self.qps.remove(&qp) {
             self.qps.insert(qp, count - 1);
         }
-        true
     }
 
     pub fn set_essential(&mut self, handle: Handle, is_essential: bool) {

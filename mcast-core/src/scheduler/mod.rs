@@ -56,7 +56,7 @@ pub(crate) struct TimedOut {
     pub is_given_up: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Scheduler {
     max_in_flight: usize,
     last_tid: u32,
@@ -80,21 +80,7 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     pub fn new(max_in_flight: usize, first_tid: u32) -> Self {
-        Self {
-            max_in_flight: max_in_flight.max(1),
-            last_tid: first_tid,
-            mad_timeouts: MadTimeouts::default(),
-            reachability: Reachability::default(),
-            pacing: Pacing::new(),
-            queue: Queue::default(),
-            exchanges: Exchanges::default(),
-            essential_joins: BTreeSet::new(),
-            lookups_next: false,
-            starts_at: None,
-            paused_until: None,
-            rejoin_storm_until: None,
-            last_ignored_turn: None,
-        }
+        Self { max_in_flight: max_in_flight.max(1), last_tid: first_tid, ..Self::default() }
     }
 
     /// Forgets every job and the SA's latency. It keeps the requests that the kernel still has

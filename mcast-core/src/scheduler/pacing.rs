@@ -40,24 +40,17 @@ impl SilentRounds {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Pacing {
-    window: usize,
+    /// The replies since the last silent round. Each widens the window by one.
+    replies: usize,
     silent_rounds: SilentRounds,
     last_latency: Duration,
 }
 
 impl Pacing {
-    pub fn new() -> Self {
-        Self {
-            window: SMALLEST_WINDOW,
-            silent_rounds: SilentRounds::default(),
-            last_latency: Duration::ZERO,
-        }
-    }
-
     pub fn window(&self) -> usize {
-        self.window
+        SMALLEST_WINDOW.saturating_add(self.replies)
     }
 
     pub fn silent_rounds(&self) -> u32 {
@@ -75,14 +68,14 @@ impl Pacing {
     }
 
     pub fn answered(&mut self, now: Instant, latency: Duration) {
-        self.window = self.window.saturating_add(1);
+        self.replies = self.replies.saturating_add(1);
         self.silent_rounds.answered(now);
         self.last_latency = latency;
     }
 
     pub fn timed_out(&mut self, now: Instant, sent: Instant) {
         if self.silent_rounds.timed_out(now, sent) {
-            self.window = SMALLEST_WINDOW;
+            self.replies = 0;
             self.last_latency /= 2;
         }
     }

@@ -11,12 +11,19 @@ die() { echo "${0##*/}: $*" >&2; exit 1; }
 # put DIRECTORY FILE...
 put() { install -D -m 644 -t "$root/$1" "${@:2}"; }
 
+# "ipoibd 0.2.0 (1a2b3c4 2026-12-31 18:00:00)" gives 0.2.0+20261231180000.1a2b3c4, so that a later
+# commit's package upgrades an earlier one's. A tilde sorts a pre-release before its release.
+package_version() {
+    local release commit time
+    read -r _ release commit time < <("$binary" --version)
+    echo "${release//-/\~}${commit:++${time//[^0-9]/}.${commit#(}}"
+}
+
 # stage ZSH_DIRECTORY CNI_DIRECTORY: sets $version, and fills $root in a temporary folder $work.
 # shellcheck disable=SC2034
 stage() {
     [[ -f $binary && -x $binary ]] || die "$binary is not a program; build it with: make build"
-    # A tilde sorts a pre-release before its release.
-    version=$("$binary" --version | awk '{ gsub("-", "~", $2); print $2; exit }')
+    version=$(package_version)
     : "${SOURCE_DATE_EPOCH:=$(git -C "$source" log -1 --format=%ct 2>/dev/null || date +%s)}"
     export SOURCE_DATE_EPOCH
     maintainer="${DEBFULLNAME:-ipoibd maintainers} <${DEBEMAIL:-root@localhost}>"

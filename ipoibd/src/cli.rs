@@ -24,7 +24,7 @@ use crate::{logging, output};
 /// Gives the host an Ethernet TAP interface that the fabric sees as an ordinary IPoIB node
 /// (RFC 4391, datagram mode). Start with `ipoibd doctor`, or without an adapter, `ipoibd demo`.
 #[derive(Debug, Parser)]
-#[command(name = "ipoibd", version)]
+#[command(name = "ipoibd", version = env!("IPOIBD_VERSION"))]
 struct Cli {
     #[command(subcommand)]
     command: Command,

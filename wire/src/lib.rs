@@ -53,3 +53,7 @@ macro_rules! debug_as_display {
     )*};
 }
 use debug_as_display;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

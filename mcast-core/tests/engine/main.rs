@@ -2,7 +2,6 @@
 
 mod attaching;
 mod auditing;
-mod captures;
 mod joining;
 mod kernel;
 mod other_fabrics;

@@ -1,5 +1,10 @@
 //! The engine sends what Linux sent, and understands what OpenSM answered.
 
+// The engine's tests use more of the model than these do.
+#[allow(dead_code)]
+#[path = "engine/sa.rs"]
+mod sa;
+
 use std::time::Instant;
 
 use mcast_core::{Config, Engine, Event, JoinError, JoinRequest, Output, PathError};

@@ -8,7 +8,8 @@ once_more_if_hung = $(1) || case $$? in 124 | 125) $(1) ;; *) exit 1 ;; esac
 # Runs the first command in the background of the second, and fails if either does.
 beside = $(1) & trap 'kill $$!' INT; $(2); status=$$?; wait $$! && exit $$status
 
-.PHONY: build demo check test test-all lint workspace-test workers-test debug-programs
+.PHONY: build demo check test test-all lint check-crates oldest-rust
+.PHONY: quick-test workspace-test workers-test debug-programs
 .PHONY: lab lab-test lab-setup lab-programs bench deb rpm
 .NOTPARALLEL:
 
@@ -26,7 +27,12 @@ check:
 	$(MAKE) debug-programs
 	$(call beside,nice -n 19 $(MAKE) lint,$(MAKE) workspace-test)
 
+# On a new machine check-crates compiles a tool for minutes, so it starts first and takes what time is left over.
 test:
+	scripts/install-deps build lint
+	$(call beside,nice -n 19 $(MAKE) check-crates,$(MAKE) quick-test)
+
+quick-test:
 	scripts/install-deps build lint test lab
 	$(call beside,tests/lab/iblab setup && scripts/unpack-lab-tools,$(MAKE) debug-programs)
 	$(MAKE) check
@@ -35,12 +41,20 @@ test:
 test-all:
 	scripts/install-deps build lint test deb rpm lab
 	$(MAKE) debug-programs
-	$(call beside,nice -n 19 $(MAKE) lab-programs,$(MAKE) lint workspace-test workers-test lab-setup)
+	$(call beside,nice -n 19 $(MAKE) lab-programs check-crates oldest-rust,$(MAKE) lint workspace-test workers-test lab-setup)
 	$(MAKE) lab-test
 
 lint:
 	scripts/install-deps build lint
 	scripts/lint
+
+check-crates:
+	scripts/install-deps build lint
+	scripts/check-crates rust-versions licences packages semver
+
+oldest-rust:
+	scripts/install-deps build
+	scripts/check-crates oldest-rust
 
 # Some of these make network namespaces, and so need root or a user namespace.
 workspace-test:
@@ -74,6 +88,7 @@ debug-programs:
 	cargo build --workspace --locked --tests --bin ipoibd --bin verbs-conformance --bin ipoibd-bench
 
 lab-programs: debug-programs deb rpm
+	rm -rf $(TARGET)/el8/upgrade
 	RPM_RELEASE=2 packaging/build-rpm $(TARGET)/el8/ipoibd $(TARGET)/el8/upgrade
 
 bench:

@@ -1,7 +1,7 @@
 //! The control plane, which runs on one thread.
 //!
-//! The [`supervisor`] decides which interfaces there should be, and may wait. The loop owns the
-//! [`links`], and never waits. [`reports`] only reads what those two own.
+//! The `supervisor` decides which interfaces there should be, and may wait. The loop owns the
+//! `links`, and never waits. `reports` only reads what those two own.
 
 mod calls;
 mod embedded;

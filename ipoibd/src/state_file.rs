@@ -7,6 +7,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::marker::PhantomData;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
@@ -105,6 +106,13 @@ impl<T: Format> StateFile<T> {
     fn folder(&self) -> PathBuf {
         self.path.with_file_name(".")
     }
+}
+
+/// For a record that must not outlast a reboot, even where the socket is not in /run.
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> =
+        LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    ID.trim()
 }
 
 pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {

@@ -8,7 +8,7 @@ source "${BASH_SOURCE[0]%/*}/cni.bash"
 FILE=$SCRATCH/node.toml
 
 settings() { printf '%s\n' "$@" >"$FILE"; }
-daemon_up() { ipoibd_launch 2 --config "$FILE" "$@" && wait_up 2; }
+daemon_up() { ipoibd_launch 2 --config "$FILE" && wait_up 2; }
 links() { ip -n host2 -brief link show type tun | cut -d' ' -f1 | xargs; }
 links_are() { [[ $(links) == "$1" ]]; }
 

@@ -42,7 +42,7 @@ impl Embedded {
             let serve = || {
                 enter().context("cannot enter the network namespace")?;
                 let listener = Listener::bind(&config.socket, config.socket_group.as_deref())?;
-                let setup = Setup { fabric, lock_directory: None, config, settings: Settings::Given(given), has_socket: true, calls: incoming };
+                let setup = Setup { fabric, lock_directory: None, config, settings: Settings::Given(given), calls: incoming };
                 let on_start = || {
                     tokio::spawn(server::serve(listener, server_calls));
                     started.send(Ok(())).ok();

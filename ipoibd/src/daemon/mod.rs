@@ -34,7 +34,6 @@ pub use self::process::main;
 use self::supervisor::{Progress, Settings, Supervisor};
 use crate::config::Config;
 use crate::control::Call;
-use crate::plan::record::RecordFile;
 
 /// Calls that may wait for the loop. Each client has one at most.
 const CALL_BACKLOG: usize = 64;
@@ -47,8 +46,6 @@ struct Setup {
     config: Config,
     /// Where a reload finds the next `config`.
     settings: Settings,
-    /// Whether the control socket is ours, and with it the records beside it.
-    has_socket: bool,
     calls: mpsc::Receiver<Call>,
 }
 
@@ -59,13 +56,12 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 /// Runs a daemon in the calling thread's network namespace, until `stop` is ready. `on_start` is
 /// called once the interfaces exist, and can still make the start fail.
 async fn run(
-    Setup { fabric, lock_directory, config, settings, has_socket, calls }: Setup,
+    Setup { fabric, lock_directory, config, settings, calls }: Setup,
     on_start: impl FnOnce() -> Result<()>,
     mut on_tick: impl FnMut(&Links, &Progress),
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let socket = has_socket.then_some(config.socket.as_path());
-    let (records, record_file) = (Records::beside(socket), socket.map(RecordFile::beside));
+    let records = Records { socket: config.socket.clone() };
     let (inbox, inputs) = Inbox::new();
     let environment =
         Environment::open(Arc::clone(&fabric), lock_directory, records, inbox.clone())?;
@@ -74,8 +70,7 @@ async fn run(
     let (change_sender, changes) = mpsc::unbounded_channel();
     let calls = Calls::new(calls, change_sender, reported.clone());
     let supervise = async {
-        let mut supervisor =
-            Supervisor::new(inbox, fabric, settings, config, record_file, progress).await?;
+        let mut supervisor = Supervisor::new(inbox, fabric, settings, config, progress).await?;
         let started = supervisor.start().await.and_then(|()| on_start());
         if started.is_ok() {
             // Dropping a change that is under way tells its client that the daemon is stopping.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use datapath::Tap;
+use fabric::Fabric;
 use fabric_verbs::Verbs;
 use sd_notify::NotifyState;
 use socket2::{Domain, Socket, Type};
@@ -15,10 +16,10 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::{error, info, warn};
 
 use super::links::Links;
-use super::links::interface::LOCK_DIRECTORY;
+use super::links::interface::{LOCK_DIRECTORY, PartitionLock};
 use super::supervisor::{Progress, Settings};
 use super::{CALL_BACKLOG, Setup, run, runtime};
-use crate::config::Source;
+use crate::config::{Config, Source, pick_port};
 use crate::control::server::{self, Listener};
 use crate::control::{Call, Change, ask, late_group};
 use crate::diagnosis::{Diagnosis, STEERING_CURE, no_thread};
@@ -50,8 +51,8 @@ pub fn main(source: Source) -> anyhow::Result<()> {
     let (is_unattended, socket) = (source.is_unattended(), config.socket.clone());
     let mut group = config.socket_group.clone();
     let remote_group = group.take_if(|group| is_unattended && local_group(group).is_none());
-    let listener = Listener::bind(&socket, group.as_deref());
-    let scrapes = config.metrics.map(|address| listen_for_scrapes(address, is_unattended));
+    let (listener, scrapes) = listen(&config, group.as_deref(), is_unattended)
+        .or_else(|why| check_ports(&config).and(Err(why)))?;
     if account.is_some() {
         sandbox::confine(&socket).context("cannot enter the sandbox")?;
     } else {
@@ -62,13 +63,11 @@ pub fn main(source: Source) -> anyhow::Result<()> {
         let [hangup, interrupt, terminate] =
             listen_for_signals().context("cannot listen for signals")?;
         let (calls, incoming) = mpsc::channel(CALL_BACKLOG);
-        // A rival on the same partition holds the listeners too, but is the better thing to name.
         let setup = Setup {
             fabric: Arc::new(Verbs::default()),
             lock_directory: Some(LOCK_DIRECTORY.into()),
             config: config.clone(),
             settings: Settings::Read(source.clone().into()),
-            has_socket: listener.is_ok(),
             calls: incoming,
         };
         let on_start = move || {
@@ -78,12 +77,8 @@ pub fn main(source: Source) -> anyhow::Result<()> {
                  can delay the others; {STEERING_CURE}"
                 );
             }
-            let listener = listener?;
-            match scrapes {
-                Some(Ok(scrapes)) => drop(tokio::spawn(metrics::serve(scrapes, calls.clone()))),
-                Some(Err(why)) if is_unattended => error!("{why}"),
-                Some(Err(why)) => return Err(why.into()),
-                None => {}
+            if let Some(scrapes) = scrapes {
+                tokio::spawn(metrics::serve(scrapes, calls.clone()));
             }
             match origin {
                 Origin::Files => last_settings::save(&source, &config),
@@ -102,6 +97,41 @@ pub fn main(source: Source) -> anyhow::Result<()> {
         };
         run(setup, on_start, on_tick(), await_stop(interrupt, terminate, is_successor)).await
     })
+}
+
+fn listen(
+    config: &Config,
+    group: Option<&str>,
+    is_unattended: bool,
+) -> anyhow::Result<(Listener, Option<TcpListener>)> {
+    let listener = Listener::bind(&config.socket, group)?;
+    match config.metrics.map(|address| listen_for_scrapes(address, is_unattended)).transpose() {
+        Err(why) if is_unattended => {
+            error!("{why}");
+            Ok((listener, None))
+        }
+        scrapes => Ok((listener, scrapes?)),
+    }
+}
+
+/// For a daemon that cannot listen. A missing adapter, or a rival that holds both the partition and
+/// the socket, is the better thing to name.
+fn check_ports(config: &Config) -> anyhow::Result<()> {
+    let fabric = Verbs::default();
+    let present = fabric.ports()?;
+    for table in &config.interfaces {
+        let check = || match pick_port(&present, table.device.as_ref(), table.port) {
+            Err(_) if table.wait_for_device || table.optional || table.has_pattern() => Ok(()),
+            picked => {
+                let port = picked?;
+                let first = fabric.open(&port.device, port.port)?.info()?.pkeys.first().copied();
+                let take = |pkey| PartitionLock::take(Some(LOCK_DIRECTORY.as_ref()), &port, pkey);
+                table.pkey.or(first).map(take).transpose().map(drop)
+            }
+        };
+        check().with_context(|| format!("cannot start {}", table.name))?;
+    }
+    Ok(())
 }
 
 /// An unattended daemon may be given an address that one of its own interfaces is yet to get.

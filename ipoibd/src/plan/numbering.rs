@@ -1,5 +1,7 @@
 //! Which ports a table stands for, and the number `{n}` of each.
 
+use std::collections::HashSet;
+
 use fabric::LinkLayer;
 
 use crate::config::{HostPort, InterfaceTable, pick_among};
@@ -21,6 +23,26 @@ fn table_key(table: &InterfaceTable) -> String {
     }
     let device = table.device.as_ref().map(ToString::to_string).unwrap_or_default();
     format!("{}/{device}/{}", table.name, table.port.unwrap_or_default())
+}
+
+/// Gives the ports of a table that has gone to a new one that fits them all, as when it is renamed.
+pub fn follow_renames<'a>(
+    tables: impl Iterator<Item = &'a InterfaceTable> + Clone,
+    numbered: &mut [NumberedPort],
+) {
+    let keys: HashSet<_> = tables.clone().map(table_key).collect();
+    let known: HashSet<_> = numbered.iter().map(|own| own.table.clone()).collect();
+    for table in tables.filter(|table| !known.contains(&table_key(table))) {
+        let mut earlier = numbered.chunk_by_mut(|one, other| one.table == other.table);
+        let is_renamed = |ports: &&mut [NumberedPort]| {
+            !keys.contains(&ports[0].table) && ports.iter().all(|own| fits(table, &own.port))
+        };
+        if let Some(ports) =
+            earlier.find(is_renamed).filter(|ports| table.has_pattern() || ports.len() == 1)
+        {
+            ports.iter_mut().for_each(|own| own.table = table_key(table));
+        }
+    }
 }
 
 /// The table's ports, by number. Those in `earlier` keep theirs, and a new port gets the lowest

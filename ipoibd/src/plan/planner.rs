@@ -8,7 +8,7 @@ use fabric::Fabric;
 
 use super::expand::{Host, Origin, Plan, Table, expand};
 use super::names::Names;
-use super::numbering::NumberedPort;
+use super::numbering::{NumberedPort, follow_renames};
 use super::record::Record;
 use super::system;
 use crate::config::InterfaceTable;
@@ -81,6 +81,8 @@ impl Planner {
     }
 
     pub fn replan(&mut self, now: Instant) -> &Plan {
+        let tables = self.added.iter().chain(&self.configured).filter(|own| own.needs_ports());
+        follow_renames(tables.map(|own| &own.config), &mut self.numbered);
         let plan = self.expand(&self.host);
         self.numbered = plan.interfaces.iter().filter_map(|own| own.numbered.clone()).collect();
         self.names.want(now, &plan.host_names);

@@ -2,7 +2,6 @@
 //!
 //! The record describes interfaces that the kernel holds, so it counts only until a reboot.
 
-use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -16,7 +15,7 @@ use super::numbering::NumberedPort;
 use crate::config::template::HostName;
 use crate::config::{HostPort, InterfaceTable, PciAddress};
 use crate::report::plain;
-use crate::state_file::{Format, StateFile};
+use crate::state_file::{Format, StateFile, boot_id};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Record {
@@ -31,18 +30,15 @@ pub struct RecordFile {
     file: StateFile<Stored>,
     /// Where a record goes that cannot be used, so that the next save does not destroy it.
     aside: StateFile<Stored>,
-    boot_id: String,
     /// What the file holds, if that is known.
     saved: Option<Record>,
 }
 
 impl RecordFile {
     pub fn beside(socket: &Path) -> Self {
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         Self {
             file: StateFile::beside(socket, ".interfaces"),
             aside: StateFile::beside(socket, ".interfaces.unreadable"),
-            boot_id: boot_id.trim().into(),
             saved: None,
         }
     }
@@ -57,7 +53,7 @@ impl RecordFile {
             }
             why.context("renamed a record to end in .unreadable")
         })?;
-        Ok(stored.filter(|own| own.boot_id == self.boot_id).map(Record::from).unwrap_or_default())
+        Ok(stored.filter(|own| own.boot_id == boot_id()).map(Record::from).unwrap_or_default())
     }
 
     pub fn save(&mut self, record: Record) -> Result<()> {
@@ -67,7 +63,7 @@ impl RecordFile {
         if record == Record::default() {
             self.file.remove()?;
         } else {
-            self.file.save(&Stored::new(&record, &self.boot_id))?;
+            self.file.save(&Stored::new(&record))?;
         }
         self.saved = Some(record);
         Ok(())
@@ -115,7 +111,7 @@ struct StoredName {
 }
 
 impl Stored {
-    fn new(record: &Record, boot_id: &str) -> Self {
+    fn new(record: &Record) -> Self {
         let Record { added, ports, names } = record.clone();
         let port = |(interface, NumberedPort { table, n, port })| {
             let HostPort { name: PortName { device, port, guid, node_guid, .. }, pci } = port;
@@ -125,7 +121,7 @@ impl Stored {
         let table = |(interface, owner)| StoredTable { interface, owner };
         let name = |(HostName { name, .. }, address)| StoredName { name, address };
         Self {
-            boot_id: boot_id.into(),
+            boot_id: boot_id().into(),
             added: added.into_iter().map(table).collect(),
             ports: ports.into_iter().map(port).collect(),
             names: names.into_iter().map(name).collect(),

@@ -93,6 +93,9 @@ fn an_interface_keeps_its_number_whatever_comes_and_goes() {
     let ports = [low, high];
     let mut restarted = self::planner(&tables, &ports, planner.record());
     assert_eq!(interfaces(&mut restarted), "i0=2 i1=1");
+    let mut renamed =
+        self::planner(&[json!({"device": "*", "name": "q{n}"})], &ports[..1], planner.record());
+    assert_eq!(interfaces(&mut renamed), "q0=2 q1=1");
     restarted.set_tables(Instant::now(), &[table(json!({"device": "[a]", "name": "i{n}"}))], None);
     assert_eq!(interfaces(&mut restarted), "i1=1");
     assert_eq!(interfaces(&mut self::planner(&tables, &ports, Record::default())), "i0=1 i1=2");

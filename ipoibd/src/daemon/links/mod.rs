@@ -136,7 +136,7 @@ impl Links {
         links.retain(|link| !running.contains(&link.index));
         let others = links.iter().filter_map(|link| Existing::find(link, &self.environment));
         let all: Vec<_> = self.interfaces.values().map(Interface::existing).chain(others).collect();
-        let ours = all.iter().filter(|own| !own.is_reconstructed());
+        let ours = all.iter().filter(|own| !own.is_reconstructed);
         self.adapters.remember(ours.map(|own| (&own.record.settings, own.record.port)));
         Ok(all)
     }
@@ -396,7 +396,8 @@ impl Links {
         }
         self.ports.values_mut().for_each(|port| port.handle_timeout(now, &self.environment));
         if self.interfaces.values().any(|own| own.is_due(now)) {
-            // A partition is awarded before anyone enters it, and the outcome bears on the others.
+            // A conflict over a partition is decided before either interface enters it. Each
+            // interface's new state then bears on the others.
             self.coordinate(now);
             self.reconcile_interfaces(now);
             self.coordinate(now);

@@ -1,9 +1,9 @@
 //! What the next run needs to know of each TAP, and cannot learn from the kernel.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::Path;
-use std::sync::Arc;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use datapath::LocalAddresses;
@@ -16,11 +16,13 @@ use crate::config::InterfaceConfig;
 use crate::diagnosis::Diagnosis;
 use crate::plan::Origin;
 use crate::report::plain;
-use crate::state_file::{Format, StateFile};
+use crate::state_file::{Format, StateFile, boot_id};
 
 /// What was given to a TAP, so that later settings can take it back.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TapRecord {
+    /// After a reboot, another TAP may have the index that names the record.
+    pub boot_id: String,
     pub settings: InterfaceConfig,
     pub origin: Origin,
     /// The port that the settings have stood for.
@@ -34,7 +36,14 @@ pub struct TapRecord {
 
 impl TapRecord {
     pub fn new(settings: InterfaceConfig, origin: Origin, port: Option<Guid>) -> Self {
-        Self { settings, origin, port, addresses: BTreeSet::new(), mtus: BTreeSet::new() }
+        Self {
+            boot_id: boot_id().into(),
+            settings,
+            origin,
+            port,
+            addresses: BTreeSet::new(),
+            mtus: BTreeSet::new(),
+        }
     }
 }
 
@@ -66,48 +75,51 @@ impl Format for GuestRecord {
     const IS_PUBLIC: bool = false;
 }
 
-/// The records beside the control socket. A daemon that could not get its socket keeps none.
-#[derive(Clone)]
-pub struct Records(Option<Arc<Path>>);
+/// The records beside the control socket.
+pub struct Records {
+    pub socket: PathBuf,
+}
 
 impl Records {
-    pub fn beside(socket: Option<&Path>) -> Self {
-        Self(socket.map(Arc::from))
-    }
-
     /// A TAP's index lasts when its name changes.
-    fn tap(&self, index: u32) -> Option<StateFile<TapRecord>> {
-        Some(StateFile::beside(self.0.as_ref()?, &format!(".{index}.tap")))
+    fn tap(&self, index: u32) -> StateFile<TapRecord> {
+        StateFile::beside(&self.socket, &format!(".{index}.tap"))
     }
 
-    fn guests(&self, name: &str) -> Option<StateFile<GuestRecord>> {
-        Some(StateFile::beside(self.0.as_ref()?, &format!(".{name}.guests")))
+    fn guests(&self, name: &str) -> StateFile<GuestRecord> {
+        StateFile::beside(&self.socket, &format!(".{name}.guests"))
     }
 
     pub fn load_tap(&self, index: u32) -> Result<Option<TapRecord>> {
-        self.tap(index).map_or(Ok(None), |file| file.load())
+        Ok(self.tap(index).load()?.filter(|record| record.boot_id == boot_id()))
     }
 
     pub fn save_tap(&self, index: u32, record: &TapRecord) -> Result<()> {
-        self.tap(index).map_or(Ok(()), |file| file.save(record))
+        self.tap(index).save(record)
     }
 
     /// A record that cannot be removed is of a TAP that no later run will find.
-    pub fn forget_tap(&self, index: u32) {
-        self.tap(index).map(|file| file.remove());
+    pub fn forget(&self, index: u32, name: &str) {
+        self.tap(index).remove().and(self.guests(name).remove()).ok();
     }
 
-    pub fn forget(&self, index: u32, name: &str) {
-        self.forget_tap(index);
-        self.guests(name).map(|file| file.remove());
+    /// Removes the records of TAPs that were deleted while no daemon ran.
+    pub fn forget_taps(&self, is_gone: impl Fn(u32) -> bool) {
+        let files = fs::read_dir(self.socket.with_file_name(".")).into_iter().flatten().flatten();
+        let index_in = |name: &str| name.strip_suffix(".tap")?.rsplit('.').next()?.parse().ok();
+        for index in files.filter_map(|file| index_in(file.file_name().to_str()?)) {
+            if is_gone(index) {
+                self.tap(index).remove().ok();
+            }
+        }
     }
 
     pub fn has_guests(&self, name: &str) -> bool {
-        self.guests(name).is_some_and(|file| file.exists())
+        self.guests(name).exists()
     }
 
     pub fn load_guests(&self, name: &str) -> LocalAddresses {
-        let loaded = self.guests(name).map_or(Ok(None), |file| file.load());
+        let loaded = self.guests(name).load();
         let loaded = loaded.inspect_err(|why| warn!("{name}: {}", guests_unknown(why)));
         let GuestRecord { guests, aliases, peers } = loaded.ok().flatten().unwrap_or_default();
         LocalAddresses {
@@ -118,7 +130,7 @@ impl Records {
     }
 
     pub fn save_guests(&self, name: &str, known: LocalAddresses) -> Result<(), Diagnosis> {
-        let Some(file) = self.guests(name) else { return Ok(()) };
+        let file = self.guests(name);
         let outcome = if known == LocalAddresses::default() {
             file.remove()
         } else {
@@ -132,7 +144,7 @@ impl Records {
     }
 
     pub fn move_guests(&self, old: &str, new: &str) -> Result<()> {
-        self.guests(old).zip(self.guests(new)).map_or(Ok(()), |(old, new)| old.move_to(&new))
+        self.guests(old).move_to(&self.guests(new))
     }
 }
 
@@ -161,7 +173,7 @@ impl Recorder {
         if failure.is_none()
             && let Some((old, _)) = self.saved.replace(new).filter(|&(old, _)| old != index)
         {
-            records.forget_tap(old);
+            records.tap(old).remove().ok();
         }
         failure.filter(|_| !had_failed).map(Diagnosis::from)
     }
@@ -173,7 +185,7 @@ impl Recorder {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::path::Path;
 
     use super::*;
 
@@ -181,7 +193,7 @@ mod tests {
 
     fn with_records(test: impl FnOnce(Records, &Path)) {
         let folder = tempfile::tempdir().unwrap();
-        test(Records::beside(Some(&folder.path().join("sock"))), folder.path());
+        test(Records { socket: folder.path().join("sock") }, folder.path());
     }
 
     #[test]
@@ -228,6 +240,8 @@ mod tests {
                 [None, None]
             );
             assert_eq!([4, 5].map(|index| records.load_tap(index).unwrap()), [None, Some(record)]);
+            records.forget_taps(|index| index == 5);
+            assert_eq!(records.load_tap(5).unwrap(), None);
         });
     }
 }

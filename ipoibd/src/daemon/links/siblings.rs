@@ -70,8 +70,9 @@ fn active_ports(interfaces: &Interfaces) -> BTreeMap<u32, InterfaceId> {
 
 /// For each interface that must keep out of the partition that it wants, the one that gets it.
 ///
-/// A conflict may show only when an adapter has come or its port is active. An interface whose guests
-/// have used the partition keeps it. Otherwise one from the settings goes before an added one.
+/// A conflict may show only when an adapter has come or its port is active. An interface that is up
+/// in the partition keeps it, and so does one whose guests have used it. Otherwise one from the
+/// settings goes before an added one.
 fn rivals(
     interfaces: &Interfaces,
     ports: &Ports,
@@ -87,10 +88,13 @@ fn rivals(
     }
     let mut rivals = HashMap::new();
     for ((_, partition), mut claimants) in claims.into_iter().filter(|(_, all)| all.len() > 1) {
+        let is_up = |own: &Interface| own.is_up() && own.partition() == Some(partition);
+        let is_taken = claimants.iter().any(|own| is_up(own));
         claimants.sort_by_cached_key(|own| {
-            let has_guests =
-                own.has_served(partition) && guests::exist(own.host().index, environment);
-            (!has_guests, own.is_added(), own.partition() != Some(partition))
+            let has_guests = !is_taken
+                && own.has_served(partition)
+                && guests::exist(own.host().index, environment);
+            (!is_up(own), !has_guests, own.is_added(), own.partition() != Some(partition))
         });
         rivals.extend(claimants[1..].iter().map(|loser| (loser.id(), claimants[0].name().into())));
     }

@@ -14,27 +14,27 @@ use crate::daemon::ids::InterfaceId;
 use crate::diagnosis::Diagnosis;
 use crate::plan::Origin;
 
-const UNKNOWN_SOURCE: &str = "an earlier run";
-
 /// A TAP that new settings may take over.
 #[derive(Clone, Debug)]
 pub struct Existing {
-    pub standing: Standing,
+    pub status: TapStatus,
     pub index: u32,
     /// Its present name, which an administrator may have changed.
     pub link_name: String,
     /// The partition that it was last in.
     pub partition: Option<Partition>,
     pub record: TapRecord,
+    /// Whether `record` is only what the kernel could tell.
+    pub is_reconstructed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum TapStatus {
     Running(InterfaceId),
     /// The interface runs, but its TAP has been deleted or moved to another namespace.
-    Departed(InterfaceId),
+    Gone(InterfaceId),
     /// This daemon left it.
-    Dormant,
+    Stopped,
     /// It has no record here, so a daemon with another socket may have left it.
     Unrecorded,
     /// Another daemon has it open, or is still closing it.
@@ -48,19 +48,14 @@ impl Existing {
     }
 
     pub fn interface(&self) -> Option<InterfaceId> {
-        match self.standing {
-            Standing::Running(id) | Standing::Departed(id) => Some(id),
-            Standing::Dormant | Standing::Unrecorded | Standing::InUse => None,
+        match self.status {
+            TapStatus::Running(id) | TapStatus::Gone(id) => Some(id),
+            TapStatus::Stopped | TapStatus::Unrecorded | TapStatus::InUse => None,
         }
     }
 
-    /// Whether `record` is only what the kernel could tell.
-    pub fn is_reconstructed(&self) -> bool {
-        self.record.origin.source() == UNKNOWN_SOURCE
-    }
-
     pub fn is_ours(&self) -> bool {
-        self.interface().is_some() || self.standing == Standing::Dormant
+        self.interface().is_some() || self.status == TapStatus::Stopped
     }
 
     /// Describes a link that no interface of this daemon has, if it is a TAP of ipoibd's.
@@ -70,21 +65,25 @@ impl Existing {
         let loaded = records.load_tap(link.index);
         let is_damaged =
             loaded.as_ref().inspect_err(|why| warn!("{}", Diagnosis::of(why))).is_err();
-        // After a reboot, a record outside /run may be of another TAP with this index.
-        let names = [Some(&link.name), alias.as_ref().map(|alias| &alias.name)];
-        let record = loaded.ok().flatten().filter(|own| names.contains(&Some(&own.settings.name)));
-        let is_ours = record.is_some() || is_damaged || records.has_guests(&alias.as_ref()?.name);
-        let record = match record {
-            Some(record) if alias.is_some() || macs::is_own_kind(link.mac) => record,
-            _ => reconstruct(link, alias.as_ref()?, environment),
-        };
-        let standing = match (link.open_queues > 0 || link.carrier, is_ours) {
-            (true, _) => Standing::InUse,
-            (false, true) => Standing::Dormant,
-            (false, false) => Standing::Unrecorded,
+        let record =
+            loaded.ok().flatten().filter(|_| alias.is_some() || macs::is_own_kind(link.mac));
+        let is_reconstructed = record.is_none();
+        let is_ours = !is_reconstructed || is_damaged || records.has_guests(&alias.as_ref()?.name);
+        let record = record.or_else(|| Some(reconstruct(link, alias.as_ref()?, environment)))?;
+        let status = match (link.open_queues > 0 || link.carrier, is_ours) {
+            (true, _) => TapStatus::InUse,
+            (false, true) => TapStatus::Stopped,
+            (false, false) => TapStatus::Unrecorded,
         };
         let partition = alias.and_then(|alias| alias.place).map(|(.., partition)| partition);
-        Some(Self { standing, index: link.index, link_name: link.name.clone(), partition, record })
+        Some(Self {
+            status,
+            index: link.index,
+            link_name: link.name.clone(),
+            partition,
+            record,
+            is_reconstructed,
+        })
     }
 
     /// Gives the TAP and its records the name of its new settings.
@@ -149,7 +148,7 @@ fn reconstruct(link: &Link, alias: &Alias, environment: &Environment) -> TapReco
         settings.device = Some(DeviceChoice::Name(device));
         settings.port = Some(number);
     }
-    TapRecord::new(settings, Origin::Settings(UNKNOWN_SOURCE.into()), guid)
+    TapRecord::new(settings, Origin::Settings("an earlier run".into()), guid)
 }
 
 /// Opens the TAP of this name, or creates it. The kernel keeps a second program off a TAP of one

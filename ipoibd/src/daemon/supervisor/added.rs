@@ -3,14 +3,14 @@
 use super::pairing::Wanted;
 use crate::config::InterfaceTable;
 use crate::control::{Code, Refusal};
-use crate::daemon::links::taps::{Existing, Standing};
+use crate::daemon::links::taps::{Existing, TapStatus};
 use crate::diagnosis::Diagnosis;
 use crate::plan::{Origin, Plan, Planned, Planner};
 
 const LONGEST_OWNER: usize = 64;
 
 /// An added interface outlasts a restart for its guests' sake, and then waits for its device.
-pub fn lasting(table: InterfaceTable) -> InterfaceTable {
+pub fn persistent(table: InterfaceTable) -> InterfaceTable {
     InterfaceTable { persist: true, wait_for_device: true, ..table }
 }
 
@@ -35,7 +35,8 @@ pub fn check_request(
     match (planner.added(name), planner.plan().find(name)) {
         (None, None) => Ok(true),
         (Some(old), _)
-            if lasting(old.config.clone()) == *table && old.origin.owner().as_deref() == owner =>
+            if persistent(old.config.clone()) == *table
+                && old.origin.owner().as_deref() == owner =>
         {
             Ok(false)
         }
@@ -68,14 +69,15 @@ pub fn check_is_planned(table_name: &str, plan: &Plan) -> Result<(), Diagnosis> 
     added.find(|own| own.table_name == table_name).map_or(Ok(()), |own| Err(own.why.clone()))
 }
 
-/// The table and the TAP that `name` means. An interface that is kept for its guests has no table.
+/// The table and the TAP that `name` means. A TAP that is only left over has no table.
 pub fn find_removable<'a>(
     name: &str,
     planner: &Planner,
     existing: &'a [Existing],
 ) -> Result<(String, Option<&'a Existing>), Refusal> {
     // An administrator may have renamed the TAP.
-    let by_link = existing.iter().find(|tap| tap.is_ours() && tap.link_name == name);
+    let by_link =
+        existing.iter().find(|tap| tap.status != TapStatus::InUse && tap.link_name == name);
     let (plan, name) = (planner.plan(), by_link.map_or(name, Existing::name));
     let table_name = match plan.find(name) {
         Some(Planned { origin: Origin::Settings(source), .. }) => {
@@ -93,7 +95,7 @@ pub fn find_removable<'a>(
         }
     };
     let name = plan.added_name(table_name).unwrap_or(name);
-    let tap = existing.iter().find(|tap| tap.name() == name && tap.standing != Standing::InUse);
+    let tap = existing.iter().find(|tap| tap.name() == name && tap.status != TapStatus::InUse);
     Ok((table_name.into(), tap))
 }
 

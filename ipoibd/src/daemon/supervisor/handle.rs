@@ -1,6 +1,7 @@
 //! What the supervisor asks of the loop. Each method waits for as long as its work takes, while the
 //! loop does one short piece of that work in a turn.
 
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -14,7 +15,7 @@ use crate::config::InterfaceConfig;
 use crate::daemon::host::{NoPort, guests};
 use crate::daemon::inbox::Inbox;
 use crate::daemon::links::interface::{Assignment, Interface};
-use crate::daemon::links::taps::{Existing, Standing};
+use crate::daemon::links::taps::{Existing, TapStatus};
 use crate::daemon::links::{Links, Place};
 use crate::daemon::reports;
 use crate::report::Status;
@@ -30,6 +31,7 @@ const STEPS_PATIENCE: Duration = Duration::from_secs(40);
 /// How long a stop waits for the SA to confirm its next leave, and all of them.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_LEAVING: Duration = Duration::from_secs(30);
+const TAPS_PER_COUNT: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 #[derive(Clone)]
@@ -40,11 +42,40 @@ impl LinksHandle {
         self.0.call(|links, _| links.survey()).await
     }
 
-    pub async fn count_guests(&self, tap: &Existing) -> usize {
-        let index = Some(tap.index).filter(|_| !matches!(tap.standing, Standing::Departed(_)));
+    /// How many guests each of these TAPs has, by its index. Those with none are left out.
+    pub async fn count_guests(
+        &self,
+        taps: impl IntoIterator<Item = &Existing>,
+    ) -> HashMap<u32, usize> {
+        let present = taps.into_iter().filter(|tap| !matches!(tap.status, TapStatus::Gone(_)));
+        let mut all = HashMap::new();
+        for batch in present.map(|tap| tap.index).collect::<Vec<_>>().chunks(TAPS_PER_COUNT) {
+            let taps = batch.to_vec();
+            let counts =
+                self.0.call(move |links, _| guests::count(&taps, links.environment())).await;
+            all.extend(batch.iter().copied().zip(counts).filter(|&(_, count)| count > 0));
+        }
+        all
+    }
+
+    /// Whether each interface with one of these names still has a guest.
+    pub async fn all_have_guests(&self, names: HashSet<String>) -> bool {
+        let check = move |links: &mut Links, _| {
+            let mut named =
+                links.interfaces().values().filter(|own| names.contains(&own.config().name));
+            named.all(|own| {
+                own.has_its_tap() && guests::exist(own.host().index, links.environment())
+            })
+        };
+        self.0.call(check).await
+    }
+
+    pub async fn forget_taps_but(&self, present: HashSet<u32>) {
         self.0
-            .call(move |links, _| index.map_or(0, |at| guests::count(at, links.environment())))
-            .await
+            .call(move |links, _| {
+                links.environment().records.forget_taps(|tap| !present.contains(&tap))
+            })
+            .await;
     }
 
     /// Where settings lead, and why their port cannot be used now.
@@ -122,7 +153,7 @@ impl LinksHandle {
             saved.await.unwrap_or_else(|why| warn!("{}: {why}", tap.link_name));
         }
         self.end(tap, why, true).await;
-        tap.standing = Standing::Dormant;
+        tap.status = TapStatus::Stopped;
     }
 
     pub async fn remove(&self, tap: &Existing) {

@@ -9,8 +9,8 @@ mod pairing;
 mod planning;
 mod rollout;
 mod settings;
+mod summary;
 mod survey;
-mod verdict;
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -29,11 +29,11 @@ use self::rollout::{Mode, Outcome, Rollout};
 pub use self::settings::Settings;
 use self::survey::{Survey, in_words};
 use super::inbox::Inbox;
-use super::links::taps::Existing;
+use super::links::taps::{Existing, TapStatus};
 use crate::config::{self, Config, InterfaceTable};
 use crate::control::{Added, Change, Code, Refusal, Reloaded};
 use crate::diagnosis::Diagnosis;
-use crate::plan::record::{Record, RecordFile};
+use crate::plan::record::RecordFile;
 use crate::plan::{Planned, Planner, system};
 
 /// How long a change waits for the resolver, so that an old address is not removed before the new
@@ -70,18 +70,20 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// Goes on from the last run's record. `file` is `None` if that is another daemon's.
+    /// Goes on from the last run's records.
     pub async fn new(
         inbox: Inbox,
         fabric: Arc<dyn Fabric>,
         settings: Settings,
         first: Config,
-        mut file: Option<RecordFile>,
         progress: watch::Sender<Progress>,
     ) -> Result<Self> {
         let links = LinksHandle(inbox);
         let existing = links.existing().await?;
-        let loaded = file.as_mut().map_or_else(|| Ok(Record::default()), RecordFile::load);
+        let found_at_start: HashSet<_> = existing.iter().map(|tap| tap.index).collect();
+        links.forget_taps_but(found_at_start.clone()).await;
+        let mut file = RecordFile::beside(&first.socket);
+        let loaded = file.load();
         let is_damaged =
             loaded.as_ref().inspect_err(|why| error!("{}", Diagnosis::of(why))).is_err();
         let mut record = loaded.unwrap_or_default();
@@ -95,7 +97,7 @@ impl Supervisor {
             first,
             planning: Planning::new(record, file, fabric, system::look_up),
             progress,
-            found_at_start: existing.iter().map(|tap| tap.index).collect(),
+            found_at_start,
             was_record_damaged: is_damaged,
             awaits_names_until: None,
         })
@@ -110,7 +112,7 @@ impl Supervisor {
             let survey = Survey::take(&self.links, draft.plan(), false).await?;
             for tap in survey.lost_additions(self.was_record_damaged) {
                 info!("{}: restoring it as an added interface", tap.link_name);
-                draft.add(added::lasting(tap.record.settings.into()), tap.record.origin.owner());
+                draft.add(added::persistent(tap.record.settings.into()), tap.record.origin.owner());
             }
             draft.replan(Instant::now());
         }
@@ -149,7 +151,16 @@ impl Supervisor {
                 first_failure.or((!failure.planned.origin.is_added()).then_some(failure.why));
         }
         config::warnings(&self.planning.plan().configs()).iter().for_each(|own| warn!("{own}"));
-        let is_empty = self.links.running().await.is_empty();
+        let existing = self.links.existing().await?;
+        for Existing { link_name, .. } in
+            existing.iter().filter(|tap| tap.status == TapStatus::Unrecorded)
+        {
+            warn!(
+                "{link_name} is an interface of ipoibd's that this daemon has no record of; unless \
+                 another daemon is to use it, run `ipoibd remove {link_name}`"
+            );
+        }
+        let is_empty = existing.iter().all(|tap| tap.interface().is_none());
         first_failure.filter(|_| is_empty).map_or(Ok(()), Err)
     }
 
@@ -164,7 +175,12 @@ impl Supervisor {
                     continue;
                 }
                 () = self.planning.await_change() => {}
-                () = tokio::time::sleep(GUEST_POLL), if must_poll => {}
+                () = tokio::time::sleep(GUEST_POLL), if must_poll => {
+                    let kept = self.progress.borrow().kept.keys().cloned().collect();
+                    if self.awaits_names_until.is_none() && self.links.all_have_guests(kept).await {
+                        continue;
+                    }
+                }
             }
             if let Err(why) = self.follow_plan(false).await {
                 warn!("{}", Diagnosis::of(&why));
@@ -253,7 +269,7 @@ impl Supervisor {
         let warnings = self.follow_plan(force).await.map_err(failed)?.warnings;
         self.links.await_steps().await;
         let status = self.links.status(self.progress.subscribe()).await;
-        Ok(verdict::judge(&self.first, &config, self.planning.plan(), &status, warnings))
+        Ok(summary::of_reload(&self.first, &config, self.planning.plan(), &status, warnings))
     }
 
     /// All that can refuse a reload, before anything has changed.
@@ -277,14 +293,18 @@ impl Supervisor {
         owner: Option<String>,
     ) -> Result<Added, Refusal> {
         let (table_name, waits) = (table.name.clone(), table.wait_for_device || table.optional);
-        let table = added::lasting(table);
+        let table = added::persistent(table);
         let is_new = added::check_request(&table, owner.as_deref(), self.planning.planner())?;
         if is_new {
             self.commit_addition(table, owner, waits).await.map_err(failed)?;
         }
         let name = self.planning.plan().added_name(&table_name).unwrap_or(&table_name).to_owned();
         // The same request again makes an interface that has failed or has been deleted.
-        self.rollout.forget(|own| own == name);
+        let has_its_tap =
+            |tap: &Existing| tap.name() == name && matches!(tap.status, TapStatus::Running(_));
+        if !self.links.running().await.iter().any(has_its_tap) {
+            self.rollout.forget(|own| own == name);
+        }
         let failure = self.follow_plan(false).await.err().map(Diagnosis::from);
         let Some(why) = failure.or_else(|| self.progress.borrow().failures.get(&name).cloned())
         else {
@@ -316,6 +336,8 @@ impl Supervisor {
         added::check_link_is_free(Wanted { config: &config, place }, others)?;
         let draft = self.planning.draft(|draft| draft.add(table, owner))?;
         added::check_is_planned(&config.name, draft.plan())?;
+        let survey = Survey::take(&self.links, draft.plan(), false).await?;
+        survey.check_guests(|name| name != config.name)?;
         self.planning.commit(draft)
     }
 
@@ -323,7 +345,7 @@ impl Supervisor {
         let existing = self.links.existing().await.map_err(failed)?;
         let (table_name, tap) = added::find_removable(name, self.planning.planner(), &existing)?;
         if let Some(tap) = tap.filter(|_| !force)
-            && let count @ 1.. = self.links.count_guests(tap).await
+            && let Some(&count) = self.links.count_guests([tap]).await.get(&tap.index)
         {
             let cause = format!("{} has {}", tap.link_name, in_words(count));
             return Err(added::conflict(cause, "stop them first, or use --force"));

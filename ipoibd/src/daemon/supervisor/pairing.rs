@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::config::InterfaceConfig;
 use crate::daemon::links::Place;
-use crate::daemon::links::taps::{Existing, Standing};
+use crate::daemon::links::taps::{Existing, TapStatus};
 
 /// Settings, and where they lead.
 #[derive(Clone, Copy)]
@@ -63,16 +63,24 @@ pub fn pair(
     };
     // Another daemon's TAP is waited for, or refused, only where it has the very name.
     let may_adopt = |own: Wanted<'_>, tap: &Existing| {
-        tap.standing != Standing::InUse || tap.link_name == own.config.name
+        tap.status != TapStatus::InUse || tap.link_name == own.config.name
     };
-    let may_rename =
-        |tap: &Existing| !matches!(tap.standing, Standing::InUse | Standing::Departed(_));
+    // A TAP with no record may be another daemon's, so it goes to no interface that would delete it.
+    let may_rename = |own: Wanted<'_>, tap: &Existing| match tap.status {
+        TapStatus::Running(_) | TapStatus::Stopped => own.keeps_link_of(tap),
+        TapStatus::Unrecorded => own.config.persist && own.keeps_link_of(tap),
+        TapStatus::InUse | TapStatus::Gone(_) => false,
+    };
+    // An interface stays in its guests' partition by itself, but not on their port.
+    let may_move = |own: Wanted<'_>, tap: &Existing| {
+        !is_pinned(tap) || own.place.port.zip(tap.record.port).is_none_or(|(new, old)| new == old)
+    };
     pass(true, &|own, tap| may_adopt(own, tap) && own.keeps_link_of(tap));
-    pass(false, &|own, tap| may_rename(tap) && is_pinned(tap) && own.keeps_link_of(tap));
-    pass(true, &may_adopt);
-    pass(false, &|own, tap| may_rename(tap) && own.keeps_link_of(tap));
+    pass(false, &|own, tap| is_pinned(tap) && may_rename(own, tap));
+    pass(true, &|own, tap| may_adopt(own, tap) && may_move(own, tap));
+    pass(false, &may_rename);
     // An administrator may have renamed the TAP first, and then the table.
-    pass(false, &|own, tap| tap.link_name == own.config.name);
+    pass(false, &|own, tap| tap.link_name == own.config.name && may_move(own, tap));
     pairs
 }
 
@@ -100,10 +108,11 @@ mod tests {
         let tap = |word: &str| {
             let (config, partition) = settings(word);
             Existing {
-                standing: if word.ends_with('?') { Standing::InUse } else { Standing::Dormant },
+                status: if word.ends_with('?') { TapStatus::InUse } else { TapStatus::Stopped },
                 index: word.ends_with('!').into(),
                 link_name: config.name.clone(),
                 partition: Some(partition),
+                is_reconstructed: false,
                 record: TapRecord::new(config, Origin::Settings("flags".into()), Some(Guid(1))),
             }
         };

@@ -26,8 +26,7 @@ pub type Resolver = fn(&HostName) -> Result<IpAddr, Diagnosis>;
 
 pub struct Planning {
     planner: Planner,
-    /// `None` if the control socket, and so the record, is another daemon's.
-    record: Option<RecordFile>,
+    record: RecordFile,
     is_saved: bool,
     fabric: Arc<dyn Fabric>,
     resolver: Resolver,
@@ -43,7 +42,7 @@ pub struct Planning {
 impl Planning {
     pub fn new(
         earlier: Record,
-        record: Option<RecordFile>,
+        record: RecordFile,
         fabric: Arc<dyn Fabric>,
         resolver: Resolver,
     ) -> Self {
@@ -82,7 +81,7 @@ impl Planning {
 
     /// Adopts a draft only if its record can be written, so that a restart cannot undo it.
     pub fn commit(&mut self, draft: Planner) -> anyhow::Result<()> {
-        self.record.iter_mut().try_for_each(|file| file.save(draft.record()))?;
+        self.record.save(draft.record())?;
         self.adopt(draft);
         Ok(())
     }
@@ -114,7 +113,7 @@ impl Planning {
     }
 
     fn save(&mut self) {
-        let outcome = self.record.iter_mut().try_for_each(|file| file.save(self.planner.record()));
+        let outcome = self.record.save(self.planner.record());
         if let (true, Err(why)) = (std::mem::replace(&mut self.is_saved, outcome.is_ok()), outcome)
         {
             warn!("{}", Diagnosis::of(&why));
@@ -124,7 +123,7 @@ impl Planning {
     /// At a stop that leaves no TAP, only added interfaces are worth remembering.
     pub fn forget_history(&mut self) {
         if self.planner.record().added.is_empty() {
-            self.record.iter_mut().try_for_each(|file| file.save(Record::default())).ok();
+            self.record.save(Record::default()).ok();
         }
     }
 
@@ -220,6 +219,7 @@ impl Planning {
                 Err(fault) => warn!("{fault}; trying again"),
             }
         }
+        self.lookups_since.take_if(|_| self.planner.names().are_tried());
         self.start_lookups();
     }
 }
@@ -232,7 +232,7 @@ mod tests {
 
     const PATIENCE: Duration = Duration::from_secs(600);
 
-    fn planning(record: Option<RecordFile>) -> Planning {
+    fn planning(record: RecordFile) -> Planning {
         let by_number: Resolver = |host| {
             Ok(IpAddr::from((0x0a00_0001 + host.name[1..].parse::<u32>().unwrap()).to_be_bytes()))
         };
@@ -243,7 +243,8 @@ mod tests {
     async fn thousands_of_names_make_one_plan() {
         let names: Vec<_> = (0..4000).map(|number| format!("n{number}/8")).collect();
         let tables = [serde_json::from_value(json!({"addresses": names})).unwrap()];
-        let mut planning = planning(None);
+        let folder = tempfile::tempdir().unwrap();
+        let mut planning = planning(RecordFile::beside(&folder.path().join("sock")));
         planning.adopt(
             planning.draft(|draft| draft.set_tables(Instant::now(), &tables, None)).unwrap(),
         );
@@ -255,7 +256,7 @@ mod tests {
     #[test]
     fn a_draft_whose_record_cannot_be_written_changes_nothing() {
         let folder = tempfile::tempdir().unwrap();
-        let mut planning = planning(Some(RecordFile::beside(&folder.path().join("absent/sock"))));
+        let mut planning = planning(RecordFile::beside(&folder.path().join("absent/sock")));
         let draft = planning.draft(|draft| draft.add(Default::default(), None)).unwrap();
         assert!(planning.commit(draft).is_err());
         assert_eq!(planning.plan(), &Plan::default());

@@ -12,7 +12,7 @@ use super::handle::LinksHandle;
 use super::survey::{Survey, in_words};
 use crate::config::InterfaceConfig;
 use crate::daemon::links::interface::Assignment;
-use crate::daemon::links::taps::{Existing, Standing};
+use crate::daemon::links::taps::{Existing, TapStatus};
 use crate::diagnosis::Diagnosis;
 use crate::plan::{Plan, Planned};
 
@@ -70,7 +70,8 @@ impl Rollout {
     }
 
     pub async fn apply(&mut self, plan: &Plan, mode: Mode) -> Result<Outcome> {
-        let Survey { pairs, unpaired, .. } = Survey::take(&self.links, plan, mode.force).await?;
+        let Survey { pairs, unpaired, guests } =
+            Survey::take(&self.links, plan, mode.force).await?;
         let names: HashSet<_> =
             plan.interfaces.iter().map(|own| own.config.name.as_str()).collect();
         self.tried.retain(|name, _| names.contains(name.as_str()));
@@ -88,12 +89,20 @@ impl Rollout {
         }
 
         // Whatever stops comes first, because another interface may take over its name or partition.
-        for tap in unpaired.into_iter().filter(Existing::is_ours) {
-            self.drop_or_keep(tap, mode.force, &mut outcome).await;
+        let is_in_the_way =
+            |tap: &Existing| names.contains(tap.name()) || names.contains(&*tap.link_name);
+        let dropped = unpaired.into_iter().filter(Existing::is_ours);
+        let (first, last): (Vec<_>, Vec<_>) =
+            dropped.partition(|tap| tap.interface().is_some() || is_in_the_way(tap));
+        for mut tap in first {
+            if guests.contains_key(&tap.index) && is_in_the_way(&tap) {
+                self.move_aside(&mut tap).await;
+            }
+            self.drop_or_keep(guests.get(&tap.index), tap, mode.force, &mut outcome).await;
         }
         for (_, new, slot) in &mut due {
             let Some(tap) = slot else { continue };
-            if let Standing::Departed(_) = tap.standing {
+            if let TapStatus::Gone(_) = tap.status {
                 self.links.remove(tap).await;
                 *slot = None;
                 continue;
@@ -102,11 +111,11 @@ impl Rollout {
                 self.links.stop(tap, "the interface is restarting with new settings").await;
             }
             // Tables may have swapped their names.
-            let is_in_the_way = [tap.name(), &tap.link_name]
-                .iter()
-                .any(|own| *own != new.config.name && names.contains(own));
-            if is_in_the_way && tap.name() != new.config.name {
-                self.links.rename(tap, format!("ipoibd{}", tap.index)).await.ok();
+            if tap.name() != new.config.name
+                && tap.link_name != new.config.name
+                && is_in_the_way(tap)
+            {
+                self.move_aside(tap).await;
             }
         }
         // An interface that exists keeps its partition if a new one wants that too.
@@ -114,15 +123,32 @@ impl Rollout {
         for (planned, new, tap) in due {
             outcome.failures.extend(self.start_or_reconfigure(planned, new, tap, mode.force).await);
         }
+        // A failure that ends a start must not cost the TAPs that the last run left.
+        if outcome.failures.iter().all(|own| own.planned.config.wait_for_device) {
+            for tap in last {
+                self.drop_or_keep(guests.get(&tap.index), tap, mode.force, &mut outcome).await;
+            }
+        }
         Ok(outcome)
     }
 
+    /// Frees the TAP's name. If that fails, so does the start of whoever wants the name.
+    async fn move_aside(&self, tap: &mut Existing) {
+        self.links.rename(tap, format!("ipoibd{}", tap.index)).await.ok();
+    }
+
     /// An interface that has guests goes on serving them.
-    async fn drop_or_keep(&self, tap: Existing, force: bool, outcome: &mut Outcome) {
-        let (name, count) = (&tap.link_name, self.links.count_guests(&tap).await);
-        if count == 0 || force {
+    async fn drop_or_keep(
+        &self,
+        guests: Option<&usize>,
+        tap: Existing,
+        force: bool,
+        outcome: &mut Outcome,
+    ) {
+        let name = &tap.link_name;
+        if guests.is_none() || force {
             let warning =
-                (count > 0).then(|| format!("removing {name} cuts off {}", in_words(count)));
+                guests.map(|&count| format!("removing {name} cuts off {}", in_words(count)));
             outcome.warnings.extend(warning.inspect(|warning| warn!("{warning}")));
             return self.links.remove(&tap).await;
         }
@@ -164,11 +190,16 @@ impl Rollout {
     /// Stops every interface. A TAP stays if `must_stay`, or for its guests. Returns whether any does.
     pub async fn stop_all(&self, must_stay: impl Fn(&Existing) -> bool) -> bool {
         const WHY: &str = "the daemon is stopping";
-        let all = self.links.existing().await.unwrap_or(self.links.running().await);
+        let mut all = match self.links.existing().await {
+            Ok(all) => all,
+            Err(_) => self.links.running().await,
+        };
+        all.retain(Existing::is_ours);
+        let guests = self.links.count_guests(all.iter().filter(|tap| !must_stay(tap))).await;
         let mut is_any_left = false;
-        for mut tap in all.into_iter().filter(Existing::is_ours) {
+        for mut tap in all {
             if !must_stay(&tap) {
-                if self.links.count_guests(&tap).await == 0 {
+                if !guests.contains_key(&tap.index) {
                     self.links.end(&tap, WHY, false).await;
                     continue;
                 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::handle::LinksHandle;
 use super::pairing::{Wanted, pair};
 use crate::daemon::links::Place;
-use crate::daemon::links::taps::{Existing, Standing};
+use crate::daemon::links::taps::Existing;
 use crate::diagnosis::Diagnosis;
 use crate::plan::{Plan, Planned};
 
@@ -16,7 +16,7 @@ pub struct Survey<'a> {
     /// The TAPs that the plan has no use for.
     pub unpaired: Vec<Existing>,
     /// How many guests each TAP has whose name, port or partition may change, by its index.
-    guests: HashMap<u32, usize>,
+    pub guests: HashMap<u32, usize>,
 }
 
 impl<'a> Survey<'a> {
@@ -35,18 +35,13 @@ impl<'a> Survey<'a> {
                 .is_some_and(|own| own.keeps_port_of(tap) && own.keeps_partition_of(tap))
         });
         let stay: HashSet<_> = stay.into_iter().map(Existing::name).collect();
-        let mut guests = HashMap::new();
-        for tap in others.into_iter().filter(|tap| tap.standing != Standing::InUse) {
-            guests.insert(tap.index, links.count_guests(tap).await);
+        let guests = links.count_guests(others.iter().copied()).await;
+        for own in &mut wanted {
+            if !others.is_empty() && !stay.contains(own.config.name.as_str()) {
+                own.place = links.locate(own.config).await.0;
+            }
         }
-        for own in wanted
-            .iter_mut()
-            .filter(|own| !guests.is_empty() && !stay.contains(own.config.name.as_str()))
-        {
-            own.place = links.locate(own.config).await.0;
-        }
-        let has_guests = |tap: &Existing| guests.get(&tap.index).is_some_and(|&count| count > 0);
-        let places = pair(&wanted, &existing, |tap| !force && has_guests(tap));
+        let places = pair(&wanted, &existing, |tap| !force && guests.contains_key(&tap.index));
         let mut existing: Vec<_> = existing.into_iter().map(Some).collect();
         let taps: Vec<_> = places.into_iter().map(|at| existing[at?].take()).collect();
         let pairs = wanted.into_iter().zip(&plan.interfaces).zip(taps);
@@ -66,25 +61,29 @@ impl<'a> Survey<'a> {
     pub fn lost_additions(&self, was_damaged: bool) -> Vec<Existing> {
         let was_added = |tap: &&Existing| {
             tap.record.origin.is_added()
-                || (was_damaged && tap.is_reconstructed() && self.guests_of(tap) > 0)
+                || (was_damaged && tap.is_reconstructed && self.guests_of(tap) > 0)
         };
         self.unpaired.iter().filter(was_added).cloned().collect()
     }
 
     /// Fails if the plan would take a guest's link away, or lead it elsewhere.
     pub fn check_guests(&self, is_kept: impl Fn(&str) -> bool) -> Result<()> {
+        let is_planned =
+            |tap: &Existing| self.pairs.iter().any(|(own, ..)| own.config.name == tap.name());
         let removed = self.unpaired.iter().filter(|tap| tap.is_ours() && !is_kept(tap.name()));
         let moved = self.pairs.iter().filter_map(|(wanted, _, tap)| match tap.as_ref()? {
             tap if !wanted.keeps_port_of(tap) => Some((tap, "leave its port")),
             tap if !wanted.keeps_partition_of(tap) => Some((tap, "leave its partition")),
             _ => None,
         });
-        let harms: Vec<_> = (removed.map(|tap| (tap, "be removed")).chain(moved))
-            .filter(|(tap, _)| self.guests_of(tap) > 0)
-            .map(|(tap, harm)| {
-                format!("{} has {} and would {harm}", tap.link_name, in_words(self.guests_of(tap)))
-            })
-            .collect();
+        let harms: Vec<_> = (removed
+            .map(|tap| (tap, if is_planned(tap) { "leave its port" } else { "be removed" }))
+            .chain(moved))
+        .filter(|(tap, _)| self.guests_of(tap) > 0)
+        .map(|(tap, harm)| {
+            format!("{} has {} and would {harm}", tap.link_name, in_words(self.guests_of(tap)))
+        })
+        .collect();
         let cure = "stop the guests first, or use `ipoibd reload --force`";
         ensure!(harms.is_empty(), Diagnosis::new(harms.join(", "), cure));
         Ok(())

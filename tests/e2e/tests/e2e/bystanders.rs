@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use fabric_soft::AdapterConfig;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -131,10 +132,15 @@ fn another_daemon_s_interface_is_left_alone_while_that_daemon_is_stopped() {
     a.stop();
     let before = a.addresses("ipoib0");
     a.config.socket.set_extension("other");
-    a.config.interfaces = vec![table(json!({"name": "storage", "pkey": STORAGE.0}))];
-    a.start();
-    a.stop();
-    assert_eq!(a.addresses("ipoib0"), before);
+    for keys in [json!({"name": "trial"}), json!({"name": "storage", "pkey": STORAGE.0})] {
+        a.config.interfaces = vec![table(keys)];
+        restart(&mut a);
+        assert_eq!(a.addresses("ipoib0"), before);
+    }
+    // The released daemon kept no record either, so its operator must be able to say.
+    assert!(a.log().contains("run `ipoibd remove ipoib0`"));
+    assert_eq!(a.ask(json!({"op": "remove", "name": "ipoib0"}))["type"], "ok");
+    assert!(a.link("ipoib0").is_null());
 }
 
 #[test]
@@ -174,4 +180,37 @@ fn a_removal_whose_record_cannot_be_written_changes_nothing() {
     fs::remove_dir(&record).unwrap();
     assert_eq!(remove()["type"], "ok");
     assert!(a.link("tenant").is_null());
+}
+
+#[test]
+fn a_pod_stays_on_its_port_when_a_restart_or_an_addition_gives_the_name_to_another() {
+    let (mut a, b, pod) = scene();
+    a.more_adapters.push(a.subnet.add_adapter(AdapterConfig::default()));
+    let (index, device) = (a.index(), a.more_adapters[0].name().device);
+    a.settings().device = table(json!({"device": device})).device;
+    restart(&mut a);
+    assert_eq!(a.status().guid, Some(a.more_adapters[0].guid()));
+    let kept = a.daemon().status().unwrap().interfaces.remove(1);
+    assert_eq!((kept.ifindex, kept.guid), (Some(index), Some(a.adapter.guid())));
+    await_pod(&pod, &b);
+    for elsewhere in [device.as_str(), "soft0"] {
+        let request = json!({"name": kept.name, "device": elsewhere, "pkey": STORAGE.0});
+        assert_refused(add(&a, request), "failed", "has 1 guest and would leave its");
+    }
+}
+
+#[test]
+fn a_new_table_does_not_take_the_partition_of_a_working_added_interface() {
+    let [mut a] = hosts(&subnet_with(two_partitions()));
+    add(&a, json!({"name": "tenant", "pkey": STORAGE.0, "addresses": "10.88.0.1/24"}));
+    a.await_up();
+    a.config
+        .interfaces
+        .push(table(json!({"name": "late", "pkey": STORAGE.0, "addresses": "10.88.0.2/24"})));
+    let failures = a.daemon().reload(a.config.clone()).unwrap().failures;
+    assert!(
+        matches!(&failures[..], [one] if one.starts_with("late: tenant already runs")),
+        "{failures:?}"
+    );
+    assert!(!a.ip("route show 10.88.0.0/24").contains("late"));
 }

@@ -203,11 +203,15 @@ fn without_a_device_an_interface_keeps_its_port_while_that_adapter_resets() {
 }
 
 #[test]
-fn a_start_with_a_mistyped_device_leaves_the_last_run_s_interface_alone() {
+fn a_start_that_fails_leaves_the_last_run_s_interface_alone() {
     let mut a = host(vec![table(json!({"persist": true, "addresses": "10.77.0.1/16"}))]);
     a.stop();
     let before = a.addresses("ipoib0");
-    a.config.interfaces = vec![table(json!({"name": "other", "device": "absent0"}))];
-    assert!(a.try_start().is_err());
-    assert_eq!(a.addresses("ipoib0"), before);
+    for keys in
+        [json!({"name": "other", "device": "absent0"}), json!({"name": "lo", "pkey": STORAGE.0})]
+    {
+        a.config.interfaces = vec![table(keys)];
+        assert!(a.try_start().is_err());
+        assert_eq!(a.addresses("ipoib0"), before);
+    }
 }

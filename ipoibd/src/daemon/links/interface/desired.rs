@@ -93,6 +93,8 @@ pub fn desired(
     // A limit that has ended must not stay on the TAP until there is a link.
     let usual_mtu = (!is_mtu_of_a_link(host.mtu)).then_some(USUAL_MTU);
     let serves_host = !config.guests_only;
+    // Its routes would draw traffic from the interface that it gives way to.
+    let has_addresses = serves_host && observed.siblings.rival.is_none();
     let link_local = identity.filter(|_| serves_host).map(Identity::link_local);
     let has_carrier = link.is_some() && is_ready(observed) && (serves_host || host.is_isolated());
     let (mac, bond_mac) = macs(own_mac, observed);
@@ -109,8 +111,8 @@ pub fn desired(
             .map(|(port, own)| Alias::on(&config.name, port.name, own).to_string()),
         is_isolated: config.guests_only,
         link_local,
-        addresses: config.addresses.iter().copied().filter(|_| serves_host).collect(),
-        routes: if serves_host { routes(config, host) } else { Vec::new() },
+        addresses: config.addresses.iter().copied().filter(|_| has_addresses).collect(),
+        routes: if has_addresses { routes(config, host) } else { Vec::new() },
         postpones_addresses: held.is_some() && config.pkey.is_some(),
         host: identity.map(|identity| datapath::Host {
             mac: host.top.mac,

@@ -39,7 +39,7 @@ use wire::{Guid, Lid, Mgid, ipoib};
 pub use self::desired::configured_partition;
 use self::diff::{Step, ThreadStep};
 pub use self::identity::Identity;
-pub use self::lock::LOCK_DIRECTORY;
+pub use self::lock::{LOCK_DIRECTORY, PartitionLock};
 use self::log::Log;
 use self::observed::Listeners;
 pub use self::observed::{Observed, Siblings};
@@ -53,7 +53,7 @@ pub use self::tap::{HostState, Top};
 use self::tenancy::Tenancy;
 use super::port::{KernelUse, Port, Ports};
 use super::records::{Recorder, TapRecord};
-use super::taps::{Existing, Standing};
+use super::taps::{Existing, TapStatus};
 use crate::config::InterfaceConfig;
 use crate::daemon::environment::Environment;
 use crate::daemon::host::NoPort;
@@ -93,8 +93,8 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// Makes the QP, whatever the port's state, and makes a TAP or adopts `existing`. `rival_in`
-    /// names another interface that may have to give a partition up to this one, or keep it.
+    /// Makes the QP, whatever the port's state, and makes a TAP or adopts `existing`. If `rival_in`
+    /// names an interface that is in its partition, it stays out until the loop has chosen one of them.
     pub fn start(
         now: Instant,
         id: InterfaceId,
@@ -281,27 +281,27 @@ impl Interface {
 
     pub fn existing(&self) -> Existing {
         Existing {
-            standing: if self.has_its_tap() {
-                Standing::Running(self.id)
+            status: if self.has_its_tap() {
+                TapStatus::Running(self.id)
             } else {
-                Standing::Departed(self.id)
+                TapStatus::Gone(self.id)
             },
             index: self.host().index,
             link_name: self.name().into(),
             partition: self.tenancy.home,
             record: self.record(),
+            is_reconstructed: false,
         }
     }
 
     fn record(&self) -> TapRecord {
         let (Assignment { config, origin }, ownership) =
             (self.assignment.clone(), &self.tap.state().ownership);
+        let port = self.port.as_ref().map_or_else(|absent| absent.former, |&guid| Some(guid));
         TapRecord {
-            settings: config,
-            origin,
-            port: self.port.as_ref().map_or_else(|absent| absent.former, |&guid| Some(guid)),
             addresses: ownership.addresses.clone(),
             mtus: ownership.mtus.clone(),
+            ..TapRecord::new(config, origin, port)
         }
     }
 

@@ -63,9 +63,8 @@ impl<'a> View<'a> {
             Ok((_, pkey)) => pkey.full(),
             Err(why) => return why.to_string(),
         };
-        if let Some(rival) = &self.of.siblings.rival {
-            let cause = format!("{rival} already runs on {}, partition {pkey}", port.name());
-            return Diagnosis::new(cause, "remove one of the two").to_string();
+        if let Some(why) = self.why_giving_way() {
+            return why.to_string();
         }
         let Some(broadcast) = self.of.partition().map(|partition| partition.broadcast()) else {
             return JOINING.into();
@@ -106,7 +105,7 @@ impl<'a> View<'a> {
                 format!("take them out of the settings, and give them to {master}"),
             ));
         }
-        problems.extend(self.why_held());
+        problems.extend(self.why_held().or(self.why_giving_way()));
         problems.extend(self.duplicates().map(|own| diagnosis::duplicate_address(own.address)));
         if self.of.tap.tap().readers() < self.of.config().workers {
             let (cause, cure) = match datapath::Tap::prepare_steering() {
@@ -163,6 +162,12 @@ impl<'a> View<'a> {
             "set `pkey` to {home}, stop the guests, or take them along with `ipoibd reload --force`"
         );
         Some(Diagnosis::new(cause, cure))
+    }
+
+    fn why_giving_way(self) -> Option<Diagnosis> {
+        let (rival, port) = self.of.siblings.rival.as_ref().zip(self.port)?;
+        let cause = format!("{rival} already runs on {}, in that partition", port.name());
+        Some(Diagnosis::new(cause, "remove one of the two, or give it another `pkey`"))
     }
 
     pub(super) fn why_spare(self) -> Option<Diagnosis> {

@@ -15,7 +15,7 @@ pub struct Tenancy {
 }
 
 impl Tenancy {
-    /// That of a TAP which is not open yet, since a partition's lock is taken before that.
+    /// A start takes the partition's lock before it opens the TAP, so it needs this first.
     pub fn of(
         existing: Option<&Existing>,
         wanted: Option<Partition>,

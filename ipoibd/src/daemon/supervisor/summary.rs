@@ -8,7 +8,7 @@ use crate::plan::{Origin, Plan};
 use crate::report::Status;
 
 /// `first` has the settings of the start, and `warnings` those that the rollout has logged.
-pub fn judge(
+pub fn of_reload(
     first: &Config,
     new: &Config,
     plan: &Plan,

@@ -116,6 +116,8 @@ test_the_host_keeps_its_port_and_partition_while_its_adapter_is_away() {
     settings '[[interface]]' 'persist = true'
     daemon_up
     first=$(status 2 device)
+    # The subnet manager runs on that adapter too.
+    sm_stop 0 KILL
     hca_unplug "${first#vib}"
     wait_for 30 status_is 2 reason 'is gone'
     refused 'ipoib0 already runs' ctl 2 add --name twin --device "$first" --pkey 0xffff --wait-for-device
@@ -124,8 +126,7 @@ test_the_host_keeps_its_port_and_partition_while_its_adapter_is_away() {
     status_is 2 reason 'is absent'
     ctl 2 add --name twin --device "$first" --pkey 0xffff --wait-for-device
     hca_plug "${first#vib}"
-    # The subnet manager ran on that adapter too.
-    sm_restart
+    sm_start
     ctl 2 wait --interface ipoib0 --timeout 60
     same "$(status 2 device)" "$first"
     report_has 2 status '.interfaces[1].reason | test("ipoib0 already runs")'

@@ -152,7 +152,7 @@ address del 239.1.2.3/32 dev ipoib0
 neigh replace 10.0.0.99 lladdr 02:00:00:00:00:99 dev ipoib0 nud stale
 END
     [[ $1 != KILL ]] || sa_member 2 $UNWANTED
-    ipoibd_start 2 "${@:2}"
+    ipoibd_up 2 "${@:2}"
     new_qpn_is_announced
     same "$(ip -n host2 neigh show 10.0.0.99)" ""
 }
@@ -231,7 +231,7 @@ test_stuck_packet_thread_ends_the_process() {
     same $status 1
     contains "$(<"$(log_of 2)")" 'packet thread is stuck'
     carrier_is 2 0
-    ipoibd_start 2
+    ipoibd_up 2
     new_qpn_is_announced
     recovered
 }

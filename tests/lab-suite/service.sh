@@ -108,7 +108,7 @@ signal.pause()'
     booted systemctl --no-block start poweroff.target
     wait_for 80 process_is_gone "$systemd"
     same "$(stat -c %s "$EXPORT/result")" $((20 << 20))
-    "$IPOIBD" run --device vib2 --socket "$(socket_of 2)" &>"$(log_of 2)" &
+    "$IPOIBD" run --device vib2 --address 10.0.0.2/24 --socket "$(socket_of 2)" &>"$(log_of 2)" &
     umount /srv
 }
 

@@ -70,6 +70,13 @@ impl Adapters {
         self.chosen = taps.filter_map(|(config, port)| choice(config).zip(port)).collect();
     }
 
+    /// Takes it that `config` has had this port, unless another is known.
+    pub fn assume(&mut self, config: &InterfaceConfig, port: Guid) {
+        if let Some(choice) = choice(config) {
+            self.chosen.entry(choice).or_insert(port);
+        }
+    }
+
     /// Without `device`, settings go on meaning the port that they have had, since "the first" is
     /// another while that adapter resets. A name that no adapter has still means the one that had it,
     /// since udev may rename an adapter after it has been found.

@@ -110,6 +110,10 @@ impl Links {
         &self.adapters
     }
 
+    pub fn adapters_mut(&mut self) -> &mut Adapters {
+        &mut self.adapters
+    }
+
     pub fn clients(&self) -> &Clients {
         &self.clients
     }

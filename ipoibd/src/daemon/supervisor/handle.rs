@@ -9,6 +9,7 @@ use datapath::{Command, TapError};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
+use wire::Guid;
 
 use super::Progress;
 use crate::config::InterfaceConfig;
@@ -76,6 +77,11 @@ impl LinksHandle {
                 links.environment().records.forget_taps(|tap| !present.contains(&tap))
             })
             .await;
+    }
+
+    pub async fn assume_port(&self, config: &InterfaceConfig, port: Guid) {
+        let config = config.clone();
+        self.0.call(move |links, _| links.adapters_mut().assume(&config, port)).await;
     }
 
     /// Where settings lead, and why their port cannot be used now.

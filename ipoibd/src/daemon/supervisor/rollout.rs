@@ -75,7 +75,8 @@ impl Rollout {
         let names: HashSet<_> =
             plan.interfaces.iter().map(|own| own.config.name.as_str()).collect();
         self.tried.retain(|name, _| names.contains(name.as_str()));
-        let (mut due, mut outcome) = (Vec::new(), Outcome::default());
+        let mut due = Vec::new();
+        let mut outcome = Outcome::default();
         for (wanted, planned, tap) in pairs {
             let new = assignment(
                 planned,

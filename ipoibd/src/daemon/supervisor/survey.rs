@@ -35,6 +35,15 @@ impl<'a> Survey<'a> {
                 .is_some_and(|own| own.keeps_port_of(tap) && own.keeps_partition_of(tap))
         });
         let stay: HashSet<_> = stay.into_iter().map(Existing::name).collect();
+        // Without a record, only a TAP's alias says which port "the first" has been for it.
+        for tap in others.iter().filter(|tap| tap.is_reconstructed) {
+            if let Some((own, port)) = by_name.get(tap.name()).zip(tap.record.port)
+                && own.config.device.is_none()
+                && own.config.port.is_none_or(|number| Some(number) == tap.record.settings.port)
+            {
+                links.assume_port(own.config, port).await;
+            }
+        }
         let guests = links.count_guests(others.iter().copied()).await;
         for own in &mut wanted {
             if !others.is_empty() && !stay.contains(own.config.name.as_str()) {

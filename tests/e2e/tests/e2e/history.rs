@@ -203,6 +203,21 @@ fn without_a_device_an_interface_keeps_its_port_while_that_adapter_resets() {
 }
 
 #[test]
+fn an_interface_that_has_no_record_stays_on_the_port_that_its_alias_names() {
+    let mut a = host(Vec::new());
+    a.adapter.unplug();
+    a.config.interfaces = vec![table(json!({"persist": true}))];
+    a.reload();
+    wait_for("the link", || a.status().reason.is_none());
+    a.stop();
+    // The released daemon wrote none.
+    a.records(".tap").into_iter().for_each(|path| std::fs::remove_file(path).unwrap());
+    a.adapter.plug();
+    a.start();
+    assert_eq!(a.status().guid, Some(a.more_adapters[0].guid()));
+}
+
+#[test]
 fn a_start_that_fails_leaves_the_last_run_s_interface_alone() {
     let mut a = host(vec![table(json!({"persist": true, "addresses": "10.77.0.1/16"}))]);
     a.stop();

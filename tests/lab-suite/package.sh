@@ -131,6 +131,8 @@ under_traffic() {
     wait_for 30 replied_after 0
 
     "${@:2}"
+    # Asking systemd again and again would take the guest's one processor from the new daemon.
+    wait_for 60 replied_after "$EPOCHREALTIME"
     wait_for 60 replaced "$pid"
     wait_for 60 replied_after "$EPOCHREALTIME"
     kill $pinger

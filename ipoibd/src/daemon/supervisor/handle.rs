@@ -24,7 +24,7 @@ use crate::report::Status;
 /// A successor needs the old QP's locked memory, but a slow adapter may take long to detach it.
 const QP_PATIENCE: Duration = Duration::from_millis(200);
 const THREAD_PATIENCE: Duration = Duration::from_secs(1);
-/// The last owner of a TAP may still be closing it, so a start is tried this often.
+/// The last owner of a TAP may still be closing it, so it is tried again this often.
 const TRIES_OF_A_BUSY_TAP: u32 = 10;
 const BUSY_TAP_PAUSE: Duration = Duration::from_millis(100);
 /// How long interfaces may take over the steps that new settings call for.
@@ -90,6 +90,18 @@ impl LinksHandle {
         self.0.call(move |links, now| links.locate(now, &config)).await
     }
 
+    /// The same, once the last run has closed its TAPs.
+    pub async fn existing_at_start(&self) -> netlink::Result<Vec<Existing>> {
+        let is_closing = |tap: &Existing| tap.status == TapStatus::InUse && !tap.is_reconstructed;
+        for _ in 0..TRIES_OF_A_BUSY_TAP {
+            match self.existing().await? {
+                all if all.iter().any(is_closing) => sleep(BUSY_TAP_PAUSE).await,
+                all => return Ok(all),
+            }
+        }
+        self.existing().await
+    }
+
     pub async fn running(&self) -> Vec<Existing> {
         self.0.call(|links, _| links.interfaces().values().map(Interface::existing).collect()).await
     }
@@ -116,17 +128,22 @@ impl LinksHandle {
         if let Some(tap) = tap.as_mut().filter(|_| moves_guests) {
             tap.partition = None;
         }
-        let mut tries = 1;
-        loop {
-            let (new, tap) = (new.clone(), tap.clone());
-            let outcome = self.0.call(move |links, now| links.start(now, new, tap.as_ref())).await;
-            let cause = outcome.as_ref().err().and_then(anyhow::Error::downcast_ref);
-            if !matches!(cause, Some(TapError::NameInUse)) || tries == TRIES_OF_A_BUSY_TAP {
-                return outcome;
+        self.while_busy(move |links, now| links.start(now, new.clone(), tap.as_ref())).await
+    }
+
+    /// Repeats a call that opens a TAP, for as long as its last owner may still be closing it.
+    async fn while_busy<T: Send + 'static>(
+        &self,
+        call: impl Fn(&mut Links, Instant) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
+        for _ in 0..TRIES_OF_A_BUSY_TAP {
+            match self.0.call(call.clone()).await {
+                Err(why) if matches!(why.downcast_ref(), Some(TapError::NameInUse)) => {}
+                outcome => return outcome,
             }
-            tries += 1;
             sleep(BUSY_TAP_PAUSE).await;
         }
+        self.0.call(call).await
     }
 
     /// Whether the TAP can take `new` as it is, which is also so if it is not running.
@@ -140,9 +157,12 @@ impl LinksHandle {
     }
 
     pub async fn rename(&self, tap: &mut Existing, name: String) -> Result<()> {
-        let mut own = tap.clone();
-        *tap =
-            self.0.call(move |links, now| links.rename(now, &mut own, &name).map(|()| own)).await?;
+        let old = tap.clone();
+        let rename = move |links: &mut Links, now| {
+            let mut own = old.clone();
+            links.rename(now, &mut own, &name).map(|()| own)
+        };
+        *tap = self.while_busy(rename).await?;
         Ok(())
     }
 

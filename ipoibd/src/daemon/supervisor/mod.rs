@@ -79,7 +79,7 @@ impl Supervisor {
         progress: watch::Sender<Progress>,
     ) -> Result<Self> {
         let links = LinksHandle(inbox);
-        let existing = links.existing().await?;
+        let existing = links.existing_at_start().await?;
         let found_at_start: HashSet<_> = existing.iter().map(|tap| tap.index).collect();
         links.forget_taps_but(found_at_start.clone()).await;
         let mut file = RecordFile::beside(&first.socket);

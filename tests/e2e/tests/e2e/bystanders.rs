@@ -123,7 +123,7 @@ fn the_host_s_own_groups_are_not_taken_for_guests() {
     // This one has the MAC of the all-hosts group.
     let _listener = Listener::join(&a, ip("239.0.0.1"));
     a.stop();
-    assert!(a.link("ipoib0").is_null());
+    wait_for("the removal", || a.link("ipoib0").is_null());
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn another_daemon_s_interface_is_left_alone_while_that_daemon_is_stopped() {
     // The released daemon kept no record either, so its operator must be able to say.
     assert!(a.log().contains("run `ipoibd remove ipoib0`"));
     assert_eq!(a.ask(json!({"op": "remove", "name": "ipoib0"}))["type"], "ok");
-    assert!(a.link("ipoib0").is_null());
+    wait_for("the removal", || a.link("ipoib0").is_null());
 }
 
 #[test]
@@ -179,7 +179,7 @@ fn a_removal_whose_record_cannot_be_written_changes_nothing() {
     assert!(a.daemon().status().unwrap().interfaces[1].ifindex.is_some());
     fs::remove_dir(&record).unwrap();
     assert_eq!(remove()["type"], "ok");
-    assert!(a.link("tenant").is_null());
+    wait_for("the removal", || a.link("tenant").is_null());
 }
 
 #[test]

@@ -28,7 +28,7 @@ pub struct Polled {
     pub failed_sends: u64,
     /// Datagrams that could not be received.
     pub failed_receives: u64,
-    /// How often the adapter may have had no buffer to receive into.
+    /// It is 1 if the adapter may have had no buffer to receive into, and else 0.
     pub times_empty: u64,
 }
 
@@ -172,10 +172,8 @@ impl ReceiveQueue {
             return self.idle.push(self.slots.request(completion.id));
         }
         self.reserve = self.reserve.saturating_sub(1);
-        if self.reserve == 0 {
-            polled.times_empty += 1;
-            self.reserve = self.posted;
-        }
+        // No buffer is posted during a poll, so the ring can have run out only once.
+        polled.times_empty = u64::from(self.reserve == 0);
         let worker = match self.inboxes.len() {
             1 => 0,
             // SAFETY: the adapter has given the slot back, and no worker has it yet.

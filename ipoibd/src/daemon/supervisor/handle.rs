@@ -90,7 +90,7 @@ impl LinksHandle {
         self.0.call(move |links, now| links.locate(now, &config)).await
     }
 
-    /// The same, once the last run has closed its TAPs.
+    /// Lists the TAPs once the last run has closed its own.
     pub async fn existing_at_start(&self) -> netlink::Result<Vec<Existing>> {
         let is_closing = |tap: &Existing| tap.status == TapStatus::InUse && !tap.is_reconstructed;
         for _ in 0..TRIES_OF_A_BUSY_TAP {
@@ -186,11 +186,11 @@ impl LinksHandle {
         self.end(tap, "the interface has been removed", false).await;
     }
 
+    /// Stops the TAP's interface. A TAP that has none is deleted.
     pub async fn end(&self, tap: &Existing, why: &'static str, keeps_tap: bool) {
         let tap = tap.clone();
         let stopped = self.0.call(move |links, now| match tap.interface() {
             Some(id) => links.stop(now, id, why, keeps_tap),
-            None if keeps_tap => None,
             None => {
                 tap.discard(links.environment());
                 None

@@ -35,11 +35,11 @@ restart_with_lid() {
 
 # --- The adapter's and the SA's view, which owe nothing to the daemon's reports ---
 
-# user_qp I: "qp QPN user STATE pkey KEY qkey KEY sq USED/SIZE rq USED/SIZE"
+# user_qp I: "qp QPN user STATE pkey KEY qkey KEY sq USED/SIZE rq USED/SIZE", for QPs with no SRQ.
 user_qp() {
     local line
     while read -r line; do
-        [[ $line != qp*user* ]] || echo "$line"
+        [[ $line != qp*user* || $line == *srq* ]] || echo "$line"
     done <"$VIB/vib$1/qps"
 }
 

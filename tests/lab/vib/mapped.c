@@ -30,7 +30,7 @@ struct vib_mapping {
 	struct rdma_user_mmap_entry entry;
 	struct ring *ring;
 	u32 num_slots, slot_size;
-	u32 next_receive;
+	u32 next_receive, max_sge;
 };
 
 static void *slot(const struct vib_mapping *map, u32 index)
@@ -146,50 +146,45 @@ u32 vib_mapped_cq_polled(const struct vib_cq *cq)
 	return polled <= cq->used ? polled : 0;
 }
 
-int vib_map_rq(struct vib_qp *qp, struct ib_udata *udata)
+int vib_map_rq(struct vib_mapping **map, struct ib_udata *udata, u32 size, u32 max_sge)
 {
-	int err = map_ring(&qp->rq_map, udata, qp->rq.size,
-			   sizeof(struct ring_receive) + qp->rq.max_sge * sizeof(struct ib_sge));
+	int err = map_ring(map, udata, size,
+			   sizeof(struct ring_receive) + max_sge * sizeof(struct ib_sge));
 
 	if (!err)
-		vib_mapped_rq_reset(qp, false);
+		(*map)->max_sge = max_sge;
 	return err;
 }
 
 /* The provider knows nothing of states, so a ring that must refuse requests is made to look full. */
-void vib_mapped_rq_reset(struct vib_qp *qp, bool open)
+void vib_mapped_rq_reset(struct vib_mapping *map, bool open)
 {
-	struct vib_mapping *map = qp->rq_map;
-
 	map->next_receive = 0;
 	WRITE_ONCE(map->ring->head, 0);
 	WRITE_ONCE(map->ring->tail, open ? 0 : 1 % map->num_slots);
 }
 
-u32 vib_mapped_rq_waiting(const struct vib_qp *qp)
+u32 vib_mapped_rq_waiting(const struct vib_mapping *map)
 {
-	const struct vib_mapping *map = qp->rq_map;
-
 	return map ? distance(map, map->next_receive, smp_load_acquire(&map->ring->head)) : 0;
 }
 
-/* Moves the oldest request, if there is one, to the QP's own queue, which must be empty. */
-bool vib_mapped_rq_fetch(struct vib_qp *qp)
+/* Moves the oldest request, if there is one, to a QP's own queue, which must be empty. */
+bool vib_mapped_rq_fetch(struct vib_mapping *map, struct vib_wq *rq)
 {
-	struct vib_mapping *map = qp->rq_map;
 	const struct ring_receive *request;
 	struct vib_wqe *wqe;
 	u8 num_sge;
 
-	if (!vib_mapped_rq_waiting(qp))
+	if (!vib_mapped_rq_waiting(map))
 		return false;
 	request = slot(map, map->next_receive);
 	num_sge = READ_ONCE(request->num_sge);
 
-	wqe = vib_wq_slot(&qp->rq, qp->rq.head++);
+	wqe = vib_wq_slot(rq, rq->head++);
 	wqe->wr_id = request->wr_id;
 	/* A request with too many parts becomes a buffer that nothing fits in. */
-	wqe->num_sge = num_sge <= qp->rq.max_sge ? num_sge : 0;
+	wqe->num_sge = num_sge <= map->max_sge ? num_sge : 0;
 	memcpy(wqe->sge, request->sge, wqe->num_sge * sizeof(*wqe->sge));
 
 	if (++map->next_receive == map->num_slots)

@@ -42,8 +42,8 @@ pub enum Command {
     /// Asks for the addresses behind the TAP, in the form that [`Command::RestoreLocalAddresses`]
     /// takes.
     LocalAddresses(Box<dyn FnOnce(LocalAddresses) + Send>),
-    /// The adapter has raised an error on the QP.
-    CheckQueuePair,
+    /// The adapter has raised an event about a QP, which may be the interface's or a guest's.
+    CheckQueuePair(fabric::Event),
     /// Shows every datagram to an observer, for as long as it returns true.
     Observe(Observer),
     /// Asks for the counters and the tables' sizes.

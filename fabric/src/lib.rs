@@ -15,6 +15,6 @@ pub use port::{
     Event, Fabric, LinkLayer, Port, PortInfo, PortName, PortState, SaAddress, SaChannel, SaReceipt,
 };
 pub use queue::{
-    Address, Keys, Polled, QpControl, QueueOptions, QueuePair, ReceiveRing, Received, RingSizes,
-    Rings, SendRing, SendSpace, WorkerSet,
+    Address, GuestQps, Keys, Polled, QpControl, QueueOptions, QueuePair, ReceiveRing, Received,
+    RingSizes, Rings, SendRing, SendSpace, WorkerSet,
 };

@@ -205,6 +205,11 @@ pub enum Event {
     ClientReregister,
     /// This QP went to the error state.
     QpFatal(Qpn),
+    /// This QP of an SRQ is in the error state, and the CQ has a completion for every buffer that
+    /// it took. After a fatal error this may never come.
+    LastWqeReached(Qpn),
+    /// The SRQ that was made from this QP has failed, and so have all its QPs, for good.
+    SrqError(Qpn),
     /// This QP's CQ overran or failed, and is useless.
     CqError(Qpn),
     /// The adapter is gone. Raised once, and last.

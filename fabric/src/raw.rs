@@ -25,8 +25,8 @@ pub struct RawQueuePair {
     pub receives: Box<dyn RawReceiveQueue>,
 }
 
-/// A QP's state, address handles and attachments. Any of these calls may sleep.
-pub trait RawQpControl: Send {
+/// A QP's number and state. Any of these calls may sleep, and so may dropping it.
+pub trait RawQp: Send {
     /// The QP's number, which no transition changes.
     fn qpn(&self) -> Qpn;
 
@@ -35,9 +35,12 @@ pub trait RawQpControl: Send {
 
     /// Changes the QP's state or keys. Attachments and address handles outlive every change.
     ///
-    /// The caller must neither post nor poll during a [`Transition::Reset`].
+    /// The caller must not post to the QP's own queues during a [`Transition::Reset`].
     fn modify(&mut self, transition: Transition) -> Result<()>;
+}
 
+/// The address handles and attachments of a QP that sends. Any of these calls may sleep.
+pub trait RawQpControl: RawQp {
     /// Makes an address handle.
     fn create_address(&mut self, vector: &AddressVector) -> Result<AddressId>;
 
@@ -56,6 +59,39 @@ pub trait RawQpControl: Send {
     /// Another QP on the same port, in RESET, if the adapter claims to honour
     /// [`SendRequest::needs_checksum`] and one can be made. The claim may be false.
     fn create_checksum_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Option<RawQueuePair>;
+
+    /// Makes a shared receive queue (SRQ) for at least `size` buffers, and registers `memory` for
+    /// them. The CQ has room for one SRQ, with as many buffers as the QP's own receive queue.
+    fn create_srq(&self, memory: Arc<Region>, size: u32) -> Result<RawSrq>;
+}
+
+/// A shared receive queue. Dropping the last of its parts and its QPs destroys it, and ends the
+/// adapter's use of its memory. Until then it keeps the CQ, but not the QP that it was made from.
+pub struct RawSrq {
+    /// The call that may sleep.
+    pub control: Box<dyn RawSrqControl>,
+    /// The queue.
+    pub receives: Box<dyn RawSrqReceives>,
+}
+
+/// Makes the QPs of an SRQ.
+pub trait RawSrqControl: Send {
+    /// Makes a UD QP, in RESET, that receives into the SRQ's buffers and never sends. It may sleep.
+    ///
+    /// A reset or a drop can lose the buffers that the QP has taken: mlx4 and mlx5 delete its
+    /// completions from the CQ, and rdmavt forgets a buffer that it has not filled. So put it in
+    /// the error state first, wait for [`crate::Event::LastWqeReached`], and empty the CQ.
+    fn create_qp(&self) -> Result<Box<dyn RawQp>>;
+}
+
+/// The buffers of an SRQ. Posting neither sleeps nor allocates.
+pub trait RawSrqReceives: Send {
+    /// Posts buffers of the SRQ's own memory in order, as one chain.
+    ///
+    /// # Safety
+    /// Nothing may read or write a buffer until its completion has been polled, or the SRQ has
+    /// been destroyed.
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult;
 }
 
 /// A QP's send queue. Posting neither sleeps nor allocates.
@@ -68,7 +104,7 @@ pub trait RawSendQueue: Send {
     unsafe fn post_send(&mut self, requests: &[SendRequest]) -> PostResult;
 }
 
-/// A QP's receive queue, and the CQ of both queues. None of these calls sleeps or allocates.
+/// A QP's receive queue, and the CQ of all its queues. None of these calls sleeps or allocates.
 pub trait RawReceiveQueue: Send {
     /// Posts receive buffers in order, as one chain.
     ///
@@ -91,7 +127,7 @@ pub trait RawReceiveQueue: Send {
     fn acknowledge(&mut self) -> Result<()>;
 }
 
-/// How many work requests each queue holds. The CQ holds the sum.
+/// How many work requests each queue holds. The CQ holds them all, and those of an SRQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QueueSizes {
     /// A send's entry is freed by polling its completion or a later one.
@@ -122,14 +158,15 @@ pub enum QpState {
     Rts,
     /// A send failed: later sends are flushed, and receiving goes on.
     SendError,
-    /// Everything is flushed. The only way on is through RESET.
+    /// Everything is flushed, but for what an SRQ still holds. The only way on is through RESET.
     Error,
 }
 
 /// One call of `ibv_modify_qp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transition {
-    /// From any state. Requests still posted, and unpolled completions, are discarded.
+    /// From any state. Requests still posted to the QP's own queues are discarded. Its unpolled
+    /// completions are discarded by mlx4 and mlx5, and stay in the CQ on rdmavt.
     Reset,
     /// From RESET.
     Init {
@@ -155,7 +192,7 @@ pub enum Transition {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AddressId(pub u32);
 
-/// Bytes of the QP's registered memory.
+/// Bytes of the registered memory of a QP, or of an SRQ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     /// From the start of the region.
@@ -211,14 +248,16 @@ pub struct PostError {
     pub cause: Error,
 }
 
-/// The end of one work request. Only `id` and `status` are valid unless it succeeded, and the
-/// rest only for a receive.
+/// The end of one work request. Only `id`, `status` and `qpn` are valid unless it succeeded, and
+/// the rest only for a receive.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Completion {
     /// The identifier of the request.
     pub id: u64,
     /// How it ended.
     pub status: CompletionStatus,
+    /// The QP that received, or sent.
+    pub qpn: Qpn,
     /// Bytes received, with the 40 of the GRH whether or not there is one.
     pub len: u32,
     /// The sender's QP.

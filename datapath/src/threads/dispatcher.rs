@@ -78,7 +78,7 @@ impl Dispatcher {
                 forwarder.restore(now, local_addresses)
             }
             Command::LocalAddresses(reply) => reply(forwarder.local_addresses()),
-            Command::CheckQueuePair => state.start_job(Job::NoteError),
+            Command::CheckQueuePair(event) => state.start_job(Job::NoteEvent(event)),
             Command::Observe(observer) => shared.observers.add(observer),
             Command::SetGuestsOnly(guests_only) => forwarder.set_guests_only(guests_only),
             Command::ResolvePortClaims { is_ours } => forwarder.resolve_port_claims(is_ours),
@@ -120,6 +120,8 @@ impl Dispatcher {
             }
             JobResult::ChecksumsProven(proven) => shared.set_adapter_checksums(proven),
             JobResult::ErrorNoted => {}
+            JobResult::GuestRepaired => state.counters[Counter::QpRepairs] += 1,
+            JobResult::GuestAdded(..) => {}
             JobResult::Maintained(Ok(was_repaired)) => {
                 state.counters[Counter::QpRepairs] += u64::from(was_repaired);
                 state.maintenance = None;

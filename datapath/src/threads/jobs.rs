@@ -1,8 +1,8 @@
 //! The jobs that workers give to QP control, and their results.
 
-use fabric::{Address, QpControl};
+use fabric::{Address, Event, QpControl};
 use offload::AdapterChecksums;
-use wire::{Lid, Mgid};
+use wire::{Lid, Mac, Mgid, Qpn};
 
 use crate::forwarder::AddressRequest;
 use crate::{LinkConfig, Report};
@@ -23,16 +23,23 @@ pub enum Job {
     ProveChecksums(LinkConfig),
     SetKeys(LinkConfig),
     MakeAddress(AddressRequest),
-    NoteError,
+    NoteEvent(Event),
     Maintain(Maintenance),
     Attach(Mgid, Lid),
     Detach(Mgid, Lid),
+    /// Makes a QP that only receives. It keeps its number until it is removed or the epoch ends.
+    #[expect(dead_code, reason = "the forwarder asks for no guest's QP yet")]
+    AddGuest(Mac),
+    /// This has no result.
+    #[expect(dead_code, reason = "the forwarder asks for no guest's QP yet")]
+    RemoveGuest(Qpn),
 }
 
 /// What a worker has found that the QP needs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Maintenance {
     DestroyAddresses,
+    CheckGuests,
     Repair,
 }
 
@@ -47,4 +54,8 @@ pub enum JobResult {
     Maintained(fabric::Result<bool>),
     Attached(Mgid, Lid, fabric::Result<()>),
     Detached(Mgid, Lid),
+    /// The QP can receive with the link's present keys.
+    #[expect(dead_code, reason = "the forwarder asks for no guest's QP yet")]
+    GuestAdded(Mac, fabric::Result<Qpn>),
+    GuestRepaired,
 }

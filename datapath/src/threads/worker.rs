@@ -234,10 +234,14 @@ impl Worker {
         }
         // Flushed requests are drained before a repair, so that each is counted.
         let repair = receives.is_damaged() && polled.is_drained;
-        if repair || receives.has_unused_addresses() {
+        if repair || receives.has_failed_guests() || receives.has_unused_addresses() {
             let state = &mut *self.shared.lock();
             if self.epoch == state.epoch && state.maintenance.is_none() {
-                let need = if repair { Maintenance::Repair } else { Maintenance::DestroyAddresses };
+                let need = match (repair, receives.has_failed_guests()) {
+                    (true, _) => Maintenance::Repair,
+                    (false, true) => Maintenance::CheckGuests,
+                    (false, false) => Maintenance::DestroyAddresses,
+                };
                 state.maintenance = Some(need);
                 state.start_job(Job::Maintain(need));
             }

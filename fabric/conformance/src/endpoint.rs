@@ -59,6 +59,8 @@ impl Endpoint {
         let init = Transition::Init { pkey_index, qkey: Self::QKEY };
         for transition in [Transition::Reset, init, Transition::Rtr, Transition::Rts] {
             self.qp.modify(transition).expect("a legal transition");
+            // Some providers leave a QP's completions in the CQ.
+            while transition == Transition::Reset && self.poll().is_some() {}
         }
     }
 

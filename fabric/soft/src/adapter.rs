@@ -13,9 +13,10 @@ use wire::{AddressVector, Gid, Guid, Lid, Mgid, PKey, QKey, Qpn};
 
 use crate::device::Device;
 use crate::hca::Hca;
-use crate::qp::{Burst, Qp, QpStatus};
+use crate::qp::{Burst, Cq, Qp, QpStatus, Srq, SrqStatus};
 use crate::signal::Wakeups;
 use crate::subnet::State;
+use crate::support::lock;
 use crate::switch;
 use crate::{AdapterConfig, Counter, Direction, Subnet, dma, transmit};
 
@@ -137,7 +138,17 @@ impl Adapter {
 
     /// Makes each attachment and detachment sleep, as a command to real firmware does.
     pub fn set_attach_delay(&self, delay: Duration) {
-        self.view(|hca| *crate::support::lock(&hca.registers.attach_delay) = delay);
+        self.view(|hca| *lock(&hca.registers.attach_delay) = delay);
+    }
+
+    /// Makes each call about a QP of an SRQ sleep in the same way.
+    pub fn set_guest_delay(&self, delay: Duration) {
+        self.view(|hca| *lock(&hca.registers.guest_delay) = delay);
+    }
+
+    /// Changes [`crate::AdapterConfig::guest_qp_limit`]. QPs that exist stay.
+    pub fn set_guest_qp_limit(&self, limit: usize) {
+        self.change(|hca| hca.config.guest_qp_limit = limit);
     }
 
     /// Raises an event, and changes nothing.
@@ -184,7 +195,38 @@ impl Adapter {
     /// Puts every QP that is in use in the error state, with [`Event::QpFatal`].
     pub fn fail_qps(&self) {
         let mut wakeups = Wakeups::default();
-        self.view(|hca| hca.qps.values().for_each(|qp| qp.fail(&mut wakeups)));
+        self.view(|hca| hca.qps.values().for_each(|qp| qp.fail(|_| true, &mut wakeups)));
+    }
+
+    /// Does the same to one QP, which may be of an SRQ.
+    pub fn fail_qp(&self, qpn: Qpn) {
+        let mut wakeups = Wakeups::default();
+        self.view(|hca| hca.qps.values().for_each(|qp| qp.fail(|one| one == qpn, &mut wakeups)));
+    }
+
+    /// Fails every SRQ and its QPs for good, with [`Event::SrqError`].
+    pub fn fail_srqs(&self) {
+        self.update_srqs(|host, srq, _| srq.fail(host));
+    }
+
+    /// From now on a QP of the present SRQs that enters the error state keeps one buffer, as if a
+    /// datagram were under way. If it is reset or destroyed meanwhile, that buffer is lost.
+    pub fn hold_last_wqes(&self) {
+        self.update_srqs(|_, srq, _| srq.hold_last_wqes());
+    }
+
+    /// Flushes those buffers, and only then raises [`Event::LastWqeReached`].
+    pub fn release_last_wqes(&self) {
+        self.update_srqs(|_, srq, cq| srq.release_last_wqes(cq));
+    }
+
+    fn update_srqs(&self, step: impl Fn(Qpn, &mut Srq, &mut Cq)) {
+        let mut wakeups = Wakeups::default();
+        self.view(|hca| {
+            for qp in hca.qps.values() {
+                qp.update_srq(&mut wakeups, |srq, cq| step(qp.qpn, srq, cq));
+            }
+        });
     }
 
     /// Overruns every CQ: [`Event::CqError`], [`Event::QpFatal`], and no more completions.
@@ -276,14 +318,19 @@ impl Adapter {
         attachments
     }
 
-    /// Its QPs, oldest first.
+    /// Its QPs that have a receive queue of their own, oldest first.
     pub fn qps(&self) -> Vec<QpStatus> {
         let mut qps: Vec<_> = self.view(|hca| hca.qps.values().map(|qp| qp.status()).collect());
         qps.sort_unstable_by_key(|qp| qp.qpn);
         qps
     }
 
-    /// How many QPs have not been dropped, counting those from before a removal.
+    /// The SRQ that was made from the QP `host`, if there is one.
+    pub fn srq(&self, host: Qpn) -> Option<SrqStatus> {
+        self.view(|hca| lock(&hca.qps.get(&host)?.queues).srq.as_ref().map(Srq::status))
+    }
+
+    /// How many QPs have not been dropped, counting those of SRQs and those from before a removal.
     pub fn live_qps(&self) -> usize {
         self.view(|hca| hca.registers.live_qps.load(SeqCst))
     }

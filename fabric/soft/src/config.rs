@@ -111,6 +111,22 @@ impl Partition {
     }
 }
 
+/// Whose provider an adapter behaves like, where they differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provider {
+    /// mlx4 and mlx5. Resetting or destroying a QP deletes its completions from the CQ, and frees
+    /// their SRQ entries. An SRQ holds one less than a power of two, and polling frees an entry.
+    Mellanox,
+    /// hfi1. A QP's completions stay in the CQ. An SRQ holds what was asked for, and an entry is
+    /// free as soon as a QP has taken it.
+    Rdmavt,
+}
+
+impl Provider {
+    /// Every provider.
+    pub const EACH: [Self; 2] = [Self::Mellanox, Self::Rdmavt];
+}
+
 /// An adapter's capabilities.
 #[derive(Clone, Copy, Debug)]
 pub struct AdapterConfig {
@@ -124,6 +140,14 @@ pub struct AdapterConfig {
     pub grh_required: bool,
     /// How many attachments its QPs may have in all.
     pub attachment_limit: usize,
+    /// How its CQs and SRQs behave.
+    pub provider: Provider,
+    /// How many buffers an SRQ may be asked to hold.
+    pub max_srq_wr: u32,
+    /// How many bytes an SRQ may register, as under a limit on locked memory.
+    pub srq_memory_limit: usize,
+    /// How many QPs its SRQs may have in all.
+    pub guest_qp_limit: usize,
 }
 
 impl Default for AdapterConfig {
@@ -135,6 +159,10 @@ impl Default for AdapterConfig {
             rate: Rate(16),
             grh_required: false,
             attachment_limit: 8192,
+            provider: Provider::Mellanox,
+            max_srq_wr: 16_383,
+            srq_memory_limit: usize::MAX,
+            guest_qp_limit: usize::MAX,
         }
     }
 }

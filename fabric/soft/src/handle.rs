@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use fabric::memory::Region;
 use fabric::raw::{
-    AddressId, Completion, PostError, PostResult, QpState, QueueSizes, RawQpControl, RawQueuePair,
-    RawReceiveQueue, RawSendQueue, ReceiveRequest, SendRequest, Transition,
+    AddressId, Completion, PostError, PostResult, QpState, QueueSizes, RawQp, RawQpControl,
+    RawQueuePair, RawReceiveQueue, RawSendQueue, RawSrq, ReceiveRequest, SendRequest, Transition,
 };
 use fabric::{Error, Event, Result};
 use wire::{AddressVector, Lid, Mgid, Qpn};
@@ -16,7 +16,7 @@ use crate::device::Device;
 use crate::qp::Qp;
 use crate::signal::{Mailbox, Wakeups};
 use crate::support::{invalid, lock};
-use crate::{Counter, transmit};
+use crate::{Counter, srq_handle, transmit};
 
 /// How many requests a work queue may hold.
 const LONGEST_QUEUE: u32 = 16_384;
@@ -39,7 +39,7 @@ impl QpHandle {
             if sizes.send.max(sizes.receive) > LONGEST_QUEUE {
                 return Err(Error::QueueTooLong { most: LONGEST_QUEUE });
             }
-            let qp = Arc::new(Qp::new(hca.next_qpn(), memory, sizes, events)?);
+            let qp = Arc::new(Qp::new(hca.next_qpn(), memory, sizes, hca.config.provider, events)?);
             hca.qps.insert(qp.qpn, qp.clone());
             Ok(qp)
         })?;
@@ -54,47 +54,54 @@ impl QpHandle {
         let egress = lock(&self.qp.egress);
         let addressed = requests.iter().take_while(|send| egress.address(send.address).is_some());
         let valid = &requests[..addressed.count()];
-        let posted = self.qp.update(wakeups, |queues| match queues.state {
+        let posted = self.qp.update(wakeups, |queues| match queues.context.state {
             QpState::Reset | QpState::Init | QpState::Rtr => Err(refused(invalid("post a send"))),
             _ => Ok(queues.post_sends(valid)),
         })?;
-        self.check_room(posted, valid.len(), Counter::SqFull)?;
+        check_room(&self.device, posted, valid.len(), Counter::SqFull)?;
         if posted < requests.len() {
             return Err(PostError { posted, cause: invalid("post a send") });
         }
         Ok(())
     }
-
-    fn check_room(&self, posted: usize, wanted: usize, full: Counter) -> PostResult {
-        if posted == wanted {
-            return Ok(());
-        }
-        self.device.registers.counters.add(full, 1);
-        Err(PostError { posted, cause: Error::QueueFull })
-    }
 }
 
-fn refused(cause: Error) -> PostError {
+pub(crate) fn check_room(
+    device: &Device,
+    posted: usize,
+    wanted: usize,
+    full: Counter,
+) -> PostResult {
+    if posted == wanted {
+        return Ok(());
+    }
+    device.registers.counters.add(full, 1);
+    Err(PostError { posted, cause: Error::QueueFull })
+}
+
+pub(crate) fn refused(cause: Error) -> PostError {
     PostError { posted: 0, cause }
 }
 
-// The traits' unsafe methods need this. They hold no unsafe code: `dma` relies on their contracts.
-#[allow(unsafe_code)]
-impl RawQpControl for QpHandle {
+impl RawQp for QpHandle {
     fn qpn(&self) -> Qpn {
         self.qp.qpn
     }
 
     fn state(&self) -> Result<QpState> {
         self.device.presence.check()?;
-        Ok(lock(&self.qp.queues).state)
+        Ok(lock(&self.qp.queues).context.state)
     }
 
     fn modify(&mut self, transition: Transition) -> Result<()> {
         self.device.presence.check()?;
         self.qp.modify(transition)
     }
+}
 
+// The traits' unsafe methods need this. They hold no unsafe code: `dma` relies on their contracts.
+#[allow(unsafe_code)]
+impl RawQpControl for QpHandle {
     fn create_address(&mut self, vector: &AddressVector) -> Result<AddressId> {
         let grh_required = self.device.read()?.switch.hcas[self.device.index].info.grh_required;
         if grh_required && vector.global.is_none() {
@@ -124,6 +131,10 @@ impl RawQpControl for QpHandle {
     fn create_checksum_qp(&self, _: Arc<Region>, _: QueueSizes) -> Option<RawQueuePair> {
         None
     }
+
+    fn create_srq(&self, memory: Arc<Region>, size: u32) -> Result<RawSrq> {
+        srq_handle::create(&self.device, &self.qp, memory, size)
+    }
 }
 
 #[allow(unsafe_code)]
@@ -142,11 +153,12 @@ impl RawSendQueue for QpHandle {
 impl RawReceiveQueue for QpHandle {
     unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
         self.device.presence.check().map_err(refused)?;
-        let posted = self.qp.update(&mut Wakeups::default(), |queues| match queues.state {
-            QpState::Reset => Err(refused(invalid("post a receive buffer"))),
-            _ => Ok(queues.post_buffers(requests)),
-        })?;
-        self.check_room(posted, requests.len(), Counter::RqFull)
+        let posted =
+            self.qp.update(&mut Wakeups::default(), |queues| match queues.context.state {
+                QpState::Reset => Err(refused(invalid("post a receive buffer"))),
+                _ => Ok(queues.post_buffers(requests)),
+            })?;
+        check_room(&self.device, posted, requests.len(), Counter::RqFull)
     }
 
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize> {
@@ -156,7 +168,7 @@ impl RawReceiveQueue for QpHandle {
 
     fn arm(&mut self) -> Result<()> {
         self.device.presence.check()?;
-        lock(&self.qp.queues).armed = true;
+        lock(&self.qp.queues).cq.is_armed = true;
         Ok(())
     }
 

@@ -29,6 +29,7 @@ pub(crate) struct Registers {
     pub fail_sends: Budget,
     pub hold_sends: AtomicBool,
     pub attach_delay: Mutex<Duration>,
+    pub guest_delay: Mutex<Duration>,
     pub live_qps: AtomicUsize,
     pub live_addresses: AtomicUsize,
 }
@@ -61,6 +62,8 @@ pub(crate) struct Hca {
     pub events: Listeners<Event>,
     pub sa_channels: Listeners<SaReceipt>,
     pub qps: HashMap<Qpn, Arc<Qp>>,
+    /// For each QP of an SRQ, the QP that the SRQ was made from.
+    pub guest_qps: HashMap<Qpn, Arc<Qp>>,
     pub attachments: HashMap<(Mgid, Lid), Vec<Arc<Qp>>>,
     attachment_count: usize,
     last_qpn: u32,
@@ -84,6 +87,7 @@ impl Hca {
             events: Listeners::new(),
             sa_channels: Listeners::new(),
             qps: HashMap::default(),
+            guest_qps: HashMap::default(),
             attachments: HashMap::default(),
             attachment_count: 0,
             // Each adapter has its own range, so that a test notices when one QP's number is taken
@@ -145,6 +149,7 @@ impl Hca {
         self.qps.drain().for_each(|(_, qp)| qp.notification.raise());
         self.events = Listeners::new();
         self.sa_channels = Listeners::new();
+        self.guest_qps.clear();
         self.attachments.clear();
         self.attachment_count = 0;
     }

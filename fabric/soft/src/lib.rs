@@ -38,15 +38,16 @@ mod qp;
 mod quirks;
 mod sa;
 mod signal;
+mod srq_handle;
 mod subnet;
 mod support;
 mod switch;
 mod transmit;
 
 pub use adapter::{ALL, Adapter, Datagram};
-pub use config::{AdapterConfig, Announce, Membership, Partition, SaMode, SubnetConfig};
+pub use config::{AdapterConfig, Announce, Membership, Partition, Provider, SaMode, SubnetConfig};
 pub use counters::{Counter, Direction};
 pub use host::Host;
-pub use qp::QpStatus;
+pub use qp::{GuestQpStatus, QpStatus, SrqStatus};
 pub use quirks::SaQuirk;
 pub use subnet::Subnet;

@@ -107,8 +107,8 @@ fn deliver_unicast(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) {
     if burst.route.is_some_and(|route| !hca.has_gid(route.dgid)) {
         return burst.count(hca, Counter::RxWrongGid);
     }
-    match hca.qps.get(&burst.qpn) {
-        Some(qp) => qp.deliver(&hca.info.pkeys, &hca.registers.counters, burst, wakeups),
+    match hca.qps.get(&burst.qpn).or_else(|| hca.guest_qps.get(&burst.qpn)) {
+        Some(qp) => qp.deliver(burst.qpn, &hca.info.pkeys, &hca.registers.counters, burst, wakeups),
         None => burst.count(hca, Counter::RxNoQp),
     }
 }
@@ -117,7 +117,7 @@ fn deliver_unicast(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) {
 fn deliver_multicast(hca: &Hca, burst: Burst, wakeups: &mut Wakeups) -> bool {
     let attached = burst.mgid().and_then(|mgid| hca.attachments.get(&(mgid, burst.dlid)));
     for qp in attached.into_iter().flatten() {
-        qp.deliver(&hca.info.pkeys, &hca.registers.counters, burst, wakeups);
+        qp.deliver(qp.qpn, &hca.info.pkeys, &hca.registers.counters, burst, wakeups);
     }
     attached.is_some()
 }

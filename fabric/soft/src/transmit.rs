@@ -19,13 +19,13 @@ pub(crate) fn send_waiting(qp: &Qp, device: &Device, wakeups: &mut Wakeups) {
     let Ok(state) = device.read() else { return };
     let keys = {
         let mut queues = lock(&qp.queues);
-        if queues.state != QpState::Rts {
+        if queues.context.state != QpState::Rts {
             return;
         }
         egress.batch.clear();
         egress.batch.extend(&queues.sends);
         queues.sending = true;
-        (queues.pkey_index, queues.qkey)
+        (queues.context.pkey_index, queues.context.qkey)
     };
 
     let hca = &state.switch.hcas[device.index];

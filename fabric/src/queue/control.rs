@@ -6,13 +6,14 @@ use std::sync::Arc;
 use wire::{AddressVector, Gid, GlobalRoute, Lid, Mgid, PKey, QKey, Qpn};
 
 use super::address::{Address, UnusedAddresses};
+use super::guests::GuestQps;
 use super::loopback::send_to_self;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::status::Status;
 use super::sync::{Mutex, lock};
-use crate::Result;
 use crate::raw::{QpState, RawQpControl, Transition};
+use crate::{Event, Result};
 
 /// What admits a packet to a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +31,7 @@ pub struct Keys {
 /// The QP is destroyed, which may sleep too, with the last of this and its rings.
 pub struct QpControl {
     raw: Box<dyn RawQpControl>,
+    guests: GuestQps,
     sends: Arc<SendQueue>,
     receives: Arc<Mutex<ReceiveQueue>>,
     status: Arc<Status>,
@@ -43,6 +45,7 @@ impl QpControl {
     /// Takes a new QP from RESET to RTS, with default keys.
     pub(super) fn start(
         raw: Box<dyn RawQpControl>,
+        guests: GuestQps,
         sends: Arc<SendQueue>,
         receives: Arc<Mutex<ReceiveQueue>>,
         status: Arc<Status>,
@@ -50,6 +53,7 @@ impl QpControl {
     ) -> Result<Self> {
         let mut control = Self {
             raw,
+            guests,
             sends,
             receives,
             unused_addresses: Arc::new(UnusedAddresses::new(Arc::clone(&status))),
@@ -68,8 +72,10 @@ impl QpControl {
     }
 
     /// Changes the keys. A new partition discards all that is queued for the old one. Workers that
-    /// wait for room must be woken afterwards.
+    /// wait for room must be woken afterwards. The guests' QPs follow later, and deliver nothing
+    /// until they have.
     pub fn set_keys(&mut self, keys: Keys) -> Result<()> {
+        self.guests.set_keys(keys);
         self.repair()?;
         if (keys.pkey, keys.pkey_index) != (self.keys.pkey, self.keys.pkey_index) {
             return self.restart(keys);
@@ -80,6 +86,17 @@ impl QpControl {
             self.sends.resume(keys.qkey);
         }
         Ok(())
+    }
+
+    /// Makes a QP that only receives, with the present keys, and returns its number. Its datagrams
+    /// come through the same rings. A failure leaves every other QP as it was.
+    pub fn add_guest(&mut self) -> Result<Qpn> {
+        self.guests.add(&*self.raw)
+    }
+
+    /// The QPs that [`QpControl::add_guest`] has made.
+    pub fn guests(&mut self) -> &mut GuestQps {
+        &mut self.guests
     }
 
     /// Sends short datagrams to the port's own `lid` and `gid` with a request to fill in their
@@ -103,9 +120,15 @@ impl QpControl {
         send_to_self(create, &own_port, keys, datagrams).unwrap_or_default()
     }
 
-    /// Takes note of an error that the adapter has raised as an event.
-    pub fn note_error(&self) {
-        self.status.raise(Status::QP_ERROR);
+    /// Takes note of an event, which may be about any QP of the port. Returns whether it calls for
+    /// [`QpControl::repair`].
+    pub fn note_event(&mut self, event: Event) -> bool {
+        self.guests.note_event(event);
+        let has_failed = event == Event::QpFatal(self.qpn());
+        if has_failed {
+            self.status.raise(Status::QP_ERROR);
+        }
+        has_failed
     }
 
     /// Brings the QP back from an error state, and returns whether it was in one. Its number and
@@ -136,7 +159,7 @@ impl QpControl {
         lock(&self.receives).set_suspended(true);
         self.raw.modify(Transition::Reset)?;
         self.sends.discard_all();
-        lock(&self.receives).reclaim_posted();
+        lock(&self.receives).reclaim_posted()?;
         self.raw.modify(Transition::Init { pkey_index: keys.pkey_index, qkey: keys.qkey })?;
         self.keys = keys;
         lock(&self.receives).post_idle()?;

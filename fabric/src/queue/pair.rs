@@ -3,9 +3,11 @@
 use std::io::ErrorKind;
 use std::sync::Arc;
 
+use super::buffers::Slots;
 use super::control::QpControl;
+use super::guests::GuestQps;
 use super::options::{QueueOptions, slot_bytes};
-use super::receive_queue::{ReceiveQueue, Slots};
+use super::receive_queue::ReceiveQueue;
 use super::receive_ring::ReceiveRing;
 use super::send_queue::SendQueue;
 use super::send_ring::SendRing;
@@ -61,6 +63,8 @@ impl QueuePair {
             memory: Arc::clone(&memory),
             start: options.receive_start(),
             slot_bytes: slot_bytes(mtu),
+            first_id: 0,
+            count: sizes.receive,
         };
         let sends = Arc::new(SendQueue::new(raw.sends));
         let receives =
@@ -80,7 +84,8 @@ impl QueuePair {
             (send_ring, receive_ring)
         };
         let rings = (0..options.workers).map(rings_of).collect();
-        let control = QpControl::start(raw.control, sends, receives, status, grh_required)?;
+        let guests = GuestQps::new(receives.clone(), &slots);
+        let control = QpControl::start(raw.control, guests, sends, receives, status, grh_required)?;
         Ok(Self { control, rings, sizes: options.rings.queues })
     }
 }

@@ -1,9 +1,11 @@
 //! A worker's view of the receive queue: one batch of datagrams at a time.
 
 use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::receive_queue::{Polled, ReceiveQueue, Slots};
+use super::buffers::Slots;
+use super::receive_queue::{Polled, ReceiveQueue};
 use super::status::Status;
 use super::sync::{Mutex, lock};
 use crate::Result;
@@ -15,6 +17,8 @@ pub struct ReceiveRing {
     status: Arc<Status>,
     notification: Arc<OwnedFd>,
     slots: Slots,
+    /// The SRQ's slots at the last poll. They keep a batch's memory, should the SRQ be destroyed.
+    guest_slots: Option<Slots>,
     worker: usize,
     /// The datagrams whose buffers this worker has.
     batch: Vec<Completion>,
@@ -29,7 +33,8 @@ impl ReceiveRing {
         worker: usize,
         poll_batch: usize,
     ) -> Self {
-        Self { queue, status, notification, slots, worker, batch: Vec::with_capacity(poll_batch) }
+        let batch = Vec::with_capacity(poll_batch);
+        Self { queue, status, notification, slots, guest_slots: None, worker, batch }
     }
 
     /// Releases the last batch, empties the CQ, and takes this worker's next batch.
@@ -40,13 +45,18 @@ impl ReceiveRing {
     pub fn poll(&mut self, flow_hash: impl Fn(&[u8]) -> usize) -> Result<Polled> {
         let mut queue = lock(&self.queue);
         queue.release(&mut self.batch);
+        let first_id = |slots: &Slots| slots.first_id;
+        if self.guest_slots.as_ref().map(first_id) != queue.guest_slots().map(first_id) {
+            self.guest_slots = queue.guest_slots().cloned();
+        }
         queue.poll(self.worker, flow_hash, &mut self.batch)
     }
 
     /// The batch that the last poll took, unless it is empty or has been released.
     #[inline]
     pub fn received(&mut self) -> Option<Received<'_>> {
-        (!self.batch.is_empty()).then_some(Received { slots: &self.slots, batch: &self.batch })
+        let (slots, guest_slots) = (&self.slots, self.guest_slots.as_ref());
+        (!self.batch.is_empty()).then_some(Received { slots, guest_slots, batch: &self.batch })
     }
 
     /// Gives the batch's buffers back to the adapter without waiting for the next poll.
@@ -69,6 +79,12 @@ impl ReceiveRing {
         self.status.has(Status::UNUSED_ADDRESS)
     }
 
+    /// Whether there is work for [`crate::GuestQps::note_receive_errors`].
+    #[inline]
+    pub fn has_failed_guests(&self) -> bool {
+        self.status.has(Status::GUEST_ERROR)
+    }
+
     /// Asks for a notification at the next completion. Poll once more before sleeping. The CQ is
     /// shared, so only one worker should wait for it.
     pub fn arm(&mut self) -> Result<()> {
@@ -89,11 +105,12 @@ impl ReceiveRing {
 /// A batch of datagrams, where the adapter put them. Each starts with 40 bytes for a GRH.
 pub struct Received<'a> {
     slots: &'a Slots,
+    guest_slots: Option<&'a Slots>,
     batch: &'a [Completion],
 }
 
 impl Received<'_> {
-    /// Who sent each datagram, in order of arrival.
+    /// Who sent each datagram, and to which QP, in order of arrival.
     #[inline]
     pub fn completions(&self) -> &[Completion] {
         self.batch
@@ -103,13 +120,20 @@ impl Received<'_> {
     #[inline]
     pub fn bytes(&self, index: usize) -> &[u8] {
         // SAFETY: the slot is ours until the ring, which `self` borrows exclusively, releases it.
-        unsafe { self.slots.locate(&self.batch[index]).as_ref() }
+        unsafe { self.locate(index).as_ref() }
     }
 
     /// The bytes of the datagram at `index`, to rewrite in place.
     #[inline]
     pub fn bytes_mut(&mut self, index: usize) -> &mut [u8] {
         // SAFETY: as in `bytes`, and the exclusive borrow rules out any other view.
-        unsafe { self.slots.locate(&self.batch[index]).as_mut() }
+        unsafe { self.locate(index).as_mut() }
+    }
+
+    #[inline]
+    fn locate(&self, index: usize) -> NonNull<[u8]> {
+        let completion = &self.batch[index];
+        let guests = self.guest_slots.filter(|slots| slots.contains(completion.id));
+        guests.unwrap_or(self.slots).locate(completion)
     }
 }

@@ -32,6 +32,8 @@ impl Status {
     pub const DAMAGE: u8 = Self::SEND_ERROR | Self::QP_ERROR | Self::NEEDS_RESTART;
     /// An address handle is no longer used.
     pub const UNUSED_ADDRESS: u8 = 8;
+    /// The adapter failed a receive on a guest's QP.
+    pub const GUEST_ERROR: u8 = 16;
 
     pub fn raise(&self, flags: u8) {
         self.0.fetch_or(flags, AcqRel);

@@ -76,6 +76,7 @@ pub fn completion(entry: &sys::ibv_wc) -> Completion {
             ibv_wc_status::IBV_WC_LOC_PROT_ERR => CompletionStatus::ProtectionError,
             other => CompletionStatus::Other(other),
         },
+        qpn: Qpn(entry.qp_num),
         len: entry.byte_len,
         source_qpn: Qpn(entry.src_qp),
         source_lid: Lid(entry.slid),

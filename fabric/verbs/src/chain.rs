@@ -91,11 +91,12 @@ impl Chains {
     }
 
     /// # Safety
-    /// As for [`fabric::raw::RawReceiveQueue::post_receive`]. `qp` must be alive.
+    /// As for [`fabric::raw::RawReceiveQueue::post_receive`]. `verb` posts a chain, as
+    /// `ibv_post_recv` does.
     pub unsafe fn post_receive(
         &mut self,
-        qp: *mut sys::ibv_qp,
         requests: &[ReceiveRequest],
+        verb: impl Fn(*mut sys::ibv_recv_wr, *mut *mut sys::ibv_recv_wr) -> c_int,
     ) -> PostResult {
         in_chains(requests, |requests| {
             let slots = self.receives.iter_mut().zip(&mut self.entries);
@@ -108,10 +109,7 @@ impl Chains {
                 // SAFETY: `post` passes elements of the array.
                 unsafe { (*request).next = next }
             };
-            post(&mut self.receives[..requests.len()], link, |first, refused| {
-                // SAFETY: the chain is complete, and the caller vouches for what it points to.
-                unsafe { sys::ibv_post_recv(qp, first, refused) }
-            })
+            post(&mut self.receives[..requests.len()], link, &verb)
         })
     }
 

@@ -7,10 +7,11 @@ use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
 use fabric::{Error, Event, Result};
 use rdma_sys::{self as sys, ibv_event_type as Kind};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use wire::Qpn;
 
 use crate::errors::{check, created, failed};
@@ -31,9 +32,10 @@ static ALLOW_DESTROY_AFTER_REMOVAL: extern "C" fn() = {
 /// An open device. Each port has its own, and so its own copy of the device's events.
 pub struct Context {
     raw: NonNull<sys::ibv_context>,
-    /// Held from reading an event to acknowledging it, and while an object is destroyed.
-    /// libibverbs itself stops waiting for acknowledgements once the device is gone.
-    objects: Mutex<()>,
+    /// Held alone from reading an event to acknowledging it, and shared while an object is
+    /// destroyed. libibverbs itself stops waiting for acknowledgements once the device is gone.
+    /// A waiting writer goes first, so an event waits for one of thousands of destructions.
+    objects: RwLock<()>,
 }
 
 // SAFETY: libibverbs lets any thread use a context.
@@ -45,7 +47,7 @@ impl Context {
     /// Opens the device of a verbs file, such as `uverbs0`, that is known to be usable.
     pub fn open(uverbs: &str) -> Result<Arc<Self>> {
         let raw = DeviceList::new()?.open(uverbs)?;
-        let context = Self { raw, objects: Mutex::new(()) };
+        let context = Self { raw, objects: RwLock::new(()) };
         set_nonblocking(context.event_fd())?;
         Ok(Arc::new(context))
     }
@@ -57,6 +59,11 @@ impl Context {
     /// The longest work queue that the adapter offers. It may refuse a shorter one all the same.
     pub fn max_qp_wr(&self) -> Result<u32> {
         Ok(self.query()?.max_qp_wr.cast_unsigned())
+    }
+
+    /// The longest SRQ that the adapter offers, which is 0 if it has none.
+    pub fn max_srq_wr(&self) -> Result<u32> {
+        Ok(self.query()?.max_srq_wr.cast_unsigned())
     }
 
     /// Whether the adapter says that it has checksum offload for UD.
@@ -81,6 +88,11 @@ impl Context {
 
     /// The oldest event that concerns `port` or a queue. A failure to read is the device's end.
     pub fn next_event(&self, port: u8) -> Option<Event> {
+        // With nothing to read, the caller need not wait for an object's destruction.
+        let events = self.event_fd();
+        if poll(&mut [PollFd::new(&events, PollFlags::IN)], Some(&Timespec::default())) == Ok(0) {
+            return None;
+        }
         let _objects = self.lock();
         loop {
             let mut raw = MaybeUninit::<sys::ibv_async_event>::zeroed();
@@ -118,8 +130,8 @@ impl Context {
         Ok(Owned { object: created(object)?, destroy, context: Arc::clone(self) })
     }
 
-    fn lock(&self) -> MutexGuard<'_, ()> {
-        self.objects.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> RwLockWriteGuard<'_, ()> {
+        self.objects.write().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -148,7 +160,7 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        let _objects = self.context.lock();
+        let _objects = self.context.objects.read().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: `Context::own` was given the matching destructor. If it refuses, the kernel
         // frees the object when the context is closed.
         unsafe { (self.destroy)(self.as_ptr()) };
@@ -228,6 +240,11 @@ unsafe fn decode(event: *const sys::ibv_async_event, port: u8) -> Option<Event> 
         } else if is(Kind::IBV_EVENT_CQ_ERR) {
             let label = (*(*event).element.cq).cq_context.addr();
             Some(Event::CqError(Qpn(label.try_into().ok()?)))
+        } else if is(Kind::IBV_EVENT_SRQ_ERR) {
+            let label = (*(*event).element.srq).srq_context.addr();
+            Some(Event::SrqError(Qpn(label.try_into().ok()?)))
+        } else if is(Kind::IBV_EVENT_QP_LAST_WQE_REACHED) {
+            Some(Event::LastWqeReached(Qpn((*(*event).element.qp).qp_num)))
         } else if QP_FAILURES.into_iter().any(is) {
             Some(Event::QpFatal(Qpn((*(*event).element.qp).qp_num)))
         } else {

@@ -6,11 +6,14 @@
 mod attributes;
 mod chain;
 mod context;
+mod domain;
 mod errors;
 mod objects;
 mod port;
+mod qp;
 mod qp_control;
 mod sa;
+mod srq;
 mod sysfs;
 mod umad;
 mod work_queues;

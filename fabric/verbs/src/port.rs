@@ -115,8 +115,8 @@ impl Port for VerbsPort {
         sizes: QueueSizes,
         hints: QpHints,
     ) -> Result<RawQueuePair> {
-        let objects = Objects::new(&self.context, memory, sizes, hints)?;
-        Ok(qp_control::into_parts(objects, self.number, Arc::clone(&self.mbps)))
+        let objects = Objects::new(&self.context, self.number, memory, sizes, hints)?;
+        Ok(qp_control::into_parts(objects, Arc::clone(&self.mbps)))
     }
 
     fn out_of_buffer(&self) -> Option<u64> {

@@ -38,7 +38,7 @@ impl RawSendQueue for SendQueue {
         let addresses = self.objects.addresses();
         let handle = |address: AddressId| addresses.get(address.0 as usize).map(Owned::as_ptr);
         // SAFETY: the QP and its handles are alive, and the caller vouches for the bytes.
-        unsafe { self.chains.post_send(self.objects.qp(), requests, handle) }
+        unsafe { self.chains.post_send(self.objects.qp().as_ptr(), requests, handle) }
     }
 }
 
@@ -55,15 +55,13 @@ impl ReceiveQueue {
         Self { objects: Arc::clone(objects), chains: objects.new_chains(), polled }
     }
 
-    pub fn discard_completions(&mut self) {
-        while self.poll_batch(POLL_BATCH).is_ok_and(|stale| !stale.is_empty()) {}
-    }
-
     /// Takes at most `limit` completions into `self.polled`.
     fn poll_batch(&mut self, limit: usize) -> Result<&[sys::ibv_wc]> {
         let limit = c_int::try_from(limit.min(self.polled.len())).unwrap_or(0);
         // SAFETY: the CQ is alive, and the array has room for `limit` entries.
-        let count = unsafe { sys::ibv_poll_cq(self.objects.cq(), limit, self.polled.as_mut_ptr()) };
+        let count = unsafe {
+            sys::ibv_poll_cq(self.objects.domain().cq(), limit, self.polled.as_mut_ptr())
+        };
         match count {
             0.. => Ok(()),
             -1 => check(count),
@@ -77,8 +75,12 @@ impl ReceiveQueue {
 
 impl RawReceiveQueue for ReceiveQueue {
     unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
+        let qp = self.objects.qp().as_ptr();
         // SAFETY: the QP is alive, and the caller vouches for the buffers.
-        unsafe { self.chains.post_receive(self.objects.qp(), requests) }
+        unsafe {
+            self.chains
+                .post_receive(requests, |first, refused| sys::ibv_post_recv(qp, first, refused))
+        }
     }
 
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize> {
@@ -103,19 +105,21 @@ impl RawReceiveQueue for ReceiveQueue {
 
     fn arm(&mut self) -> Result<()> {
         // SAFETY: the CQ is alive.
-        check(unsafe { sys::ibv_req_notify_cq(self.objects.cq(), 0) }).map_err(failed("arm the CQ"))
+        check(unsafe { sys::ibv_req_notify_cq(self.objects.domain().cq(), 0) })
+            .map_err(failed("arm the CQ"))
     }
 
     fn notification_fd(&self) -> BorrowedFd<'_> {
-        self.objects.notification_fd()
+        self.objects.domain().notification_fd()
     }
 
     fn acknowledge(&mut self) -> Result<()> {
         let mut cq = ptr::null_mut();
         let mut label = ptr::null_mut();
         // SAFETY: the channel is alive, and both pointers are writable.
-        let code =
-            unsafe { sys::ibv_get_cq_event(self.objects.channel(), &raw mut cq, &raw mut label) };
+        let code = unsafe {
+            sys::ibv_get_cq_event(self.objects.domain().channel(), &raw mut cq, &raw mut label)
+        };
         match check(code) {
             // The event is acknowledged at once, because destroying a CQ waits for every event that
             // was read.

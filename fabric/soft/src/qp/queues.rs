@@ -1,4 +1,4 @@
-//! A QP's state machine, work queues and CQ, with no lock, descriptor or memory access.
+//! A QP's work queues, with its CQ and its SRQ, and with no lock, descriptor or memory access.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -7,85 +7,55 @@ use fabric::Result;
 use fabric::raw::{
     Completion, CompletionStatus, QpState, QueueSizes, ReceiveRequest, SendRequest, Transition,
 };
-use wire::QKey;
+use wire::Qpn;
 
-use crate::support::invalid;
-
-pub(crate) const PKEY_TABLE_LEN: usize = 64;
-
-/// The queue entries that polling a completion frees.
-#[derive(Clone, Copy)]
-enum Frees {
-    Sends(u32),
-    Receive,
-}
+use super::context::QpContext;
+use super::cq::{Cq, Frees};
+use super::srq::Srq;
+use crate::Provider;
 
 /// Every queue has its full capacity from the start, so that nothing here allocates later.
 pub(crate) struct Queues {
-    pub state: QpState,
-    pub qkey: QKey,
-    pub pkey_index: u16,
+    qpn: Qpn,
+    pub context: QpContext,
     sizes: QueueSizes,
     /// Entries taken, from posting until a completion is polled.
     pub used: QueueSizes,
     pub sends: VecDeque<SendRequest>,
     pub buffers: VecDeque<ReceiveRequest>,
-    cq: VecDeque<(Completion, Frees)>,
+    pub cq: Cq,
+    pub srq: Option<Srq>,
     /// Sends that have ended since the last one that made a completion.
     unreported_sends: u32,
     /// Set while the oldest requests are being copied. Later ones must not be flushed before them.
     pub sending: bool,
     pub receiving: bool,
-    pub cq_failed: bool,
-    pub armed: bool,
-    notification_due: bool,
 }
 
 impl Queues {
-    pub fn new(sizes: QueueSizes) -> Self {
+    pub fn new(qpn: Qpn, sizes: QueueSizes, provider: Provider) -> Self {
         let send = sizes.send as usize;
         let receive = sizes.receive as usize;
         Self {
-            state: QpState::Reset,
-            qkey: QKey::default(),
-            pkey_index: 0,
+            qpn,
+            context: QpContext::RESET,
             sizes,
             used: QueueSizes { send: 0, receive: 0 },
             sends: VecDeque::with_capacity(send),
             buffers: VecDeque::with_capacity(receive),
-            cq: VecDeque::with_capacity(send + receive),
+            cq: Cq::new(send + 2 * receive, provider),
+            srq: None,
             unreported_sends: 0,
             sending: false,
             receiving: false,
-            cq_failed: false,
-            armed: false,
-            notification_due: false,
         }
     }
 
     pub fn modify(&mut self, transition: Transition) -> Result<()> {
-        use QpState::{Error, Init, Reset, Rtr, Rts, SendError};
-        self.state = match (self.state, transition) {
-            (_, Transition::Reset) => {
-                self.discard();
-                Reset
-            }
-            (Reset | Init, Transition::Init { pkey_index, qkey })
-                if usize::from(pkey_index) < PKEY_TABLE_LEN =>
-            {
-                self.pkey_index = pkey_index;
-                self.qkey = qkey;
-                Init
-            }
-            (Init, Transition::Rtr) => Rtr,
-            (Rtr, Transition::Rts) => Rts,
-            (Rts | SendError, Transition::Resume { qkey }) => {
-                self.qkey = qkey;
-                Rts
-            }
-            (Init | Rtr | Rts | SendError | Error, Transition::Error) => Error,
-            _ => return Err(invalid("change the QP's state")),
-        };
+        self.context.modify(transition)?;
+        if transition == Transition::Reset {
+            self.discard();
+        }
         self.flush();
         Ok(())
     }
@@ -93,13 +63,9 @@ impl Queues {
     fn discard(&mut self) {
         self.sends.clear();
         self.buffers.clear();
-        self.cq.clear();
+        self.cq.clean(self.qpn);
         self.used = QueueSizes { send: 0, receive: 0 };
         self.unreported_sends = 0;
-    }
-
-    pub fn can_receive(&self) -> bool {
-        matches!(self.state, QpState::Rtr | QpState::Rts | QpState::SendError)
     }
 
     /// Returns how many there was room for.
@@ -127,8 +93,8 @@ impl Queues {
             let frees = Frees::Sends(mem::take(&mut self.unreported_sends));
             self.complete(Completion { id: send.id, status, ..Completion::default() }, frees);
         }
-        if failed && self.state == QpState::Rts {
-            self.state = QpState::SendError;
+        if failed && self.context.state == QpState::Rts {
+            self.context.state = QpState::SendError;
         }
     }
 
@@ -137,40 +103,36 @@ impl Queues {
         let Some(request) = self.buffers.pop_front() else { return };
         self.complete(Completion { id: request.id, ..completion }, Frees::Receive);
         if completion.status != CompletionStatus::Success {
-            self.state = QpState::Error;
+            self.context.state = QpState::Error;
         }
     }
 
     /// Empties whichever queues the state has stopped.
     pub fn flush(&mut self) {
         let status = CompletionStatus::Flushed;
-        if matches!(self.state, QpState::SendError | QpState::Error) && !self.sending {
+        if matches!(self.context.state, QpState::SendError | QpState::Error) && !self.sending {
             (0..self.sends.len()).for_each(|_| self.end_send(status));
         }
-        if self.state == QpState::Error && !self.receiving {
+        if self.context.state == QpState::Error && !self.receiving {
             let flushed = Completion { status, ..Completion::default() };
             (0..self.buffers.len()).for_each(|_| self.end_receive(flushed));
         }
     }
 
     fn complete(&mut self, completion: Completion, frees: Frees) {
-        if !self.cq_failed {
-            self.cq.push_back((completion, frees));
-            self.notification_due |= mem::take(&mut self.armed);
-        }
-    }
-
-    pub fn take_notification(&mut self) -> bool {
-        mem::take(&mut self.notification_due)
+        self.cq.push(Completion { qpn: self.qpn, ..completion }, frees);
     }
 
     pub fn poll(&mut self, completions: &mut [Completion]) -> usize {
-        let count = completions.len().min(self.cq.len());
-        for (slot, (completion, frees)) in completions.iter_mut().zip(self.cq.drain(..count)) {
-            *slot = completion;
+        let mut count = 0;
+        for (completion, frees) in self.cq.take(completions.len()) {
+            completions[count] = completion;
+            count += 1;
             match frees {
+                Frees::Nothing => {}
                 Frees::Sends(sends) => self.used.send -= sends,
                 Frees::Receive => self.used.receive -= 1,
+                Frees::SrqEntry => self.srq.iter_mut().for_each(|srq| srq.free_entries(1)),
             }
         }
         count
@@ -178,7 +140,7 @@ impl Queues {
 }
 
 /// Adds as many of `wanted` to `used` as `size` leaves room for, and returns how many.
-fn take_entries(used: &mut u32, size: u32, wanted: usize) -> usize {
+pub(super) fn take_entries(used: &mut u32, size: u32, wanted: usize) -> usize {
     let count = u32::try_from(wanted).unwrap_or(u32::MAX).min(size - *used);
     *used += count;
     count as usize

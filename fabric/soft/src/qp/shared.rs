@@ -7,8 +7,11 @@ use fabric::raw::{QpState, QueueSizes, Span, Transition};
 use fabric::{Event, Result};
 use wire::{QKey, Qpn};
 
+use super::cq::Cq;
 use super::egress::Egress;
 use super::queues::Queues;
+use super::srq::Srq;
+use crate::Provider;
 use crate::signal::{Mailbox, Signal, Wakeups};
 use crate::support::lock;
 
@@ -32,7 +35,7 @@ pub struct QpStatus {
 pub(crate) struct Qp {
     pub qpn: Qpn,
     pub notification: Arc<Signal>,
-    events: Arc<Mailbox<Event>>,
+    pub events: Arc<Mailbox<Event>>,
     pub memory: Arc<Region>,
     /// Held while the memory is read.
     pub egress: Mutex<Egress>,
@@ -46,6 +49,7 @@ impl Qp {
         qpn: Qpn,
         memory: Arc<Region>,
         sizes: QueueSizes,
+        provider: Provider,
         events: Arc<Mailbox<Event>>,
     ) -> Result<Self> {
         Ok(Self {
@@ -55,7 +59,7 @@ impl Qp {
             memory,
             egress: Mutex::new(Egress::new(sizes.send as usize)),
             ingress: Mutex::new(Vec::with_capacity(sizes.receive as usize)),
-            queues: Mutex::new(Queues::new(sizes)),
+            queues: Mutex::new(Queues::new(qpn, sizes, provider)),
         })
     }
 
@@ -63,7 +67,7 @@ impl Qp {
     pub fn update<T>(&self, wakeups: &mut Wakeups, step: impl FnOnce(&mut Queues) -> T) -> T {
         let mut queues = lock(&self.queues);
         let outcome = step(&mut queues);
-        if queues.take_notification() {
+        if queues.cq.take_notification() {
             wakeups.add(&self.notification);
         }
         outcome
@@ -76,10 +80,22 @@ impl Qp {
         self.update(&mut wakeups, |queues| queues.modify(transition))
     }
 
-    pub fn fail(&self, wakeups: &mut Wakeups) {
+    /// Runs a step on the SRQ, if there is one, once no copy into it is in progress.
+    pub fn update_srq<T>(
+        &self,
+        wakeups: &mut Wakeups,
+        step: impl FnOnce(&mut Srq, &mut Cq) -> T,
+    ) -> Option<T> {
+        let _engine = lock(&self.ingress);
+        self.update(wakeups, |queues| Some(step(queues.srq.as_mut()?, &mut queues.cq)))
+    }
+
+    /// Fails those that `is_chosen` accepts, of this QP and the QPs of its SRQ.
+    pub fn fail(&self, is_chosen: impl Fn(Qpn) -> bool, wakeups: &mut Wakeups) {
+        self.update_srq(wakeups, |srq, _| srq.fail_qps(&is_chosen));
         self.update(wakeups, |queues| {
-            if !matches!(queues.state, QpState::Reset | QpState::Error) {
-                queues.state = QpState::Error;
+            if is_chosen(self.qpn) && queues.context.can_fail() {
+                queues.context.state = QpState::Error;
                 queues.flush();
                 self.events.push(Event::QpFatal(self.qpn));
             }
@@ -87,18 +103,18 @@ impl Qp {
     }
 
     pub fn fail_cq(&self, wakeups: &mut Wakeups) {
-        lock(&self.queues).cq_failed = true;
+        lock(&self.queues).cq.has_failed = true;
         self.events.push(Event::CqError(self.qpn));
-        self.fail(wakeups);
+        self.fail(|_| true, wakeups);
     }
 
     pub fn status(&self) -> QpStatus {
         let queues = lock(&self.queues);
         QpStatus {
             qpn: self.qpn,
-            state: queues.state,
-            qkey: queues.qkey,
-            pkey_index: queues.pkey_index,
+            state: queues.context.state,
+            qkey: queues.context.qkey,
+            pkey_index: queues.context.pkey_index,
             used: queues.used,
             empty_buffers: queues.buffers.len(),
         }

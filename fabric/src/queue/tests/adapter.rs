@@ -1,6 +1,6 @@
 //! An adapter that reads a send only when told to, and panics when a rule of verbs is broken.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -10,8 +10,9 @@ use wire::{AddressVector, Gid, Lid, Mgid, Mtu, Qpn};
 use crate::memory::Region;
 use crate::raw::CompletionStatus::{self, Flushed, Success};
 use crate::raw::{
-    AddressId, Completion, PostError, PostResult, QpHints, QpState, QueueSizes, RawQpControl,
-    RawQueuePair, RawReceiveQueue, RawSendQueue, ReceiveRequest, SendRequest, Transition,
+    AddressId, Completion, PostError, PostResult, QpHints, QpState, QueueSizes, RawQp,
+    RawQpControl, RawQueuePair, RawReceiveQueue, RawSendQueue, RawSrq, RawSrqControl,
+    RawSrqReceives, ReceiveRequest, SendRequest, Transition,
 };
 use crate::{Error, Event, Port, PortInfo, PortState, Result, SaChannel};
 
@@ -23,6 +24,9 @@ pub struct State {
     pub pkey_index: u16,
     pub sends: VecDeque<SendRequest>,
     pub buffers: VecDeque<ReceiveRequest>,
+    srq_memory: Option<Arc<Region>>,
+    pub srq: VecDeque<ReceiveRequest>,
+    pub guests: BTreeMap<Qpn, QpState>,
     pub cq: VecDeque<Completion>,
     pub addresses: BTreeSet<u32>,
     next_address: u32,
@@ -61,12 +65,22 @@ impl Adapter {
 
     /// Receives a datagram of one byte, unless there is no buffer.
     pub fn receive(&self, byte: u8) -> bool {
+        self.receive_on(self.qpn(), byte)
+    }
+
+    /// Does the same on any QP.
+    pub fn receive_on(&self, qpn: Qpn, byte: u8) -> bool {
         let state = &mut *self.view();
-        let Some(request) = state.buffers.pop_front() else { return false };
-        let start = state.memory.as_ref().unwrap().pointer(request.buffer.range()).unwrap();
+        let (queue, memory) = match state.guests.get(&qpn) {
+            None => (&mut state.buffers, &state.memory),
+            Some(QpState::Rtr) => (&mut state.srq, &state.srq_memory),
+            Some(_) => return false,
+        };
+        let Some(request) = queue.pop_front() else { return false };
+        let start = memory.as_ref().unwrap().pointer(request.buffer.range()).unwrap();
         // SAFETY: the buffer is inside the region, and lent to the adapter.
         unsafe { start.write(byte) };
-        state.cq.push_back(Completion { id: request.id, len: 1, ..Completion::default() });
+        state.cq.push_back(Completion { id: request.id, qpn, len: 1, ..Completion::default() });
         true
     }
 
@@ -148,7 +162,7 @@ impl Port for Adapter {
     }
 }
 
-impl RawQpControl for Adapter {
+impl RawQp for Adapter {
     fn qpn(&self) -> Qpn {
         Qpn(5)
     }
@@ -159,24 +173,21 @@ impl RawQpControl for Adapter {
 
     fn modify(&mut self, transition: Transition) -> Result<()> {
         let mut state = self.view();
-        state.state = Some(match transition {
+        state.state = Some(state_after(transition));
+        match transition {
+            // As on rdmavt, the completions stay.
             Transition::Reset => {
                 state.sends.clear();
                 state.buffers.clear();
-                state.cq.clear();
-                QpState::Reset
             }
-            Transition::Init { pkey_index, .. } => {
-                state.pkey_index = pkey_index;
-                QpState::Init
-            }
-            Transition::Rtr => QpState::Rtr,
-            Transition::Rts | Transition::Resume { .. } => QpState::Rts,
-            Transition::Error => QpState::Error,
-        });
+            Transition::Init { pkey_index, .. } => state.pkey_index = pkey_index,
+            _ => {}
+        }
         Ok(())
     }
+}
 
+impl RawQpControl for Adapter {
     fn create_address(&mut self, _: &AddressVector) -> Result<AddressId> {
         let state = &mut *self.view();
         state.next_address += 1;
@@ -200,6 +211,74 @@ impl RawQpControl for Adapter {
     fn create_checksum_qp(&self, _: Arc<Region>, _: QueueSizes) -> Option<RawQueuePair> {
         None
     }
+
+    fn create_srq(&self, memory: Arc<Region>, _: u32) -> Result<RawSrq> {
+        let mut state = self.view();
+        state.srq_memory = Some(memory);
+        state.srq.clear();
+        Ok(RawSrq { control: Box::new(self.clone()), receives: Box::new(self.clone()) })
+    }
+}
+
+impl RawSrqControl for Adapter {
+    fn create_qp(&self) -> Result<Box<dyn RawQp>> {
+        let mut state = self.view();
+        let qpn = Qpn(100 + u32::try_from(state.guests.len()).unwrap());
+        state.guests.insert(qpn, QpState::Reset);
+        Ok(Box::new(Guest(self.clone(), qpn)))
+    }
+}
+
+impl RawSrqReceives for Adapter {
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
+        post(&mut self.view().srq, requests)
+    }
+}
+
+/// Like those of mlx4 and mlx5, it deletes its completions when it is reset or dropped.
+struct Guest(Adapter, Qpn);
+
+impl RawQp for Guest {
+    fn qpn(&self) -> Qpn {
+        self.1
+    }
+
+    fn state(&self) -> Result<QpState> {
+        Ok(self.0.view().guests[&self.1])
+    }
+
+    fn modify(&mut self, transition: Transition) -> Result<()> {
+        let mut state = self.0.view();
+        state.guests.insert(self.1, state_after(transition));
+        if transition == Transition::Reset {
+            state.cq.retain(|completion| completion.qpn != self.1);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        self.modify(Transition::Reset).unwrap();
+    }
+}
+
+fn state_after(transition: Transition) -> QpState {
+    match transition {
+        Transition::Reset => QpState::Reset,
+        Transition::Init { .. } => QpState::Init,
+        Transition::Rtr => QpState::Rtr,
+        Transition::Rts | Transition::Resume { .. } => QpState::Rts,
+        Transition::Error => QpState::Error,
+    }
+}
+
+fn post(queue: &mut VecDeque<ReceiveRequest>, requests: &[ReceiveRequest]) -> PostResult {
+    for request in requests {
+        assert!(queue.iter().all(|posted| posted.id != request.id), "posted twice");
+        queue.push_back(*request);
+    }
+    Ok(())
 }
 
 impl RawSendQueue for Adapter {
@@ -219,16 +298,11 @@ impl RawReceiveQueue for Adapter {
     unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> PostResult {
         let mut state = self.view();
         assert_ne!(state.state, Some(QpState::Reset), "a buffer was posted during a reset");
-        for request in requests {
-            assert!(state.buffers.iter().all(|posted| posted.id != request.id), "posted twice");
-            state.buffers.push_back(*request);
-        }
-        Ok(())
+        post(&mut state.buffers, requests)
     }
 
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize> {
         let mut state = self.view();
-        assert_ne!(state.state, Some(QpState::Reset), "the CQ was polled during a reset");
         let count = completions.len().min(state.cq.len());
         completions.iter_mut().zip(state.cq.drain(..count)).for_each(|(to, from)| *to = from);
         Ok(count)

@@ -395,8 +395,12 @@ impl Interface {
     pub fn handle_adapter_event(&mut self, now: Instant, event: fabric::Event) {
         let own = self.path.state().qpn;
         match event {
-            fabric::Event::QpFatal(qpn) if own == Some(qpn) => {
-                return self.send(Command::CheckQueuePair);
+            // Only QP control knows which QPs are the guests'.
+            fabric::Event::QpFatal(_) | fabric::Event::LastWqeReached(_) => {
+                return self.send(Command::CheckQueuePair(event));
+            }
+            fabric::Event::SrqError(qpn) if own == Some(qpn) => {
+                self.warn(now, "the guests' receive queue has failed; making new queue pairs");
             }
             fabric::Event::CqError(qpn) if own == Some(qpn) => {
                 self.warn(now, "the completion queue has failed; making a new queue pair");

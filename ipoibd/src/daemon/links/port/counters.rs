@@ -9,7 +9,7 @@ use mcast_core::{Engine, GroupState, Latency};
 
 use crate::report::{Bucket, Counts, Histogram, PortStats};
 
-const EVENTS: [&str; 10] = [
+const EVENTS: [&str; 11] = [
     "port_active",
     "port_error",
     "lid_change",
@@ -19,6 +19,7 @@ const EVENTS: [&str; 10] = [
     "client_reregister",
     "qp_fatal",
     "cq_error",
+    "srq_error",
     "device_fatal",
 ];
 
@@ -44,10 +45,9 @@ impl Default for Counters {
 }
 
 impl Counters {
-    /// Returns the event's name.
-    pub fn count_event(&mut self, event: Event) -> &'static str {
-        count(&mut self.events, event_name(event));
-        event_name(event)
+    /// Returns the event's name, unless it is only a step in the life of a guest's QP.
+    pub fn count_event(&mut self, event: Event) -> Option<&'static str> {
+        event_name(event).inspect(|name| count(&mut self.events, name))
     }
 
     pub fn count_join(&mut self, event: mcast_core::Event) {
@@ -133,8 +133,8 @@ fn count(counts: &mut Counts, name: &str) {
     }
 }
 
-fn event_name(event: Event) -> &'static str {
-    match event {
+fn event_name(event: Event) -> Option<&'static str> {
+    Some(match event {
         Event::PortActive => "port_active",
         Event::PortError => "port_error",
         Event::LidChange => "lid_change",
@@ -144,6 +144,8 @@ fn event_name(event: Event) -> &'static str {
         Event::ClientReregister => "client_reregister",
         Event::QpFatal(_) => "qp_fatal",
         Event::CqError(_) => "cq_error",
+        Event::SrqError(_) => "srq_error",
         Event::DeviceFatal => "device_fatal",
-    }
+        Event::LastWqeReached(_) => return None,
+    })
 }

@@ -235,14 +235,15 @@ impl Port {
     pub fn read(&mut self, now: Instant) -> Vec<Event> {
         let Some(adapter) = &mut self.adapter else { return Vec::new() };
         let mut events: Vec<_> = std::iter::from_fn(|| adapter.handle_mut().next_event()).collect();
+        let mut must_refresh = self.is_stale(now);
         for &event in &events {
-            let name = self.counters.count_event(event);
+            let Some(name) = self.counters.count_event(event) else { continue };
+            must_refresh = true;
             if self.log_limit.admits(now, &self.name.device) {
                 info!("{}: event {name}", self.name);
             }
             self.sa.handle_event(now, event);
         }
-        let must_refresh = !events.is_empty() || self.is_stale(now);
         let is_gone = must_refresh && matches!(self.refresh(now), Err(fabric::Error::DeviceGone));
         if is_gone || events.contains(&Event::DeviceFatal) || self.read_replies(now).is_err() {
             warn!("{}: the adapter is gone; waiting for it", self.name);

@@ -17,4 +17,12 @@ OnlyA=0x0004,ipoib:$(port_guid 1)=full;
 END
 fabric_up
 
-"${CARGO_TARGET_DIR:-target}/debug/verbs-conformance" "$@"
+suite=${CARGO_TARGET_DIR:-target}/debug/verbs-conformance
+"$suite" "$@"
+
+# hfi1 leaves a QP's completions in the CQ, where the others delete them.
+if (($# == 0)); then
+    queues_as_on 2 hfi1
+    wait_active 2
+    "$suite" srq
+fi

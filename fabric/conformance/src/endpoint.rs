@@ -8,7 +8,7 @@ use std::{ptr, slice};
 use fabric::memory::Region;
 use fabric::raw::{
     Completion, CompletionStatus, PostResult, QpHints, QueueSizes, RawQpControl, RawReceiveQueue,
-    RawSendQueue, ReceiveRequest, SendRequest, Span, Transition,
+    RawSendQueue, RawSrq, ReceiveRequest, SendRequest, Span, Transition,
 };
 use fabric::{Event, Port, PortInfo};
 use wire::{AddressVector, Grh, PKey, QKey, Qpn};
@@ -120,6 +120,18 @@ impl Endpoint {
     pub(crate) fn post_buffers(&mut self, count: u32, len: usize) -> PostResult {
         let buffers: Vec<_> = (0..count).map(|_| self.allocate(len)).collect();
         self.post_spans(&buffers)
+    }
+
+    /// An SRQ whose buffers come from the same memory.
+    pub(crate) fn create_srq(&self, size: u32) -> fabric::Result<RawSrq> {
+        self.qp.create_srq(self.memory.clone(), size)
+    }
+
+    pub(crate) fn post_to_srq(&mut self, srq: &mut RawSrq, count: u32, len: usize) -> PostResult {
+        let request = |buffer: Span| ReceiveRequest { id: buffer.offset.into(), buffer };
+        let requests: Vec<_> = (0..count).map(|_| request(self.allocate(len))).collect();
+        // SAFETY: each buffer is fresh, and is read only after its completion.
+        unsafe { srq.receives.post_receive(&requests) }
     }
 
     /// Posts buffers that fit any packet.

@@ -72,6 +72,9 @@ pub trait Rig {
     /// An adapter's counter, by its name in the lab.
     fn counter(&self, side: Side, name: &str) -> u64;
 
+    /// Whether a QP's completions stay in the CQ when it is reset or destroyed, as on hfi1.
+    fn keeps_completions(&self, side: Side) -> bool;
+
     /// Whether the CQ and the receive queue are only shared memory, as on hfi1, so that the
     /// driver sees neither a poll nor the posting of a receive.
     fn maps_queues(&self) -> bool {

@@ -4,21 +4,25 @@ use fabric::Fabric;
 use fabric_conformance::{
     B_LIMITED, BOTH_LIMITED, Fault, JUMBO, JUMBO_QKEY, ONLY_A, Rig, Side, cases, with_cases,
 };
-use ib_fabric_soft::{Adapter, AdapterConfig, Direction, Host, Membership, Partition, Subnet};
+use ib_fabric_soft::{
+    Adapter, AdapterConfig, Direction, Host, Membership, Partition, Provider, Subnet,
+};
 use wire::{Mtu, PKey};
 
 struct Soft {
     subnet: Subnet,
     adapters: [Adapter; 2],
     host: Host,
+    provider: Provider,
 }
 
 impl Soft {
-    fn new() -> Self {
+    fn new(provider: Provider) -> Self {
         let subnet = Subnet::default();
-        let adapters = [Mtu::B4096, Mtu::B2048]
-            .map(|mtu| subnet.add_adapter(AdapterConfig { mtu, ..AdapterConfig::default() }));
-        let rig = Self { subnet, host: Host::new(adapters.clone()), adapters };
+        let adapters = [Mtu::B4096, Mtu::B2048].map(|mtu| {
+            subnet.add_adapter(AdapterConfig { mtu, provider, ..AdapterConfig::default() })
+        });
+        let rig = Self { subnet, host: Host::new(adapters.clone()), adapters, provider };
         rig.set_partitions(Membership::Full);
         rig
     }
@@ -78,13 +82,20 @@ impl Rig for Soft {
     fn counter(&self, side: Side, name: &str) -> u64 {
         self.adapter(side).counters().get(name).copied().unwrap_or(0)
     }
+
+    fn keeps_completions(&self, _: Side) -> bool {
+        self.provider == Provider::Rdmavt
+    }
 }
 
 macro_rules! tests {
     ($($module:ident::$case:ident,)*) => {$(
         #[test]
         fn $case() {
-            cases::$module::$case(&Soft::new());
+            for provider in Provider::EACH {
+                println!("on {provider:?}");
+                cases::$module::$case(&Soft::new(provider));
+            }
         }
     )*};
 }

@@ -174,6 +174,26 @@ fn a_flood_empties_only_its_own_ring_and_each_is_counted() {
 }
 
 #[test]
+fn receiving_for_guests_does_not_allocate() {
+    on_each_provider(|node| {
+        let ([guest], host) = (node.add_guests(), node.control.qpn());
+        // Both rings fill one worker's inbox.
+        (0..BUFFERS)
+            .for_each(|_| assert!(node.arrive(guest, KEYS, 0) && node.arrive(host, KEYS, 0)));
+        let mut count = 0;
+        let allocations = allocation_counter::measure(|| {
+            let (_, ring) = &mut node.rings[0];
+            while ring.poll(|_| 0).is_ok()
+                && let Some(batch) = ring.received()
+            {
+                count += batch.completions().len();
+            }
+        });
+        assert_eq!((count, allocations.count_total), (2 * BUFFERS as usize, 0));
+    });
+}
+
+#[test]
 fn the_srq_shrinks_to_what_the_adapter_and_the_locked_memory_allow() {
     let buffers = |max_srq_wr, srq_memory_limit| {
         let mut node =

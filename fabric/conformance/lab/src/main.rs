@@ -67,6 +67,11 @@ impl Rig for Lab {
         value.unwrap_or_else(|| panic!("the lab has no counter named {name}"))
     }
 
+    fn keeps_completions(&self, side: Side) -> bool {
+        let path = format!("/run/iblab/vib/{}/keeps_completions", self.device(side));
+        matches!(fs::read_to_string(path).expect("the lab's switch").trim(), "1" | "Y")
+    }
+
     fn maps_queues(&self) -> bool {
         true
     }

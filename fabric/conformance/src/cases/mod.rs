@@ -6,6 +6,7 @@ pub mod multicast;
 pub mod ports;
 pub mod queues;
 pub mod sa;
+pub mod srq;
 pub mod states;
 pub mod unicast;
 

@@ -1,6 +1,7 @@
 //! The rings are tested under loom, on an adapter that does only what the test tells it to.
 
 mod adapter;
+mod guests;
 mod loopback;
 mod one_thread;
 mod workers;

@@ -7,7 +7,7 @@ use crate::raw::QpState;
 use crate::{QueuePair, ReceiveRing};
 
 /// Polls once, and returns the datagrams that it got and the workers to wake.
-fn poll(ring: &mut ReceiveRing) -> (Vec<u8>, Vec<usize>) {
+pub fn poll(ring: &mut ReceiveRing) -> (Vec<u8>, Vec<usize>) {
     let polled = ring.poll(|datagram| datagram[0].into()).unwrap();
     let bytes = ring.received().map(|batch| {
         (0..batch.completions().len()).map(|index| batch.bytes(index)[0]).collect::<Vec<_>>()

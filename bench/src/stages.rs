@@ -76,7 +76,7 @@ impl Stages {
             timed(&mut coalesce, || {
                 coalescer.clear();
                 for index in 0..batch.completions().len() {
-                    coalescer.push(index, &batch.bytes(index)[PACKET_START..], false);
+                    coalescer.push(index, 0, &batch.bytes(index)[PACKET_START..], false);
                 }
             });
             timed(&mut poll, || ring.release());

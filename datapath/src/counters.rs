@@ -37,6 +37,11 @@ counters! {
         Announcements = "announcements",
             "Gratuitous ARPs and unsolicited neighbour advertisements, which tell peers where an \
              address is.";
+        HairpinFrames = "hairpin_frames",
+            "Frames that were turned back between the host and its guests.";
+        GuestsRefused = "guests_refused",
+            "Times that a MAC behind the interface got no queue pair, because there are too many \
+             or the adapter refused.";
         QpRepairs = "qp_repairs", "Times that the queue pair was brought back from an error state.";
         AddressConflicts = "address_conflicts",
             "Times that another port claimed one of our IP addresses. The log has its GUID.";
@@ -84,8 +89,12 @@ counters! {
         TxGuestsOnly = "tx_guests_only",
             "The host sent the frame, and the partition is for guests only.";
         RxGuestsOnly = "rx_guests_only",
-            "The partition is for guests only, and no guest is known to have the destination \
-             address.";
+            "The packet is for the host, and the partition is for guests only.";
+        TxNoGuestQp = "tx_no_guest_qp",
+            "The frame is ARP or neighbour discovery of a guest that has no queue pair.";
+        RxNoGuest = "rx_no_guest", "The guest was forgotten while the packet was on its way.";
+        RxCopiesFull = "rx_copies_full",
+            "Too many multicast packets are waiting to be copied to each of the guests.";
     }
 }
 

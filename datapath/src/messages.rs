@@ -108,6 +108,8 @@ pub enum Report {
     NeedGroup(Mgid),
     /// Nothing has been sent to this group for a minute, or the link has ended.
     GroupIdle(Mgid),
+    /// The adapter has made no QP for this guest. This comes once until it makes one again.
+    GuestRefused(Mac, fabric::Error),
     /// The first guest began to listen to this IP group.
     GuestJoined(IpAddr),
     /// The last guest stopped listening to it.
@@ -153,7 +155,7 @@ pub struct LinkConfig {
 /// The IP stack that owns the interface, or the bond or bridge above it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Host {
-    /// Where inbound unicast goes unless a guest has its address.
+    /// Where unicast to the interface's own QP goes.
     pub mac: Mac,
     /// The MAC of the bridge's port, to which the bridge sends the answer to a probe, or else `mac`.
     pub port_mac: Mac,
@@ -166,6 +168,10 @@ pub struct Host {
     pub is_router: bool,
     /// Whether the interface is a bridge's port, so that guests are to be expected.
     pub is_bridged: bool,
+    /// Whether the interface is a bond's port.
+    pub is_bonded: bool,
+    /// Whether it discards by itself every IP packet that has a source address.
+    pub is_isolated: bool,
     /// Whether the interface is a bond's standby port, which must not announce addresses.
     pub is_standby: bool,
     /// Whether it drops received multicast, as a standby port must if its bond would take a copy
@@ -220,7 +226,7 @@ pub struct Stats {
     pub tables: Vec<(&'static str, u64)>,
 }
 
-/// A peer, or one address of a guest.
+/// A peer or a guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Neighbour {
     /// The MAC that the host knows it by.
@@ -229,15 +235,9 @@ pub struct Neighbour {
     pub kind: NeighbourKind,
     /// The time since it was last heard.
     pub silence: Duration,
-    pub(crate) ips: [Option<IpAddr>; limits::PEER_ADDRESSES],
-}
-
-impl Neighbour {
-    /// A guest's address, or the last few addresses that a peer claimed and no other has claimed
-    /// since, newest first.
-    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.ips.into_iter().flatten()
-    }
+    /// A guest's addresses, or the last few that a peer claimed and no other has claimed since,
+    /// newest first.
+    pub ips: Vec<IpAddr>,
 }
 
 /// Which side of the TAP a [`Neighbour`] is on.
@@ -254,8 +254,8 @@ pub enum NeighbourKind {
     },
     /// A station behind the TAP that is not the host.
     Guest {
-        /// Whether it has said that the address is its own, and not just sent from it.
-        is_claimed: bool,
+        /// Its queue pair, once it has one.
+        qpn: Option<Qpn>,
     },
 }
 

@@ -33,7 +33,7 @@ pub struct Outbound {
     /// The segmentation and checksum that the packet still needs.
     pub offloads: VnetHeader,
     pub header: ethernet::Header,
-    /// This is `None` for ARP.
+    /// This is `None` for ARP and reverse ARP.
     pub ip: Option<Summary>,
     /// The packet's length, without padding.
     pub len: usize,
@@ -53,7 +53,7 @@ impl Outbound {
             ethernet::IPV4 | ethernet::IPV6 => {
                 Some(Summary::parse(header.ether_type, packet).map_err(|_| TxMalformed)?)
             }
-            ethernet::ARP => None,
+            ethernet::ARP | ethernet::RARP => None,
             _ => return Err(TxUnsupported),
         };
         let len = ip.map_or(packet.len(), |ip| ip.len);
@@ -91,6 +91,8 @@ fn largest_segment(offloads: &VnetHeader, packet: &[u8]) -> Result<usize, Counte
 pub struct ReceiveInfo {
     pub lid: Lid,
     pub qpn: Qpn,
+    /// Our QP that has received it.
+    pub receiver: Qpn,
     /// Only a datagram with a GRH names its sender's port.
     pub sender: Option<Gid>,
     /// The MGID, if it was sent to a group.
@@ -104,6 +106,7 @@ impl ReceiveInfo {
         Self {
             lid: completion.source_lid,
             qpn: completion.source_qpn,
+            receiver: completion.qpn,
             sender: grh.map(|grh| grh.sgid),
             group: grh.map(|grh| grh.route.dgid).filter(|dgid| dgid.as_multicast().is_some()),
         }
@@ -120,7 +123,7 @@ impl ReceiveInfo {
 #[derive(Clone, Copy, Debug)]
 pub struct Inbound<'a> {
     pub ether_type: u16,
-    /// This is `None` for ARP.
+    /// This is `None` for ARP and reverse ARP.
     pub ip: Option<Summary>,
     /// The packet, without padding.
     pub packet: &'a [u8],
@@ -139,7 +142,7 @@ impl<'a> Inbound<'a> {
                 let ip = Summary::parse(ether_type, packet).map_err(|_| RxMalformed)?;
                 Ok(Self { ether_type, ip: Some(ip), packet: &packet[..ip.len] })
             }
-            ethernet::ARP => Ok(Self { ether_type, ip: None, packet }),
+            ethernet::ARP | ethernet::RARP => Ok(Self { ether_type, ip: None, packet }),
             _ => Err(RxUnsupported),
         }
     }

@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Arrival>)| {
     let mut sequences = [u32::MAX - 300; 4];
     let packets: Vec<_> = arrivals.iter().map(|arrival| arrival.build(&mut sequences)).collect();
     let mut coalescer = Coalescer::new(16, udp);
-    packets.iter().enumerate().for_each(|(index, packet)| coalescer.push(index, packet, false));
+    packets.iter().enumerate().for_each(|(index, packet)| coalescer.push(index, 0, packet, false));
 
     let mut seen: Vec<_> = coalescer.runs().flat_map(|run| check(run, &packets)).collect();
     seen.sort_unstable();

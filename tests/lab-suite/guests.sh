@@ -1,66 +1,8 @@
 # shellcheck shell=bash disable=SC2119
 # Containers behind the interface, as a kernel peer on vib1 sees them.
-# Guest N is the namespace hostN, with 10.0.0.N and fd00::N on eth0.
 
-# shellcheck source=tests/lab-suite/tools.bash
-source "${BASH_SOURCE[0]%/*}/tools.bash"
-
-GROUP=239.1.2.3
-GROUP_MGID=ff12:401b:ffff::f01:203
-GROUP6=ff05::77
-GROUP6_MGID=ff12:601b:ffff::77
-
-set_up() {
-    modprobe -a macvlan bridge veth 8021q
-    fabric_up
-    kernel_up 1
-}
-
-configure_guest() {
-    ip -n "host$1" -batch - <<END
-link set eth0 mtu ${2:-2044} up
-address add 10.0.0.$1/24 dev eth0
-address add fd00::$1/64 dev eth0
-END
-}
-
-# add_macvlan I N: guest N on the interface of host I, not yet configured.
-add_macvlan() {
-    host_add "$2"
-    ip -n "host$1" link add link ipoib0 name eth0 netns "host$2" type macvlan mode bridge
-}
-
-# bridge_up I: the host's addresses are on a bridge, of which the interface is a port.
-bridge_up() {
-    ipoibd_start "$1"
-    wait_up "$1"
-    ip -n "host$1" -batch - <<END
-link add br0 type bridge
-link set ipoib0 master br0
-link set br0 up
-address add 10.0.0.$1/24 dev br0
-address add fd00::$1/64 dev br0
-END
-}
-
-# add_veth I N [MTU]: guest N on the bridge of host I.
-add_veth() {
-    host_add "$2"
-    ip -n "host$1" link add "port$2" mtu 2044 master br0 up type veth peer eth0 netns "host$2"
-    configure_guest "$2" "${3:-}"
-}
-
-peer_reaches_both() { wait_reaches 1 "10.0.0.$1" && wait_reaches 1 "fd00::$1"; }
-guest_groups() { change_groups "$1" "$2" eth0 "${@:3}"; }
-has_address() { [[ $(ip -n "host$1" -o address show eth0) =~ $2 ]]; }
-peer_knows() { [[ $(ip -n host1 neigh show "$1") == *"$2"* ]]; }
-
-# The QPN of host I, as it stands in a link-layer address.
-qpn_bytes() {
-    local qpn
-    qpn=$(status "$1" qpn)
-    printf '%02x:%02x:%02x' $((qpn >> 16)) $((qpn >> 8 & 255)) $((qpn & 255))
-}
+# shellcheck source=tests/lab-suite/guests.bash
+source "${BASH_SOURCE[0]%/*}/guests.bash"
 
 test_macvlan_guests_beside_the_host() {
     ipoibd_up 2
@@ -72,7 +14,8 @@ test_macvlan_guests_beside_the_host() {
     for address in 2 21 22; do peer_reaches_both $address; done
     tcp_is_exact 1 21 10.0.0.21 1
     tcp_is_exact 22 1 fd00::1 1
-    report_has 2 neighbours 'any(.neighbours[]; .kind == "guest" and any(.ips[]; . == "10.0.0.22"))'
+    same "$(user_qps 2 | grep -c ^qp)" 3
+    for guest in 21 22; do peer_knows_guest 2 $guest fd00::$guest; done
 
     # The group stays until its last listener has gone, whichever protocol version each speaks.
     on 22 sysctl -qw net.ipv4.conf.eth0.force_igmp_version=2 net.ipv6.conf.eth0.force_mld_version=1
@@ -115,16 +58,8 @@ test_bridged_guest_outlives_the_queue_pair() {
     wait_for 30 status_is 2 state down
     hca_plug 2
     wait_up 2
-    local qpn
-    qpn=$(qpn_bytes 2)
-    for address in 10.0.0.2 10.0.0.21 fd00::21; do wait_for 30 peer_knows $address "$qpn"; done
-}
-
-# The guests never send unasked, and the peer never doubts an address that it has learnt.
-silence() {
-    on 1 sysctl -qw net.ipv{4,6}.neigh.ib0.delay_first_probe_time=3600
-    on "$1" sysctl -qw net.ipv{4,6}.neigh.eth0.delay_first_probe_time=3600 \
-        net.ipv4.icmp_echo_ignore_broadcasts=0
+    wait_for 30 peer_knows 10.0.0.2 "$(qpn_bytes "$(status 2 qpn)")"
+    for address in 10.0.0.21 fd00::21; do wait_for 30 peer_knows_guest 2 21 $address; done
 }
 
 # outlasts_restart I N SIGNAL: guest N is reachable and has its groups when the daemon is back.
@@ -169,7 +104,7 @@ test_silent_guests_outlast_the_daemon() {
 }
 
 test_the_host_is_unreachable_with_guests_only() {
-    local address
+    local address own
     ipoibd_start 2 --guests-only
     wait_up 2
     add_macvlan 2 21
@@ -191,11 +126,14 @@ END
     done
     fails reaches 1 10.0.0.99
     fails reaches 1 fd00::99
-    # A router on the partition would send the host's packets to the guest's link-layer address.
-    ip -n host1 -batch - <<END
-route add 10.0.0.99 via 10.0.0.21
-route add fd00::99 via fd00::21
-END
+    # A node on the partition can guess the link-layer address of the interface itself.
+    own=$(ip -n host1 -json neigh show 10.0.0.21 | jq -r '.[0].lladdr')
+    for address in 10.0.0.99 fd00::99; do
+        ip -n host1 neigh replace $address dev ib0 lladdr "00:$(qpn_bytes "$(status 2 qpn)"):${own:12}"
+    done
+    on 1 /usr/bin/python3 "$FRAMES" without-source ib0 7000 255.255.255.255 224.0.0.1
+    wait_event heard21 '^from nobody to 255.255.255.255$'
+    wait_event heard21 '^from nobody to 224.0.0.1$'
     for address in 10.0.0.99 '[fd00::99]' 10.0.0.255 255.255.255.255 224.0.0.1 '[ff02::1]' 10.0.0.21; do
         on 1 socat -u - "UDP-DATAGRAM:$address:7000,broadcast,so-bindtodevice=ib0" <<<"$address"
     done
@@ -258,7 +196,7 @@ test_guest_moves_to_another_host_and_keeps_its_connection() {
     ip -n host3 link set port21 master br0 up
     # A migrated machine announces itself, as this does.
     on 21 arping -q -U -c1 -I eth0 10.0.0.21
-    wait_for 30 peer_knows 10.0.0.21 "$(qpn_bytes 3)"
+    wait_for 30 peer_knows_guest 3 21 10.0.0.21
     echoes after
     report_has 2 neighbours 'all(.neighbours[]; .kind != "guest" or all(.ips[]; . != "10.0.0.21"))'
     wait_reaches 21 fd00::1

@@ -66,7 +66,7 @@ fn coalesce_batch(bencher: Bencher, packets: &[Vec<u8>]) {
     bencher.counter(bytes).counter(packets.len()).bench_local(|| {
         coalescer.clear();
         for (index, packet) in packets.iter().enumerate() {
-            coalescer.push(index, black_box(packet), false);
+            coalescer.push(index, 0, black_box(packet), false);
         }
         for run in coalescer.runs() {
             black_box((run.finish(&mut first), run.rest().last()));

@@ -27,15 +27,6 @@ impl DaemonStation {
         macs::link_local(self.mac)
     }
 
-    /// An ARP request or a solicitation for `ip`, to `owner` or else to everybody. `from` is the
-    /// sender address of an ARP request.
-    pub fn address_request(self, ip: IpAddr, from: Ipv4Addr, owner: Option<Mac>) -> Vec<u8> {
-        match ip {
-            IpAddr::V4(ip) => self.arp_request((from, self.mac), ip, owner),
-            IpAddr::V6(ip) => self.solicitation(ip, owner),
-        }
-    }
-
     pub fn solicitation(self, ip: Ipv6Addr, owner: Option<Mac>) -> Vec<u8> {
         self.frame(ethernet::IPV6, |out| match owner {
             // An ipvlan picks the receiver of a unicast frame by its IP destination.
@@ -47,11 +38,12 @@ impl DaemonStation {
         })
     }
 
-    pub fn announcement(self, ip: IpAddr, is_router: bool) -> Vec<u8> {
+    /// Says that `ip` is at the MAC `owner`.
+    pub fn announcement(self, ip: IpAddr, owner: Mac, is_router: bool) -> Vec<u8> {
         match ip {
-            IpAddr::V4(ip) => self.arp_request((ip, self.mac), ip, None),
+            IpAddr::V4(ip) => self.arp_request((ip, owner), ip, None),
             IpAddr::V6(ip) => self.frame(ethernet::IPV6, |out| {
-                Mac::of_group(ndp::advertisement(ip, self.mac, is_router, out).into())
+                Mac::of_group(ndp::advertisement(ip, owner, is_router, out).into())
             }),
         }
     }

@@ -3,164 +3,180 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
-use translate::arp::{Arp, Operation};
+use offload::VnetHeader;
+use translate::arp::{self, Arp, Operation};
 use translate::dhcp::{self, ToHost};
-use translate::ip::Kind;
+use translate::ip::{Kind, Summary};
 use translate::{FlaggedLinkAddr, Origin, ethernet, ndp};
 use wire::Mac;
 
-use super::local::arp_senders::DUMMY_ADDRESS;
+use super::local::claims::Claims;
+use super::local::requests::DUMMY_ADDRESS;
 use super::local::stations::Stations;
 use super::outbox::Outbox;
 use super::peers::prober::Prober;
 use super::peers::router::Router;
 use super::peers::waiting::Awaited;
-use crate::Counter::{self, RxMacCollision, RxMalformed, RxStandby};
-use crate::packets::{Inbound, ReceiveInfo};
+use crate::Counter::{
+    self, RxGuestsOnly, RxMacCollision, RxMalformed, RxNoGuest, RxStandby, RxUnsupported,
+};
+use crate::packets::{Inbound, ReceiveInfo, frame_head};
 use crate::{LinkConfig, ProbeReply, macs};
 
 /// The header for a packet, or `None` if the packet goes no further.
 type Delivery = Result<Option<ethernet::Header>, Counter>;
 
+/// The broadcast and multicast that would reach the host's sockets on an interface that is for guests
+/// only, and so is copied to each guest instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shield {
+    Nothing,
+    /// The host's reverse-path filter stops all but what comes from 0.0.0.0/8, as DHCP does.
+    WithoutSource,
+    Everything,
+}
+
+impl Shield {
+    #[inline]
+    pub fn of(stations: &Stations) -> Self {
+        match (stations.guests_only, stations.host.is_isolated) {
+            (false, _) => Self::Nothing,
+            (true, true) => Self::WithoutSource,
+            (true, false) => Self::Everything,
+        }
+    }
+
+    #[inline]
+    pub fn covers(self, info: &ReceiveInfo, ip: &Summary) -> bool {
+        info.group.is_some()
+            && match self {
+                Self::Nothing => false,
+                Self::WithoutSource => matches!(ip.source, IpAddr::V4(ip) if ip.octets()[0] == 0),
+                Self::Everything => true,
+            }
+    }
+}
+
 /// The tables that a packet from the fabric may touch.
 pub struct Ingress<'a> {
     pub now: Instant,
+    pub link: &'a LinkConfig,
     pub info: &'a ReceiveInfo,
     pub router: &'a mut Router,
-    pub stations: &'a mut Stations,
+    pub claims: &'a mut Claims,
     pub dhcp: &'a mut dhcp::Translator,
     pub prober: &'a mut Prober<ProbeReply>,
     pub out: &'a mut Outbox,
 }
 
 impl Ingress<'_> {
-    /// IPoIB carries no MACs, so the destination comes from the IP address.
     #[inline]
     pub fn header_for(
         &mut self,
         inbound: &Inbound<'_>,
         packets: usize,
     ) -> Option<ethernet::Header> {
-        let ip = inbound.ip?.destination;
-        let destination = if ip.is_multicast() {
-            Mac::of_group(ip)
-        } else if self.info.group.is_some() {
-            Mac::BROADCAST
+        let ip = inbound.ip?;
+        let group = if ip.destination.is_multicast() {
+            Mac::of_group(ip.destination)
         } else {
-            // The host may be a router for an address that nobody here has.
-            self.stations.find_owner(self.now, ip, self.out).unwrap_or(self.stations.host.mac)
+            Mac::BROADCAST
         };
-        self.header(destination, inbound.ether_type, packets)
-    }
-
-    #[inline]
-    fn header(
-        &mut self,
-        destination: Mac,
-        ether_type: u16,
-        packets: usize,
-    ) -> Option<ethernet::Header> {
-        let source = self.router.peers.sender(self.now, (self.info.lid, self.info.qpn));
-        if self.is_filtered(destination, packets) {
+        let destination = self.destination(group, packets)?;
+        let header = self.header(destination, inbound)?;
+        if Shield::of(&self.claims.stations).covers(self.info, &ip) {
+            self.copy_to_guests(header, ip.destination, inbound.packet);
             return None;
         }
-        self.out.counters[Counter::RxUnknownSender] += u64::from(source.is_none());
-        let source = source.unwrap_or(macs::UNKNOWN_SENDER);
-        Some(ethernet::Header { destination, source, ether_type })
+        Some(header)
+    }
+
+    /// IPoIB carries no MACs, so unicast is for the station whose QP has received it. Gives `None`
+    /// if the `packets` are dropped and counted.
+    #[inline]
+    fn destination(&mut self, group: Mac, packets: usize) -> Option<Mac> {
+        let stations = &mut self.claims.stations;
+        let destination = match self.info.group {
+            Some(_) if stations.host.is_muted => Err(RxStandby),
+            Some(_) => Ok(group),
+            None => match stations.receiver(self.now, self.link, self.info.receiver) {
+                Some(mac) if stations.guests_only && stations.is_host(mac) => Err(RxGuestsOnly),
+                Some(mac) => Ok(mac),
+                None => Err(RxNoGuest),
+            },
+        };
+        destination.map_err(|reason| self.out.counters[reason] += packets as u64).ok()
     }
 
     #[inline]
-    fn is_filtered(&mut self, destination: Mac, packets: usize) -> bool {
-        let is_filtered = self.stations.guests_only && destination == self.stations.host.mac;
-        if is_filtered {
-            self.out.counters[Counter::RxGuestsOnly] += packets as u64;
-        }
-        let is_duplicate = self.stations.host.is_muted && self.info.group.is_some();
-        if is_duplicate {
-            self.out.counters[RxStandby] += packets as u64;
-        }
-        is_filtered || is_duplicate
+    fn header(&mut self, destination: Mac, inbound: &Inbound<'_>) -> Option<ethernet::Header> {
+        let ReceiveInfo { lid, qpn, .. } = *self.info;
+        let source = self.router.peers.sender(self.now, (lid, qpn), inbound.ip?.source);
+        self.out.counters[Counter::RxUnknownSender] += u64::from(source.is_none());
+        let source = source.unwrap_or(macs::UNKNOWN_SENDER);
+        Some(ethernet::Header { destination, source, ether_type: inbound.ether_type })
+    }
+
+    #[cold]
+    fn copy_to_guests(&mut self, header: ethernet::Header, group: IpAddr, packet: &[u8]) {
+        let receivers = self.claims.stations.guests_that_hear(Some(group));
+        self.out.counters[RxGuestsOnly] += u64::from(receivers.is_empty());
+        let frame = [&frame_head(VnetHeader::default(), header), packet].concat();
+        self.out.copy_to(self.now, frame, receivers);
     }
 
     /// Appends the Ethernet form of ARP, neighbour discovery or DHCP to `translated`.
     #[cold]
-    pub fn translate(
-        &mut self,
-        link: &LinkConfig,
-        inbound: &Inbound<'_>,
-        translated: &mut Vec<u8>,
-    ) -> Delivery {
+    pub fn translate(&mut self, inbound: &Inbound<'_>, translated: &mut Vec<u8>) -> Delivery {
         match inbound.ip {
-            None => self.translate_arp(link, inbound.packet, translated),
+            None if inbound.ether_type == ethernet::RARP => self.follow_migration(inbound.packet),
+            None => self.translate_arp(inbound.packet, translated),
             Some(ip) if ip.kind == Kind::Dhcp => {
                 self.translate_dhcp(inbound, ip.destination, translated)
             }
-            Some(_) => self.translate_ndp(link, inbound, translated),
+            Some(_) => self.translate_ndp(inbound, translated),
         }
     }
 
-    fn translate_arp(
-        &mut self,
-        link: &LinkConfig,
-        packet: &[u8],
-        translated: &mut Vec<u8>,
-    ) -> Delivery {
+    fn follow_migration(&mut self, packet: &[u8]) -> Delivery {
+        let mac = arp::reverse_requester(packet).ok_or(RxUnsupported)?;
+        for frame in self.claims.handle_departure(self.now, mac, self.out) {
+            self.router.send(frame, self.out);
+        }
+        Ok(None)
+    }
+
+    fn translate_arp(&mut self, packet: &[u8], translated: &mut Vec<u8>) -> Delivery {
         let arp = Arp::<FlaggedLinkAddr>::parse(packet).map_err(|_| RxMalformed)?;
         let Arp { operation, sender_ip, target_ip, .. } = arp;
-        let named = |ip: Ipv4Addr| {
-            (!ip.is_unspecified() && ip != DUMMY_ADDRESS).then_some(IpAddr::from(ip))
-        };
-        let is_from_kernel = self
-            .stations
-            .host
-            .rails
-            .kernel
-            .contains(&(arp.sender.address.gid.guid(), arp.sender.address.qpn));
-        let uses_our_address =
-            is_from_kernel && self.stations.is_host_address(sender_ip) && !arp.is_gratuitous();
-        let sender =
-            self.learn_sender(arp.sender, named(sender_ip).filter(|_| !uses_our_address))?;
+        let stations = &self.claims.stations;
+        let sender_id = (arp.sender.address.gid.guid(), arp.sender.address.qpn);
+        let uses_our_address = stations.host.rails.kernel.contains(&sender_id)
+            && stations.is_host_address(sender_ip)
+            && !arp.is_gratuitous();
+        let is_claim = !sender_ip.is_unspecified() && sender_ip != DUMMY_ADDRESS;
+        let claimed = (is_claim && !uses_our_address).then_some(sender_ip.into());
+        let sender = self.learn_sender(arp.sender, claimed)?;
         if uses_our_address {
-            self.stations.reannounce(self.now, sender_ip.into());
+            self.claims.reannounce(self.now, sender_ip.into());
             // The host would take this request for another node's claim to its address.
             return Ok(None);
         }
-        if operation == Operation::Request {
-            self.stations.arp_senders.handle_peer_request(target_ip, sender_ip);
+        match operation {
+            Operation::Request => self.claims.requests.handle_peer_request(target_ip, sender_ip),
+            Operation::Reply if target_ip == DUMMY_ADDRESS => return Ok(None),
+            Operation::Reply => {}
         }
-        let addressee = named(target_ip);
-        let requester = self.stations.recent_requests.find(self.now, sender_ip.into(), addressee);
-        let requester = requester.filter(|_| operation == Operation::Reply);
-        let destination = match (requester, addressee) {
-            _ if self.info.group.is_some() => Mac::BROADCAST,
-            (Some(requester), _) => requester,
-            // An unknown guest receives a broadcast, and its answer tells us its MAC.
-            (None, Some(ip)) => {
-                self.stations.find_owner(self.now, ip, self.out).unwrap_or(Mac::BROADCAST)
-            }
-            // No station behind the TAP sent such a probe, so this answers one of ours.
-            (None, None) => return Ok(None),
-        };
-        if self.is_filtered(destination, 1) {
-            return Ok(None);
-        }
-        let target = match arp.target.map(|target| target.address) {
-            Some(target) if target == arp.sender.address => Some(sender),
-            Some(target) if target == link.address => {
-                requester.or_else(|| self.stations.owner(addressee?))
-            }
-            _ => None,
-        };
+        let Some(destination) = self.destination(Mac::BROADCAST, 1) else { return Ok(None) };
+        let target = arp.target.and_then(|target| {
+            let own = (target.address == arp.sender.address).then_some(sender);
+            own.or_else(|| self.claims.stations.mac_at(self.link, target.address))
+        });
         Arp { operation, sender, sender_ip, target, target_ip }.write(translated);
         Ok(Some(ethernet::Header { destination, source: sender, ether_type: ethernet::ARP }))
     }
 
-    fn translate_ndp(
-        &mut self,
-        link: &LinkConfig,
-        inbound: &Inbound<'_>,
-        translated: &mut Vec<u8>,
-    ) -> Delivery {
+    fn translate_ndp(&mut self, inbound: &Inbound<'_>, translated: &mut Vec<u8>) -> Delivery {
         let ReceiveInfo { lid, qpn, sender: gid, .. } = *self.info;
         let message =
             ndp::Message::<FlaggedLinkAddr>::parse(inbound.packet, Some(Origin { qpn, gid }));
@@ -169,17 +185,16 @@ impl Ingress<'_> {
             (ndp::Kind::NeighbourAdvertisement | ndp::Kind::Redirect, Some(target)) => target,
             _ => message.source,
         });
+        let own = message.address.and_then(|at| self.claims.stations.mac_at(self.link, at.address));
         let mac = match message.address {
-            Some(named) if named.address == link.address => {
-                self.stations.find_owner(self.now, claimed, self.out)
-            }
+            Some(_) if own.is_some() => own,
             Some(named) if message.kind == ndp::Kind::Redirect => {
                 Some(self.learn_peer(named, Some(claimed))?)
             }
             Some(named) => Some(self.learn_sender(named, Some(claimed))?),
             None => {
-                if let Some(mac) = self.router.peers.sender(self.now, (lid, qpn)) {
-                    self.router.peers.confirm(self.now, mac, lid);
+                if let Some(mac) = self.router.peers.sender(self.now, (lid, qpn), claimed) {
+                    self.router.peers.confirm(self.now, mac, (lid, qpn));
                 }
                 None
             }
@@ -187,8 +202,8 @@ impl Ingress<'_> {
         if message.destination == self.out.daemon.ip() {
             return Ok(None);
         }
-        message.rewrite(mac, link.mtu, translated);
-        Ok(self.header_for(inbound, 1))
+        message.rewrite(mac, self.link.mtu, translated);
+        Ok(self.header_for(&Inbound { packet: translated, ..*inbound }, 1))
     }
 
     fn translate_dhcp(
@@ -200,18 +215,23 @@ impl Ingress<'_> {
         let is_routed = dhcp::is_request(inbound.packet)
             && self.info.group.is_none()
             && to != Ipv4Addr::BROADCAST
-            && self.stations.holder(to).is_none();
+            && self.claims.stations.owner(to).is_none();
         let verdict = if is_routed {
             ToHost::Unchanged
         } else {
             self.dhcp.to_host(self.now, inbound.packet, translated).map_err(|_| RxMalformed)?
         };
+        let stations = &self.claims.stations;
         match verdict {
-            ToHost::ForClient(mac) => return Ok(self.header(mac, inbound.ether_type, 1)),
+            // The host's MAC may be an ipvlan's too, which gets only broadcasts until it has an
+            // address.
+            ToHost::ForClient(mac) if !stations.is_host(mac) && !stations.host.is_muted => {
+                return Ok(self.header(mac, inbound));
+            }
             ToHost::Unchanged => translated.extend(inbound.packet),
-            ToHost::Rewritten => {}
+            ToHost::ForClient(_) | ToHost::Rewritten => {}
         }
-        Ok(self.header_for(inbound, 1))
+        Ok(self.header_for(&Inbound { packet: translated, ..*inbound }, 1))
     }
 
     /// Learns the peer that a packet names as its sender.
@@ -223,13 +243,11 @@ impl Ingress<'_> {
         let mac = self.learn_peer(named, claimed)?;
         let address = named.address;
         // A proxy sends on behalf of other ports, so its LID is not theirs.
-        if address.qpn == self.info.qpn
-            && self.info.sender.is_none_or(|gid| gid.guid() == address.gid.guid())
-        {
-            self.router.peers.confirm(self.now, mac, self.info.lid);
+        if self.info.sender.is_none_or(|gid| gid.guid() == address.gid.guid()) {
+            self.router.peers.confirm(self.now, mac, (self.info.lid, self.info.qpn));
         }
         if let Some(ip) = claimed {
-            self.stations.handle_peer_claim(self.now, ip, (address, mac), self.out);
+            self.claims.handle_peer_claim(self.now, ip, (address, mac), self.out);
             self.prober.handle_claim(ip, address);
         }
         Ok(mac)

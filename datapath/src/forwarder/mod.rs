@@ -7,6 +7,7 @@
 //! The tables are in `peers` for the fabric's side and in `local` for the TAP's. Each is bounded.
 //! One that has timers offers `next_deadline`, and `poll`, which yields what has become due.
 
+mod admission;
 mod daemon_station;
 mod deadlines;
 mod fragments;
@@ -26,20 +27,24 @@ use fabric::Address;
 use translate::ip::Kind;
 use translate::membership::{self, Interest};
 use translate::{dhcp, ethernet};
-use wire::{AddressVector, Lid, LinkAddr, Mgid};
+use wire::{AddressVector, Lid, LinkAddr, Mac, Mgid, Qpn};
 
-use crate::packets::{Inbound, Outbound, ReceiveInfo};
+use crate::packets::{Inbound, Outbound, PACKET_START, ReceiveInfo};
 use crate::{
     Counter, Host, LinkConfig, LocalAddresses, Neighbour, PathOutcome, ProbeError, ProbeReply,
     Report, Stats,
 };
+use admission::{Admission, Verdict};
 use daemon_station::DaemonStation;
 use deadlines::ITEMS_PER_TURN;
 pub use deadlines::earliest;
 use inbound::Ingress;
+pub use inbound::Shield;
+use local::claims::Claims;
 use local::dad::DadProbes;
+use local::hairpin::Hairpin;
+pub use local::hairpin::head as hairpin_head;
 use local::port_claims::PortClaims;
-use local::stations::Stations;
 use outbound::Egress;
 pub use outbound::{FrameOrigin, Transmission};
 use outbox::Outbox;
@@ -47,7 +52,16 @@ pub use outbox::{AddressRequest, Output};
 use peers::prober::{ProbeAction, Prober};
 use peers::router::Router;
 pub use peers::table::Peers;
+use peers::waiting::Awaited;
 use throttle::Throttle;
+
+/// Where the packet at [`PACKET_START`] goes.
+#[derive(Debug, Default)]
+pub struct Routing<'a> {
+    pub fabric: Option<Transmission<'a>>,
+    /// The station behind the TAP to which it is turned back. Such a packet is never translated.
+    pub hairpin: Option<Mac>,
+}
 
 #[derive(Default)]
 pub struct Forwarder {
@@ -55,7 +69,8 @@ pub struct Forwarder {
     /// The last link, even after it has ended, to find what a new one changes.
     last_link: Option<LinkConfig>,
     router: Router,
-    stations: Stations,
+    claims: Claims,
+    hairpin: Hairpin,
     dhcp: dhcp::Translator,
     dad_probes: DadProbes,
     port_claims: PortClaims,
@@ -73,8 +88,8 @@ impl Forwarder {
         self.link
     }
 
-    /// Routes the frame at the start of `buffer`, and translates it there if it needs that. Gives
-    /// `None` if the frame has been consumed, kept for later, or dropped and counted.
+    /// Routes the frame at the start of `buffer`, and translates it there if it needs that. A
+    /// frame that goes nowhere has been consumed, kept for later, or dropped and counted.
     #[inline]
     pub fn route_frame(
         &mut self,
@@ -82,12 +97,32 @@ impl Forwarder {
         from: FrameOrigin,
         frame: &Outbound,
         buffer: &mut [u8],
-    ) -> Option<Transmission<'_>> {
-        let Self { link, router, stations, dhcp, dad_probes, port_claims, translated, out, .. } =
-            self;
-        let link = link.as_ref();
-        Egress { now, link, router, stations, dhcp, dad_probes, port_claims, translated, out }
-            .route(from, frame, buffer)
+    ) -> Routing<'_> {
+        let Self {
+            router, claims, hairpin, dhcp, dad_probes, port_claims, translated, out, ..
+        } = self;
+        let Some(link) = out.counters.count(self.link.as_ref().ok_or(Counter::TxNoLink)) else {
+            return Routing::default();
+        };
+        let admitted = Admission { now, link, peers: &router.peers, claims, hairpin, out }.admit(
+            frame,
+            &buffer[..PACKET_START + frame.len],
+            from.has_waited,
+        );
+        let Verdict { is_for_fabric, hairpin } = out.counters.count(admitted).unwrap_or_default();
+        let egress = Egress {
+            now,
+            link,
+            from,
+            router,
+            claims,
+            dhcp,
+            dad_probes,
+            port_claims,
+            translated,
+            out,
+        };
+        Routing { fabric: is_for_fabric.then(|| egress.route(frame, buffer)).flatten(), hairpin }
     }
 
     /// The next frame that is to be routed ahead of what the TAP's `queue` has. The forwarder's
@@ -116,7 +151,7 @@ impl Forwarder {
         if inbound.ip.is_some_and(|ip| ip.kind == Kind::Membership) {
             self.snoop_port_leaves(now, info, inbound.packet);
         }
-        self.ingress(now, info).header_for(inbound, packets)
+        self.ingress(now, info)?.header_for(inbound, packets)
     }
 
     /// Reports the groups that another QP of our port leaves, which ends our membership too. The SA
@@ -143,16 +178,22 @@ impl Forwarder {
         inbound: &Inbound<'_>,
         translated: &mut Vec<u8>,
     ) -> Option<ethernet::Header> {
-        let link = self.out.counters.count(self.link.ok_or(Counter::RxNoLink))?;
         translated.clear();
-        let delivery = self.ingress(now, info).translate(&link, inbound, translated);
+        let delivery = self.ingress(now, info)?.translate(inbound, translated);
         self.out.counters.count(delivery)?
     }
 
     #[inline]
-    fn ingress<'a>(&'a mut self, now: Instant, info: &'a ReceiveInfo) -> Ingress<'a> {
-        let Self { router, stations, dhcp, prober, out, .. } = self;
-        Ingress { now, info, router, stations, dhcp, prober, out }
+    fn ingress<'a>(&'a mut self, now: Instant, info: &'a ReceiveInfo) -> Option<Ingress<'a>> {
+        let Self { link, router, claims, dhcp, prober, out, .. } = self;
+        let link = out.counters.count(link.as_ref().ok_or(Counter::RxNoLink))?;
+        Some(Ingress { now, link, info, router, claims, dhcp, prober, out })
+    }
+
+    /// The multicast that must not be merged, because it is copied to each guest.
+    #[inline]
+    pub fn shield(&self) -> Shield {
+        Shield::of(&self.claims.stations)
     }
 
     /// Who sent a datagram. The GID is zero where it is unknown.
@@ -179,7 +220,7 @@ impl Forwarder {
         self.out.daemon = DaemonStation::of(link.address);
         let before = self.link.replace(link);
         if before.is_none_or(|before| (before.address, before.lid) != (link.address, link.lid)) {
-            self.stations
+            self.claims
                 .start_link(now, last.is_some_and(|last| last.address.gid != link.address.gid));
         }
     }
@@ -187,14 +228,15 @@ impl Forwarder {
     pub fn end_link(&mut self) {
         self.link = None;
         self.router.end_link(&mut self.out);
-        self.stations.end_link();
+        self.claims.end_link();
     }
 
-    /// Ends the link, and drops every address handle.
+    /// Ends the link, and drops every address handle and every guest's QP.
     pub fn lose_queue_pair(&mut self) {
         self.end_link();
         self.router.peers.forget_paths();
         self.dad_probes.detached_all();
+        self.claims.stations.guests.lose_qps();
     }
 
     pub fn attached(&mut self, now: Instant, mgid: Mgid, mlid: Lid) {
@@ -207,15 +249,15 @@ impl Forwarder {
 
     pub fn set_host(&mut self, now: Instant, host: Host) {
         self.dhcp.set_identity(host.mac, host.dhcp_identity.clone());
-        self.stations.set_host(now, host);
+        self.claims.set_host(now, host, &mut self.out);
     }
 
     pub fn restore(&mut self, now: Instant, local_addresses: LocalAddresses) {
-        self.stations.restore(now, local_addresses);
+        self.claims.restore(now, local_addresses, &self.out);
     }
 
     pub fn local_addresses(&self) -> LocalAddresses {
-        self.stations.local_addresses()
+        self.claims.local_addresses()
     }
 
     pub fn handle_path(&mut self, now: Instant, peer: LinkAddr, outcome: PathOutcome) {
@@ -244,8 +286,15 @@ impl Forwarder {
         self.router.handle_address(now, request, handle);
     }
 
+    /// Takes the answer to [`Output::AddGuest`].
+    pub fn handle_guest_qp(&mut self, now: Instant, guest: Mac, outcome: fabric::Result<Qpn>) {
+        self.claims.stations.guests.handle_qp(now, guest, outcome, &mut self.out);
+        self.router.waiting.release(Awaited::QueuePair(guest));
+        self.claims.handle_new_qp(now, guest);
+    }
+
     pub fn set_guests_only(&mut self, guests_only: bool) {
-        self.stations.guests_only = guests_only;
+        self.claims.stations.guests_only = guests_only;
     }
 
     pub fn resolve_port_claims(&mut self, is_ours: bool) {
@@ -276,7 +325,9 @@ impl Forwarder {
     pub fn next_deadline(&self) -> Option<Instant> {
         earliest([
             self.router.next_deadline(),
-            self.stations.next_deadline(),
+            self.claims.next_deadline(),
+            self.hairpin.next_deadline(),
+            self.out.copies.next_deadline(),
             self.dad_probes.next_deadline(),
             self.prober.next_deadline(),
         ])
@@ -287,15 +338,19 @@ impl Forwarder {
     pub fn handle_timeout(&mut self, now: Instant) {
         let Self { router, out, .. } = self;
         router.handle_timeout(now, out);
-        self.stations.handle_timeout(now, out, |frame, out| router.send(frame, out));
+        for frame in self.claims.handle_timeout(now, out) {
+            router.send(frame, out);
+        }
+        self.hairpin.handle_timeout(now, &self.claims.stations, &router.peers, out);
+        let copies = std::iter::from_fn(|| out.copies.pop()).take(ITEMS_PER_TURN);
+        out.outputs.extend(copies.map(Output::ToHost));
         for frame in std::iter::from_fn(|| self.dad_probes.poll(now)).take(ITEMS_PER_TURN) {
             router.send(frame, out);
         }
         while let Some(action) = self.prober.poll(now) {
             match action {
                 ProbeAction::Ask(ip) => {
-                    let sender_ip = self.stations.arp_senders.local_for(ip);
-                    router.send(out.daemon.address_request(ip, sender_ip, None), out);
+                    router.send(self.claims.requests.for_fabric(ip, None, out.daemon), out);
                 }
                 ProbeAction::Finish(reply, answers) => reply(Ok(answers)),
             }
@@ -303,7 +358,7 @@ impl Forwarder {
     }
 
     pub fn neighbours(&self, now: Instant) -> impl Iterator<Item = Neighbour> {
-        self.router.peers.list(now).chain(self.stations.list(now))
+        self.router.peers.list(now).chain(self.claims.stations.list(now))
     }
 
     /// The tables' sizes, and what the forwarder itself has counted.
@@ -313,8 +368,9 @@ impl Forwarder {
         let tables = [
             ("peers", self.router.peers.len()),
             ("groups_sent_to", self.router.groups.len()),
-            ("guest_addresses", self.stations.guests.len()),
-            ("guest_groups", self.stations.listeners.querier.len()),
+            ("guests", self.claims.stations.guests.len()),
+            ("guest_addresses", self.claims.stations.addresses.of_guests()),
+            ("guest_groups", self.claims.stations.listeners.querier.len()),
             ("waiting_frames", self.router.waiting.len()),
         ];
         Stats { counters, tables: tables.map(|(name, len)| (name, len as u64)).into() }

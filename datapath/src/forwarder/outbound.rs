@@ -1,28 +1,29 @@
-//! Finds the destination of a frame from the TAP, and translates it if it needs that.
+//! Finds a frame's destination on the fabric, and translates it if it needs that.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
 use fabric::Address;
-use translate::arp::{Arp, Operation};
+use translate::arp::{self, Arp, Operation};
 use translate::dhcp::{self, ToFabric};
 use translate::ip::Kind;
-use translate::membership::{self, Interest};
 use translate::{FlaggedLinkAddr, ethernet, ndp};
 use wire::ipoib::{self, ALL_NODES};
 use wire::{LinkAddr, Mac};
 
+use super::admission::claimant;
 use super::fragments;
+use super::local::addresses::Station;
+use super::local::claims::Claims;
 use super::local::dad::DadProbes;
 use super::local::port_claims::PortClaims;
-use super::local::stations::{Claim, Stations};
 use super::local::subnet_samples::common_bits;
 use super::outbox::{Destination, Outbox};
 use super::peers::groups::Quota;
 use super::peers::router::{RouteRequest, Router};
-use super::peers::waiting::Frame;
-use crate::Counter::{self, TxMalformed, TxNoLink, TxNotForFabric, TxOverMtu, TxReflected};
-use crate::limits::Priority;
+use super::peers::waiting::{Awaited, Frame};
+use crate::Counter::{self, TxMalformed, TxNoGuestQp, TxNotForFabric, TxOverMtu, TxUnsupported};
+use crate::limits::{Pool, Priority};
 use crate::packets::{Outbound, PACKET_START};
 use crate::{LinkConfig, Report, macs};
 
@@ -58,9 +59,10 @@ type Resolution = Result<Option<Target>, Counter>;
 /// The tables that a frame from the TAP may touch.
 pub struct Egress<'a> {
     pub now: Instant,
-    pub link: Option<&'a LinkConfig>,
+    pub link: &'a LinkConfig,
+    pub from: FrameOrigin,
     pub router: &'a mut Router,
-    pub stations: &'a mut Stations,
+    pub claims: &'a mut Claims,
     pub dhcp: &'a mut dhcp::Translator,
     pub dad_probes: &'a mut DadProbes,
     pub port_claims: &'a mut PortClaims,
@@ -70,31 +72,22 @@ pub struct Egress<'a> {
 
 impl<'a> Egress<'a> {
     #[inline]
-    pub fn route(
-        mut self,
-        from: FrameOrigin,
-        frame: &Outbound,
-        buffer: &mut [u8],
-    ) -> Option<Transmission<'a>> {
-        let link = self.out.counters.count(self.link.ok_or(TxNoLink))?;
-        let bytes = &buffer[..PACKET_START + frame.len];
-        let request = self.route_request(link, from, frame, bytes);
+    pub fn route(mut self, frame: &Outbound, buffer: &mut [u8]) -> Option<Transmission<'a>> {
+        let request = self.route_request(frame, &buffer[..PACKET_START + frame.len]);
         let (request, is_translated) = self.out.counters.count(request)??;
-        let routed = self.router.route(self.now, &request, &self.stations.arp_senders, self.out);
+        let routed = self.router.route(self.now, &request, &self.claims.requests, self.out);
         let (address, remote) = self.out.counters.count(routed)??;
         let mut len = frame.len;
         if is_translated {
             len = self.translated.len();
             buffer[PACKET_START..][..len].copy_from_slice(self.translated);
         }
-        Some(Transmission { address, source: link.address, remote, len })
+        Some(Transmission { address, source: self.link.address, remote, len })
     }
 
     #[inline]
     fn route_request<'f>(
         &mut self,
-        link: &LinkConfig,
-        from: FrameOrigin,
         frame: &Outbound,
         bytes: &'f [u8],
     ) -> Result<Option<(RouteRequest<'f>, bool)>, Counter> {
@@ -104,22 +97,22 @@ impl<'a> Egress<'a> {
             Some(_) => Priority::Ordinary,
             None => Priority::Essential,
         };
-        let queue = from.queue;
-        if !from.has_waited
-            && priority != Priority::Essential
-            && self.router.waiting.has_ready(queue)
-        {
+        let (link, FrameOrigin { queue, has_waited }) = (self.link, self.from);
+        let is_for_guests = self.station(frame.header.source) != Station::Host;
+        let pool = Pool { priority, is_for_guests };
+        if !has_waited && priority != Priority::Essential && self.router.waiting.has_ready(queue) {
             // Another worker has released earlier frames since this one was read.
-            let frame = Frame { queue, priority, bytes: bytes.to_vec() };
+            let frame = Frame { queue, pool, bytes: bytes.to_vec() };
             return self.router.waiting.push_back(frame).map(|()| None);
         }
-        let Some(target) = self.resolve(link, from, frame, bytes)? else { return Ok(None) };
+        let Some(target) = self.resolve(frame, bytes)? else { return Ok(None) };
         let (destination, quota) = if macs::is_peer_kind(target.mac) {
             (Destination::Peer(target.mac), Quota::Common)
         } else if target.mac.is_multicast() && target.ip.is_multicast() {
             let quota = match priority {
                 _ if target.ip == ALL_NODES => Quota::Guaranteed,
                 Priority::Essential => Quota::Reserve,
+                _ if is_for_guests => Quota::Guests,
                 Priority::Multicast | Priority::Ordinary => Quota::Common,
             };
             // The MAC has lost bits of the group that the MGID needs (RFC 4391, 4).
@@ -136,126 +129,93 @@ impl<'a> Egress<'a> {
             let fragments =
                 if target.is_translated { None } else { fragments::of(frame, bytes, link.mtu) };
             let Some(fragments) = fragments else {
-                return Err(self.reject_over_mtu(link, frame, bytes));
+                return Err(self.reject_over_mtu(frame, bytes));
             };
-            let mut frames =
-                fragments.into_iter().map(|bytes| Frame { queue, priority, bytes }).rev();
+            let mut frames = fragments.into_iter().map(|bytes| Frame { queue, pool, bytes }).rev();
             return frames
                 .try_for_each(|frame| self.router.waiting.push_front(frame))
                 .map(|()| None);
         }
         let request =
-            RouteRequest { destination, next_hop: target.ip, priority, quota, queue, frame: bytes };
+            RouteRequest { destination, next_hop: target.ip, pool, quota, queue, frame: bytes };
         Ok(Some((request, target.is_translated)))
     }
 
     #[cold]
-    fn reject_over_mtu(&mut self, link: &LinkConfig, frame: &Outbound, bytes: &[u8]) -> Counter {
-        if let Some(reply) = self.out.daemon.too_big(frame.header, &bytes[PACKET_START..], link.mtu)
-        {
+    fn reject_over_mtu(&mut self, frame: &Outbound, bytes: &[u8]) -> Counter {
+        let packet = &bytes[PACKET_START..];
+        if let Some(reply) = self.out.daemon.too_big(frame.header, packet, self.link.mtu) {
             self.out.write_to_host(reply);
         }
         TxOverMtu
     }
 
     #[inline]
-    fn resolve(
-        &mut self,
-        link: &LinkConfig,
-        from: FrameOrigin,
-        frame: &Outbound,
-        bytes: &[u8],
-    ) -> Resolution {
-        let header = frame.header;
-        let packet = &bytes[PACKET_START..];
-        if self.came_from_fabric(header.source) {
-            return Err(TxReflected);
-        }
-        if self.stations.guests_only && header.source == self.stations.host.mac {
-            self.out.counters[Counter::TxGuestsOnly] += 1;
-            return Ok(None);
-        }
-        let Some(ip) = frame.ip else { return self.resolve_arp(link, from, header, packet) };
-        match ip.kind {
-            Kind::NeighbourDiscovery => return self.resolve_ndp(link, from, header, bytes),
-            Kind::Dhcp => return self.resolve_dhcp(header, ip.destination, packet),
-            Kind::Membership => self.snoop(header.source, packet)?,
-            Kind::Data => {}
-        }
-        self.stations.handle_traffic(self.now, ip.source, header.source, self.out);
-        Ok(Some(Target { mac: header.destination, ip: ip.destination, is_translated: false }))
+    fn station(&self, mac: Mac) -> Station {
+        self.claims.stations.station(mac, self.out)
     }
 
     #[inline]
-    fn came_from_fabric(&self, source: Mac) -> bool {
-        macs::is_peer_kind(source)
-            && (source == macs::UNKNOWN_SENDER || self.router.peers.get(source).is_some())
-    }
-
-    #[cold]
-    fn snoop(&mut self, listener: Mac, packet: &[u8]) -> Result<(), Counter> {
-        for (group, interest) in membership::parse(packet).map_err(|_| TxMalformed)? {
-            self.stations.handle_interest(self.now, listener, group, interest, self.out);
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn resolve_arp(
-        &mut self,
-        link: &LinkConfig,
-        from: FrameOrigin,
-        header: ethernet::Header,
-        packet: &[u8],
-    ) -> Resolution {
-        let arp = Arp::<Mac>::parse(packet).map_err(|_| TxMalformed)?;
-        let Arp { operation, target_ip, .. } = arp;
-        let mac = header.source;
-        let is_answer = operation == Operation::Reply;
-        let sender_ip =
-            if mac == self.stations.host.mac { self.host_sender_ip(&arp)? } else { arp.sender_ip };
-        let ip = sender_ip.into();
-        // A reply that has waited was found to be for a peer when it first came by.
-        let is_for_us = is_answer
-            && !from.has_waited
-            && !(target_ip.is_unspecified() && macs::is_peer_kind(header.destination))
-            && self.stations.arp_senders.is_reply_to_us(sender_ip, target_ip);
-        let claim = Claim { ip, mac, is_answer, is_router: None, is_for_us };
-        self.stations.handle_claim(self.now, claim, self.out);
-        if is_for_us {
-            return Ok(None);
-        }
-        if is_answer && !from.has_waited {
-            self.override_kernel_reply(sender_ip, header.destination);
-        }
-        if !is_answer {
-            self.note_probe_of(header.destination);
-            if mac != self.out.daemon.mac && self.stations.owner(ip) != Some(mac) {
-                self.stations.recent_requests.note(
-                    self.now,
-                    target_ip.into(),
-                    (!arp.is_probe()).then_some(ip),
-                    mac,
-                );
+    fn resolve(&mut self, frame: &Outbound, bytes: &[u8]) -> Resolution {
+        let header = frame.header;
+        match frame.ip.map(|ip| (ip.kind, ip.destination)) {
+            None if header.ether_type == ethernet::RARP => self.resolve_rarp(header),
+            None => self.resolve_arp(header, bytes),
+            Some((Kind::NeighbourDiscovery, _)) => self.resolve_ndp(header, bytes),
+            Some((Kind::Dhcp, ip)) => self.resolve_dhcp(header, ip, &bytes[PACKET_START..]),
+            Some((Kind::Data | Kind::Membership, ip)) => {
+                Ok(Some(Target { mac: header.destination, ip, is_translated: false }))
             }
         }
-        let target = arp.target.and_then(|mac| self.address_on_fabric(link, header, mac));
+    }
+
+    /// Tells a machine's old host that it has come here.
+    #[cold]
+    fn resolve_rarp(&mut self, header: ethernet::Header) -> Resolution {
+        let Station::Guest(mac) = self.station(header.source) else { return Err(TxUnsupported) };
+        self.claims.handle_arrival(self.now);
         self.translated.clear();
-        Arp { operation, sender: link.address.into(), sender_ip, target, target_ip }
-            .write(self.translated);
+        arp::write_reverse_request(mac, self.translated);
+        Ok(Some(Target {
+            mac: Mac::BROADCAST,
+            ip: Ipv4Addr::BROADCAST.into(),
+            is_translated: true,
+        }))
+    }
+
+    #[cold]
+    fn resolve_arp(&mut self, header: ethernet::Header, frame: &[u8]) -> Resolution {
+        let arp = Arp::<Mac>::parse(&frame[PACKET_START..]).map_err(|_| TxMalformed)?;
+        let Arp { operation, target_ip, .. } = arp;
+        let station = self.named_station(header, arp.sender);
+        let is_hosts = self.claims.stations.is_host(header.source);
+        let sender_ip = if is_hosts { self.host_sender_ip(&arp)? } else { arp.sender_ip };
+        let Some(sender) = self.own_address(station, frame)? else { return Ok(None) };
+        match operation {
+            Operation::Request => self.note_probe_of(header.destination),
+            Operation::Reply if is_hosts && !self.from.has_waited => {
+                self.override_kernel_reply(sender_ip, header.destination);
+            }
+            Operation::Reply => {}
+        }
+        let target = arp.target.filter(|mac| !mac.is_multicast());
+        let target = target.and_then(|mac| self.address_on_fabric(mac));
+        self.translated.clear();
+        Arp { operation, sender, sender_ip, target, target_ip }.write(self.translated);
         Ok(Some(Target { mac: header.destination, ip: target_ip.into(), is_translated: true }))
     }
 
     /// The sender address that the host's ARP packet gets on the fabric. An address of another rail
     /// would attract that rail's traffic to this interface, which only an announcement may do.
     fn host_sender_ip(&self, arp: &Arp<Mac>) -> Result<Ipv4Addr, Counter> {
-        if !self.stations.is_on_another_rail(arp.sender_ip.into()) || arp.is_gratuitous() {
+        let stations = &self.claims.stations;
+        if !stations.is_on_another_rail(arp.sender_ip.into()) || arp.is_gratuitous() {
             return Ok(arp.sender_ip);
         }
         if arp.operation == Operation::Reply {
             return Err(TxNotForFabric);
         }
-        let own = self.stations.host.addresses.iter().filter_map(|&ip| match ip {
+        let own = stations.host.addresses.iter().filter_map(|&ip| match ip {
             IpAddr::V4(ip) => Some(ip),
             IpAddr::V6(_) => None,
         });
@@ -266,58 +226,49 @@ impl<'a> Egress<'a> {
     /// address too, and a Linux peer keeps the first reply for a second, unless an announcement
     /// follows it (`arp_process`).
     fn override_kernel_reply(&mut self, ip: Ipv4Addr, requester: Mac) {
-        if !self.stations.host.rails.kernel.is_empty() && self.stations.is_host_address(ip) {
+        let stations = &self.claims.stations;
+        if !stations.host.rails.kernel.is_empty() && stations.is_host_address(ip) {
             let daemon = self.out.daemon;
             self.router.send(daemon.arp_request((ip, daemon.mac), ip, Some(requester)), self.out);
         }
     }
 
     #[cold]
-    fn resolve_ndp(
-        &mut self,
-        link: &LinkConfig,
-        from: FrameOrigin,
-        header: ethernet::Header,
-        frame: &[u8],
-    ) -> Resolution {
+    fn resolve_ndp(&mut self, header: ethernet::Header, frame: &[u8]) -> Resolution {
         let message =
             ndp::Message::<Mac>::parse(&frame[PACKET_START..], None).map_err(|_| TxMalformed)?;
-        let mac = header.source;
-        let group = message.destination.into();
-        let (claimed, is_router) = match (message.kind, message.target) {
-            (_, Some(target)) if message.is_dad_probe() && !from.has_waited => {
-                if frame.len() > PACKET_START + link.mtu {
-                    return Err(TxOverMtu);
-                }
-                let groups = [group, ALL_NODES.into()].map(|group| link.partition.group(group));
-                self.dad_probes.hold(self.now, groups, frame)?;
-                self.stations.recent_requests.note(self.now, target.into(), None, mac);
-                self.stations.handle_interest(self.now, mac, group, Interest::Listening, self.out);
-                return Ok(None);
+        let (link, group) = (self.link, message.destination.into());
+        if message.is_dad_probe() && !self.from.has_waited {
+            if frame.len() > PACKET_START + link.mtu {
+                return Err(TxOverMtu);
             }
-            (_, Some(target))
-                if claims_port_address(link, &message)
-                    && frame.len() <= PACKET_START + link.mtu
-                    && !self.port_claims.take_released(target) =>
-            {
-                if self.port_claims.hold(target, frame)? {
-                    self.out.report(Report::PortClaimsHeld);
-                }
-                return Ok(None);
+            let groups = [group, ALL_NODES.into()].map(|group| link.partition.group(group));
+            return self.dad_probes.hold(self.now, groups, frame).map(|()| None);
+        }
+        if let Some(target) = message.target
+            && claims_port_address(link, &message)
+            && frame.len() <= PACKET_START + link.mtu
+            && !self.port_claims.take_released(target)
+        {
+            if self.port_claims.hold(target, frame)? {
+                self.out.report(Report::PortClaimsHeld);
             }
-            (ndp::Kind::NeighbourAdvertisement, Some(target)) => {
-                (target, Some(message.is_from_router()))
+            return Ok(None);
+        }
+        let address = match message.address {
+            // A redirect names a third party, as a proxy's advertisement may.
+            Some(mac) if message.kind == ndp::Kind::Redirect || self.is_peer(mac) => {
+                self.address_on_fabric(mac)
             }
-            _ => (message.source, None),
+            Some(mac) => match self.own_address(self.named_station(header, mac), frame)? {
+                None => return Ok(None),
+                address => address,
+            },
+            None => None,
         };
-        let is_answer = is_router.is_some();
-        let is_for_us = header.destination == self.out.daemon.mac;
-        let claim = Claim { ip: claimed.into(), mac, is_answer, is_router, is_for_us };
-        self.stations.handle_claim(self.now, claim, self.out);
         if message.kind == ndp::Kind::NeighbourSolicitation {
             self.note_probe_of(header.destination);
         }
-        let address = message.address.and_then(|mac| self.address_on_fabric(link, header, mac));
         self.translated.clear();
         message.rewrite(address, link.mtu, self.translated);
         Ok(Some(Target { mac: header.destination, ip: group, is_translated: true }))
@@ -327,7 +278,8 @@ impl<'a> Egress<'a> {
     fn resolve_dhcp(&mut self, header: ethernet::Header, ip: IpAddr, packet: &[u8]) -> Resolution {
         // A client behind a router names neither the router's MAC nor one of its addresses.
         let is_routed = dhcp::client_of_request(packet).is_some_and(|(address, mac)| {
-            ![mac, self.stations.holder(address.into())].contains(&Some(header.source))
+            let owner = self.claims.stations.owner(address.into());
+            mac != Some(header.source) && owner != Some(self.station(header.source))
         });
         if is_routed {
             return Ok(Some(Target { mac: header.destination, ip, is_translated: false }));
@@ -341,18 +293,39 @@ impl<'a> Egress<'a> {
         Ok(Some(Target { mac, ip, is_translated: verdict != ToFabric::Unchanged }))
     }
 
-    /// What a MAC inside a packet stands for: a peer, or anyone behind our own QP.
-    fn address_on_fabric(
-        &self,
-        link: &LinkConfig,
-        header: ethernet::Header,
-        mac: Mac,
-    ) -> Option<FlaggedLinkAddr> {
-        if macs::is_peer_kind(mac) && mac != header.source {
-            let peer = self.router.peers.get(mac)?;
-            Some(FlaggedLinkAddr { flags: peer.flags, address: peer.address })
-        } else {
-            (!mac.is_multicast()).then_some(link.address.into())
+    fn is_peer(&self, mac: Mac) -> bool {
+        self.router.peers.get(mac).is_some()
+    }
+
+    fn named_station(&self, header: ethernet::Header, named: Mac) -> Station {
+        self.station(claimant(header, named, &self.router.peers))
+    }
+
+    /// The link address of the station that `frame` names. Gives `None` if the frame now waits for
+    /// that station's QP.
+    fn own_address(
+        &mut self,
+        station: Station,
+        frame: &[u8],
+    ) -> Result<Option<FlaggedLinkAddr>, Counter> {
+        let stations = &self.claims.stations;
+        match (stations.link_address(self.link, station), station) {
+            (Some(address), _) => Ok(Some(address.into())),
+            (None, Station::Guest(mac)) if stations.guests.awaits_qp(mac) => {
+                let pool = Pool { priority: Priority::Essential, is_for_guests: true };
+                let awaited = Awaited::QueuePair(mac);
+                self.router.waiting.hold(self.now, awaited, self.from.queue, pool, frame)?;
+                Ok(None)
+            }
+            (None, _) => Err(TxNoGuestQp),
+        }
+    }
+
+    /// What another's MAC inside a packet stands for: a peer, or a station behind the TAP.
+    fn address_on_fabric(&self, mac: Mac) -> Option<FlaggedLinkAddr> {
+        match self.router.peers.get(mac) {
+            Some(peer) => Some(FlaggedLinkAddr { flags: peer.flags, address: peer.address }),
+            None => self.claims.stations.link_address(self.link, self.station(mac)).map(Into::into),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Keeps traffic from provoking a flood of searches.
+//! Keeps traffic from provoking a flood of requests.
 
 use std::hash::Hash;
 use std::time::{Duration, Instant};

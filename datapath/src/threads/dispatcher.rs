@@ -121,7 +121,9 @@ impl Dispatcher {
             JobResult::ChecksumsProven(proven) => shared.set_adapter_checksums(proven),
             JobResult::ErrorNoted => {}
             JobResult::GuestRepaired => state.counters[Counter::QpRepairs] += 1,
-            JobResult::GuestAdded(..) => {}
+            JobResult::GuestAdded(guest, outcome) => {
+                state.forwarder.handle_guest_qp(now, guest, outcome)
+            }
             JobResult::Maintained(Ok(was_repaired)) => {
                 state.counters[Counter::QpRepairs] += u64::from(was_repaired);
                 state.maintenance = None;

@@ -28,10 +28,8 @@ pub enum Job {
     Attach(Mgid, Lid),
     Detach(Mgid, Lid),
     /// Makes a QP that only receives. It keeps its number until it is removed or the epoch ends.
-    #[expect(dead_code, reason = "the forwarder asks for no guest's QP yet")]
     AddGuest(Mac),
     /// This has no result.
-    #[expect(dead_code, reason = "the forwarder asks for no guest's QP yet")]
     RemoveGuest(Qpn),
 }
 
@@ -55,7 +53,6 @@ pub enum JobResult {
     Attached(Mgid, Lid, fabric::Result<()>),
     Detached(Mgid, Lid),
     /// The QP can receive with the link's present keys.
-    #[expect(dead_code, reason = "the forwarder asks for no guest's QP yet")]
     GuestAdded(Mac, fabric::Result<Qpn>),
     GuestRepaired,
 }

@@ -51,7 +51,10 @@ impl Receiver {
     ) -> usize {
         let count = batch.completions().len();
         let tap = &*shared.tap;
-        let Some(link) = shared.lock().forwarder.link() else {
+        let state = shared.lock();
+        let (link, shield) = (state.forwarder.link(), state.forwarder.shield());
+        drop(state);
+        let Some(link) = link else {
             counters[RxNoLink] += count as u64;
             return 0;
         };
@@ -71,9 +74,9 @@ impl Receiver {
                 let out = &mut self.translated;
                 let header = shared.lock().forwarder.translate(now, &info, &inbound, out);
                 write_packet(tap, header, out)
-            } else if coalescing {
+            } else if coalescing && !inbound.ip.is_some_and(|ip| shield.covers(&info, &ip)) {
                 let is_verified = batch.completions()[index].checksums_hold;
-                self.coalescer.push(index, inbound.packet, is_verified);
+                self.coalescer.push(index, info.receiver.0, inbound.packet, is_verified);
                 Ok(())
             } else {
                 let header = shared.lock().forwarder.header_for(now, &info, &inbound, 1);
@@ -87,9 +90,11 @@ impl Receiver {
         while let Some(run) = runs.next() {
             frames -= run.packets() - 1;
             let packet = |run: &Run<'_>| &batch.bytes(run.first())[PACKET_START..];
-            if self.drops_superseded_acks
-                && runs.peek().is_some_and(|next| offload::supersedes(packet(next), packet(&run)))
-            {
+            let receiver = |run: &Run<'_>| batch.completions()[run.first()].qpn;
+            let supersedes = |next: &Run<'_>| {
+                offload::supersedes(packet(next), packet(&run)) && receiver(next) == receiver(&run)
+            };
+            if self.drops_superseded_acks && runs.peek().is_some_and(supersedes) {
                 counters[Counter::RxAcksSuperseded] += 1;
                 frames -= 1;
                 continue;
@@ -119,8 +124,8 @@ fn admit<'a>(
     counters[Counter::RxBytes] += datagram.len() as u64;
     if !shared.observers.is_empty() {
         let source = shared.lock().forwarder.sender_of(info);
-        let destination =
-            info.group.map_or(link.address, |gid| LinkAddr { qpn: Qpn::MULTICAST, gid });
+        let own = LinkAddr { qpn: info.receiver, ..link.address };
+        let destination = info.group.map_or(own, |gid| LinkAddr { qpn: Qpn::MULTICAST, gid });
         let parts = [datagram, &[]];
         shared.observers.show(&Datagram { outbound: false, source, destination, parts });
     }

@@ -122,6 +122,8 @@ impl Shared {
             match output {
                 Output::Report(report) => state.report(report),
                 Output::MakeAddress(request) => state.start_job(Job::MakeAddress(request)),
+                Output::AddGuest(mac) => state.start_job(Job::AddGuest(mac)),
+                Output::RemoveGuest(qpn) => state.start_job(Job::RemoveGuest(qpn)),
                 Output::ToHost(frame) => {
                     let written = self.tap.write(&frame);
                     state.counters.count(written.map_err(|_| Counter::RxTapRefused));

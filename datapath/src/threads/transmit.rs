@@ -3,6 +3,7 @@
 //! A frame stays where the TAP put it. The IPoIB header overwrites the end of its Ethernet
 //! header; a segment is a new header, written after the frame, and a slice of the frame.
 
+use std::io::IoSlice;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -14,7 +15,7 @@ use super::jobs::Epoch;
 use super::observers::Observers;
 use super::shared::Shared;
 use crate::Counter::{self, TxMalformed};
-use crate::forwarder::{FrameOrigin, Transmission};
+use crate::forwarder::{FrameOrigin, Routing, Transmission, hairpin_head};
 use crate::limits::{FRAME_BYTES, MAX_SEGMENTS};
 use crate::packets::{Outbound, PACKET_START};
 use crate::{Counters, Datagram};
@@ -61,24 +62,37 @@ pub fn send_frame(
         counters[Counter::TxNoLink] += 1;
         return false;
     }
-    let Some(to) = state.forwarder.route_frame(now, from, &frame, buffer) else {
-        return state.forwarder.has_waiting(from.queue);
-    };
+    let Routing { fabric, hairpin } = state.forwarder.route_frame(now, from, &frame, buffer);
     let observers = &shared.observers;
     let ipoib_header = ipoib::header(frame.header.ether_type);
-    if frame.offloads.is_gso() {
-        // The other workers may route their frames while this one is checksummed.
-        let address = &to.address.clone();
-        let Transmission { source, remote, len, .. } = to;
-        drop(state);
-        let to = Transmission { address, source, remote, len };
-        let outcome = Sender { counters, observers, space, to, ipoib_header }
-            .send_segments(&frame.offloads, adapter);
-        counters.count(outcome);
-    } else {
-        Sender { counters, observers, space, to, ipoib_header }.send_packet(&frame.offloads);
+    let mut has_waiting = false;
+    match fabric {
+        Some(to) if frame.offloads.is_gso() => {
+            // The other workers may route their frames while this one is checksummed.
+            let address = &to.address.clone();
+            let Transmission { source, remote, len, .. } = to;
+            drop(state);
+            let to = Transmission { address, source, remote, len };
+            let outcome = Sender { counters, observers, space, to, ipoib_header }
+                .send_segments(&frame.offloads, adapter);
+            counters.count(outcome);
+        }
+        Some(to) => {
+            Sender { counters, observers, space, to, ipoib_header }.send_packet(&frame.offloads);
+            drop(state);
+        }
+        None => {
+            has_waiting = state.forwarder.has_waiting(from.queue);
+            drop(state);
+        }
     }
-    false
+    if let Some(station) = hairpin {
+        let head = hairpin_head(&frame, station);
+        let packet = &space.bytes()[PACKET_START..][..frame.len];
+        let written = shared.tap.write_parts(&mut [IoSlice::new(&head), IoSlice::new(packet)]);
+        counters[written.map_or(Counter::RxTapRefused, |()| Counter::HairpinFrames)] += 1;
+    }
+    has_waiting
 }
 
 /// Turns the packet at [`PACKET_START`] of a space into datagrams for one destination.

@@ -15,7 +15,7 @@ use offload::VnetHeader;
 use translate::arp::{Arp, Operation};
 use translate::ethernet;
 use wire::ipoib::{self, Partition};
-use wire::{AddressVector, Grh, Lid, LinkAddr, Mac, PKey, QKey};
+use wire::{AddressVector, Grh, Lid, LinkAddr, Mac, PKey, QKey, Qpn};
 
 pub const TIMEOUT: Duration = Duration::from_secs(20);
 pub const HOST_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
@@ -139,12 +139,16 @@ impl Rig {
     }
 
     pub fn peer_sends(&self, ether_type: u16, packet: &[u8]) {
+        self.peer_sends_to(self.link.address.qpn, ether_type, packet);
+    }
+
+    pub fn peer_sends_to(&self, qpn: Qpn, ether_type: u16, packet: &[u8]) {
         let datagram = Datagram {
             source_lid: self.peer_lid,
             source_gid: self.peer.gid,
             source_qpn: self.peer.qpn,
             address: AddressVector { dlid: self.link.lid, ..AddressVector::default() },
-            qpn: self.link.address.qpn,
+            qpn,
             pkey: KEYS.pkey,
             qkey: KEYS.qkey,
             payload: &[&ipoib::header(ether_type), packet].concat(),

@@ -2,11 +2,14 @@
 
 use std::net::Ipv4Addr;
 
+use wire::Mac;
+
 use crate::{Hardware, Malformed, ethernet, field, require, to_u8, word};
 
 const OPERATION: usize = 6;
 const SENDER: usize = 8;
 const IP_LEN: usize = 4;
+const REVERSE_REQUEST: [u8; 2] = [0, 3];
 
 /// What an ARP packet does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,4 +79,19 @@ impl<H: Hardware> Arp<H> {
     pub fn is_probe(&self) -> bool {
         self.operation == Operation::Request && self.sender_ip.is_unspecified()
     }
+}
+
+/// Appends the reverse ARP request (RFC 903) by which a machine that has migrated shows its MAC.
+///
+/// It keeps Ethernet's form on the fabric, since only the MAC tells the old host who has left.
+pub fn write_reverse_request(mac: Mac, out: &mut Vec<u8>) {
+    out.extend(Arp::<Mac>::format());
+    out.extend(REVERSE_REQUEST);
+    out.extend([&mac.0[..], &[0; IP_LEN]].concat().repeat(2));
+}
+
+/// The sender of a reverse ARP request, if it has Ethernet's form.
+pub fn reverse_requester(packet: &[u8]) -> Option<Mac> {
+    let rest = packet.strip_prefix(&Arp::<Mac>::format())?.strip_prefix(&REVERSE_REQUEST)?;
+    Mac::read(rest, 0).ok()
 }

@@ -8,6 +8,8 @@ use crate::{Malformed, field, word};
 pub const IPV4: u16 = 0x0800;
 /// The EtherType of ARP.
 pub const ARP: u16 = 0x0806;
+/// The EtherType of reverse ARP.
+pub const RARP: u16 = 0x8035;
 /// The EtherType of IPv6.
 pub const IPV6: u16 = 0x86dd;
 

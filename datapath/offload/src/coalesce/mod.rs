@@ -35,6 +35,7 @@ pub struct Coalescer {
 #[derive(Debug)]
 struct OpenRun {
     flow: Flow,
+    receiver: u32,
     run: usize,
     last_entry: Option<usize>,
 }
@@ -83,8 +84,9 @@ impl Coalescer {
 
     /// Adds a packet. `index` is the caller's name for it, which the runs give back.
     ///
-    /// `is_verified` says that the adapter has already checked its checksums.
-    pub fn push(&mut self, index: usize, packet: &[u8], is_verified: bool) {
+    /// Only packets for one `receiver` merge. `is_verified` says that the adapter has already checked
+    /// its checksums.
+    pub fn push(&mut self, index: usize, receiver: u32, packet: &[u8], is_verified: bool) {
         let Some(mut candidate) = Candidate::parse(packet) else {
             // A fragment or a packet with IP options may belong to any flow: nothing overtakes it.
             self.open.clear();
@@ -92,7 +94,8 @@ impl Coalescer {
         };
         candidate.is_verified = is_verified;
         let mergeable = candidate.is_mergeable(self.udp);
-        if let Some(position) = self.open.iter().rposition(|open| open.flow.owns(&candidate)) {
+        let is_own = |open: &OpenRun| open.flow.owns(&candidate) && open.receiver == receiver;
+        if let Some(position) = self.open.iter().rposition(is_own) {
             if mergeable && self.open[position].flow.continues_with(&candidate, self.longest) {
                 return self.extend_run(position, index, &candidate);
             }
@@ -103,7 +106,7 @@ impl Coalescer {
                 self.open.remove(0);
             }
             let flow = Flow::starting_with(&candidate);
-            self.open.push(OpenRun { flow, run: self.runs.len(), last_entry: None });
+            self.open.push(OpenRun { flow, receiver, run: self.runs.len(), last_entry: None });
         }
         self.start_run(index);
     }

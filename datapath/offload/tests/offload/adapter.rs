@@ -112,7 +112,7 @@ fn only_a_packet_that_the_adapter_has_verified_merges_unchecked() {
     let run_lengths = |verified: [bool; 3]| {
         let mut coalescer = Coalescer::new(3, true);
         for (index, packet) in packets.iter().enumerate() {
-            coalescer.push(index, packet, verified[index]);
+            coalescer.push(index, 0, packet, verified[index]);
         }
         coalescer.runs().map(|run| run.packets()).collect::<Vec<_>>()
     };

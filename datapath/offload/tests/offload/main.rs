@@ -60,7 +60,7 @@ struct Write {
 fn merge_with(coalescer: &mut Coalescer, packets: &[Vec<u8>]) -> Vec<Write> {
     coalescer.clear();
     for (index, packet) in packets.iter().enumerate() {
-        coalescer.push(index, packet, false);
+        coalescer.push(index, 0, packet, false);
     }
     let write = |run: offload::Run| {
         let mut bytes = packets[run.first()].clone();

@@ -1,4 +1,4 @@
-//! Tells peers which addresses are behind our link address (RFC 5227, 2.3; RFC 4861, 7.2.6).
+//! Tells peers which addresses are behind our link addresses (RFC 5227, 2.3; RFC 4861, 7.2.6).
 //!
 //! An address is announced only after its owner has answered an ARP request or a solicitation for
 //! it. So an address that has moved away, or that a filter or `arp_ignore` hides, is not announced.
@@ -16,6 +16,8 @@ use crate::limits;
 /// bridge may take a second to open its port, and with STP it takes half a minute.
 const REQUESTS: &[u64] =
     &[20, 30, 50, 100, 200, 300, 400, 500, 500, 1000, 3000, 6000, 12_000, 12_000, 2000];
+/// These are for an address that a station has only just shown, and may have made up.
+const FEW_REQUESTS: &[u64] = &[300, 700, 2000];
 /// An announcement is repeated, since a switch learns of a join only after the SA has confirmed it.
 const ANNOUNCEMENTS: &[u64] = &[300, 1200, 0];
 /// The event that changed our GID has made every peer rejoin its groups too, so the repeats last
@@ -49,6 +51,11 @@ impl Announcer {
         self.requests.start(start, ip, REQUESTS);
     }
 
+    /// Begins to send a few requests for `ip` at `start`.
+    pub fn ask_briefly(&mut self, start: Instant, ip: IpAddr) {
+        self.requests.start(start, ip, FEW_REQUESTS);
+    }
+
     pub fn note_new_gid(&mut self, now: Instant) {
         self.gid_is_new_until = Some(now + Duration::from_secs(5));
     }
@@ -56,10 +63,15 @@ impl Announcer {
     /// Takes the owner's answer for `ip`, and starts the announcements if we were asking for it.
     pub fn handle_answer(&mut self, now: Instant, ip: IpAddr) {
         if self.requests.stop(ip) {
-            let gid_is_new = self.gid_is_new_until.is_some_and(|until| now < until);
-            let waits = if gid_is_new { ANNOUNCEMENTS_OF_NEW_GID } else { ANNOUNCEMENTS };
-            self.announcements.start(now, ip, waits);
+            self.announce(now, ip);
         }
+    }
+
+    /// Starts the announcements of an address that its owner has just answered for.
+    pub fn announce(&mut self, now: Instant, ip: IpAddr) {
+        let gid_is_new = self.gid_is_new_until.is_some_and(|until| now < until);
+        let waits = if gid_is_new { ANNOUNCEMENTS_OF_NEW_GID } else { ANNOUNCEMENTS };
+        self.announcements.start(now, ip, waits);
     }
 
     pub fn stop(&mut self, ip: IpAddr) {

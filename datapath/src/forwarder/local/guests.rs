@@ -1,212 +1,286 @@
-//! Which MAC behind the TAP has which IP address. IPoIB carries no MACs, so inbound unicast is
-//! addressed from this table.
+//! The guests, each with the QP that stands for its MAC on the fabric.
+//!
+//! Anybody can make MACs up. So a guest is a stranger until it has answered a request of ours, and
+//! strangers get only a part of the table, and their QPs last.
 
-use std::net::IpAddr;
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use wire::Mac;
+use wire::{Mac, Qpn};
 
-use crate::forwarder::deadlines::Deadlines;
-use crate::limits;
+use super::addresses::FORGET_AFTER;
+use crate::forwarder::deadlines::{Deadlines, earliest};
+use crate::forwarder::outbox::{Outbox, Output};
+use crate::{Counter, Report, limits};
 
-/// A guest that has been silent for this long is asked whether it is still there.
-const ASK_AFTER: Duration = Duration::from_secs(240);
-const ASK_INTERVAL: Duration = Duration::from_secs(20);
-const FORGET_AFTER: Duration = Duration::from_secs(300);
+/// How long a guest may be silent after a packet for it, and again after a request of ours.
+const PATIENCE: Duration = Duration::from_millis(400);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How we know that a MAC has an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Evidence {
-    /// It sent a packet from the address. A router does that for addresses that it lacks.
-    Traffic,
-    /// It claimed the address in ARP or neighbour discovery, which may say whether it routes.
-    Claim { is_router: Option<bool> },
-}
-
-/// Whether a guest has said that an address is its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ClaimState {
-    None,
-    /// It has claimed the address, which may have moved since.
-    Stale,
-    Confirmed,
+enum Qp {
+    /// One is wanted at the guest's next frame, unless the adapter has just refused.
+    Absent {
+        retry: Option<Instant>,
+    },
+    Wanted,
+    Requested,
+    Ready(Qpn),
 }
 
 #[derive(Debug)]
-pub struct Guest {
-    pub mac: Mac,
-    pub claim: ClaimState,
-    pub is_router: bool,
-    pub last_heard: Instant,
+struct Guest {
+    qp: Qp,
+    is_stranger: bool,
+    last_heard: Instant,
+    is_watched: bool,
+}
+
+/// A guest that should be heard soon, because it has been sent something.
+#[derive(Debug)]
+struct Watch {
+    mac: Mac,
+    since: Instant,
+    was_asked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GuestTimeout {
-    /// Ask this silent guest whether it still has the address.
-    Ask(IpAddr, Mac),
-    Forgotten(IpAddr),
+pub enum Silence {
+    /// The guest receives and says nothing, so it should be asked whether it is there.
+    Ask(Mac),
+    /// It has not answered either. Its addresses may have another owner by now.
+    Missing(Mac),
 }
 
 #[derive(Debug, Default)]
 pub struct Guests {
-    by_ip: HashMap<IpAddr, Guest>,
-    /// When to check how long each guest has been silent. Packets do not move these timers.
-    checks: Deadlines<IpAddr>,
+    by_mac: HashMap<Mac, Guest>,
+    by_qpn: HashMap<Qpn, Mac>,
+    strangers: usize,
+    /// The order in which QPs are requested. An entry is void unless its guest still wants one.
+    wanted: VecDeque<Mac>,
+    requested: usize,
+    has_reported_refusal: bool,
+    /// Until when strangers get no QP, since one has been freed for a guest.
+    reserved_until: Option<Instant>,
+    /// When to check how long each guest has been silent. Frames do not move these timers.
+    checks: Deadlines<Mac>,
+    watches: VecDeque<Watch>,
 }
 
 impl Guests {
+    #[inline]
     pub fn len(&self) -> usize {
-        self.by_ip.len()
+        self.by_mac.len()
     }
 
     #[inline]
-    pub fn get(&self, ip: IpAddr) -> Option<&Guest> {
-        self.by_ip.get(&ip)
+    pub fn contains(&self, mac: Mac) -> bool {
+        self.by_mac.contains_key(&mac)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (IpAddr, &Guest)> {
-        self.by_ip.iter().map(|(&ip, guest)| (ip, guest))
+    pub fn macs(&self) -> impl Iterator<Item = Mac> {
+        self.by_mac.keys().copied()
     }
 
-    /// The addresses that guests have said are theirs.
-    pub fn claimed(&self) -> impl Iterator<Item = (IpAddr, Mac)> {
-        self.iter().filter(|(_, guest)| guest.claim != ClaimState::None).map(|(ip, g)| (ip, g.mac))
+    pub fn last_heard(&self, mac: Mac) -> Option<Instant> {
+        self.by_mac.get(&mac).map(|guest| guest.last_heard)
     }
 
-    /// Binds `ip` to `mac`. Returns whether the binding is new, or newly confirmed by a claim.
+    pub fn qpn(&self, mac: Mac) -> Option<Qpn> {
+        match self.by_mac.get(&mac)?.qp {
+            Qp::Ready(qpn) => Some(qpn),
+            _ => None,
+        }
+    }
+
+    pub fn awaits_qp(&self, mac: Mac) -> bool {
+        self.by_mac.get(&mac).is_some_and(|guest| matches!(guest.qp, Qp::Wanted | Qp::Requested))
+    }
+
+    pub fn mac(&self, qpn: Qpn) -> Option<Mac> {
+        self.by_qpn.get(&qpn).copied()
+    }
+
+    /// The guest that a datagram is for, from which a frame is then expected.
     #[inline]
-    pub fn learn(&mut self, now: Instant, ip: IpAddr, mac: Mac, evidence: Evidence) -> bool {
-        // Half the table is kept for claims, so that a guest that routes cannot crowd out the rest.
-        let (claim, is_router, capacity) = match evidence {
-            Evidence::Traffic => (ClaimState::None, None, limits::GUEST_ADDRESSES / 2),
-            Evidence::Claim { is_router } => {
-                (ClaimState::Confirmed, is_router, limits::GUEST_ADDRESSES)
-            }
-        };
-        let has_room = self.len() < capacity;
-        match self.by_ip.get_mut(&ip) {
-            Some(guest) if guest.mac == mac => {
-                guest.is_router = is_router.unwrap_or(guest.is_router);
-                guest.last_heard = now;
-                claim == ClaimState::Confirmed
-                    && std::mem::replace(&mut guest.claim, claim) != claim
-            }
-            // A guest that forwards another's packets must not take its address.
-            Some(guest) if guest.claim != ClaimState::None && claim == ClaimState::None => false,
-            None if !has_room => false,
-            _ => {
-                let is_router = is_router.unwrap_or(false);
-                self.insert(ip, Guest { mac, claim, is_router, last_heard: now });
-                true
-            }
+    pub fn receiver(&mut self, now: Instant, qpn: Qpn) -> Option<Mac> {
+        let mac = self.mac(qpn)?;
+        if !std::mem::replace(&mut self.by_mac.get_mut(&mac)?.is_watched, true) {
+            self.watches.push_back(Watch { mac, since: now, was_asked: false });
         }
+        Some(mac)
     }
 
-    /// Binds an address that was claimed elsewhere or earlier. Returns whether it was taken in.
-    pub fn restore(&mut self, now: Instant, ip: IpAddr, mac: Mac) -> bool {
-        let is_wanted = match self.get(ip) {
-            Some(guest) => guest.claim != ClaimState::Confirmed,
-            None => self.len() < limits::GUEST_ADDRESSES,
+    /// Notes a frame from `mac`. Returns whether that is a new guest.
+    #[inline]
+    pub fn hear(&mut self, now: Instant, mac: Mac, out: &mut Outbox) -> bool {
+        let Some(guest) = self.by_mac.get_mut(&mac) else {
+            let has_room = self.strangers < limits::STRANGERS && self.reserved_until < Some(now);
+            let is_new = has_room && self.insert(now, mac, out);
+            out.counters[Counter::GuestsRefused] += u64::from(!is_new);
+            return is_new;
         };
-        if is_wanted {
-            self.insert(
-                ip,
-                Guest { mac, claim: ClaimState::Stale, is_router: false, last_heard: now },
-            );
+        guest.last_heard = now;
+        if matches!(guest.qp, Qp::Absent { retry } if retry <= Some(now))
+            && (!guest.is_stranger || self.reserved_until < Some(now))
+        {
+            self.want_qp(mac, out);
         }
-        is_wanted
+        false
+    }
+
+    /// Notes that `mac` has answered a request of ours.
+    pub fn handle_answer(&mut self, now: Instant, mac: Mac, out: &mut Outbox) {
+        if !self.contains(mac) {
+            self.insert(now, mac, out);
+        }
+        if let Some(guest) = self.by_mac.get_mut(&mac)
+            && std::mem::take(&mut guest.is_stranger)
+        {
+            self.strangers -= 1;
+            if matches!(guest.qp, Qp::Absent { .. } | Qp::Wanted) {
+                self.want_qp(mac, out);
+            }
+        }
     }
 
     #[cold]
-    fn insert(&mut self, ip: IpAddr, guest: Guest) {
-        self.checks.set(ip, guest.last_heard + ASK_AFTER);
-        self.by_ip.insert(ip, guest);
-    }
-
-    /// Marks every claim as stale, and gives each guest its full time to answer.
-    pub fn mark_all_stale(&mut self, now: Instant) {
-        for guest in self.by_ip.values_mut().filter(|guest| guest.claim != ClaimState::None) {
-            guest.claim = ClaimState::Stale;
-            guest.last_heard = now;
+    fn insert(&mut self, now: Instant, mac: Mac, out: &mut Outbox) -> bool {
+        let has_room = self.len() < limits::GUESTS;
+        if has_room {
+            let guest =
+                Guest { qp: Qp::Wanted, is_stranger: true, last_heard: now, is_watched: false };
+            self.by_mac.insert(mac, guest);
+            self.strangers += 1;
+            self.checks.set(mac, now + FORGET_AFTER);
+            self.want_qp(mac, out);
         }
+        has_room
     }
 
-    /// Returns whether a guest had the address.
-    pub fn forget(&mut self, ip: IpAddr) -> bool {
-        self.checks.remove(ip);
-        self.by_ip.remove(&ip).is_some()
+    #[cold]
+    fn want_qp(&mut self, mac: Mac, out: &mut Outbox) {
+        let Some(guest) = self.by_mac.get_mut(&mac) else { return };
+        guest.qp = Qp::Wanted;
+        if guest.is_stranger {
+            self.wanted.push_back(mac);
+        } else {
+            self.wanted.push_front(mac);
+        }
+        self.request_qps(out);
     }
 
-    pub fn next_deadline(&self) -> Option<Instant> {
-        self.checks.next()
-    }
-
-    pub fn poll(&mut self, now: Instant) -> Option<GuestTimeout> {
-        while let Some(ip) = self.checks.pop_due(now) {
-            let Guest { mac, last_heard, .. } = *self.get(ip)?;
-            if now - last_heard >= FORGET_AFTER {
-                self.forget(ip);
-                return Some(GuestTimeout::Forgotten(ip));
-            } else if now - last_heard >= ASK_AFTER {
-                self.checks.set(ip, now + ASK_INTERVAL);
-                return Some(GuestTimeout::Ask(ip, mac));
+    fn request_qps(&mut self, out: &mut Outbox) {
+        while self.requested < limits::GUEST_QP_REQUESTS
+            && let Some(mac) = self.wanted.pop_front()
+        {
+            if let Some(guest) = self.by_mac.get_mut(&mac).filter(|guest| guest.qp == Qp::Wanted) {
+                guest.qp = Qp::Requested;
+                self.requested += 1;
+                out.outputs.push_back(Output::AddGuest(mac));
             }
-            self.checks.set(ip, last_heard + ASK_AFTER);
         }
-        None
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::Ipv4Addr;
-
-    use super::*;
-    use crate::clock::{self, at};
-
-    const CLAIM: Evidence = Evidence::Claim { is_router: None };
-    const ALICE: Mac = Mac([2, 0, 0, 0, 0, 1]);
-    const BOB: Mac = Mac([2, 0, 0, 0, 0, 2]);
-
-    fn ip(number: u32) -> IpAddr {
-        Ipv4Addr::from_bits(0x0a00_0000 + number).into()
     }
 
-    #[test]
-    fn a_claim_moves_an_address_and_forwarding_does_not() {
-        let mut guests = Guests::default();
-        guests.learn(at(0), ip(1), ALICE, CLAIM);
-        guests.learn(at(0), ip(1), BOB, Evidence::Traffic);
-        assert_eq!(guests.get(ip(1)).unwrap().mac, ALICE);
-        guests.learn(at(0), ip(1), BOB, CLAIM);
-        assert_eq!(guests.get(ip(1)).unwrap().mac, BOB);
-    }
-
-    #[test]
-    fn a_silent_guest_is_asked_three_times_and_then_forgotten() {
-        let mut guests = Guests::default();
-        guests.learn(at(0), ip(1), ALICE, CLAIM);
-        guests.learn(at(100_000), ip(1), ALICE, Evidence::Traffic);
-        let steps = clock::run(&mut guests, 1_000_000, Guests::next_deadline, Guests::poll);
-        assert_eq!(
-            steps[..3],
-            [340_000, 360_000, 380_000].map(|t| (t, GuestTimeout::Ask(ip(1), ALICE)))
-        );
-        assert_eq!(steps[3..], [(400_000, GuestTimeout::Forgotten(ip(1)))]);
-        assert_eq!((guests.len(), guests.next_deadline()), (0, None));
-    }
-
-    #[test]
-    fn the_table_is_bounded_and_a_router_cannot_fill_it() {
-        let mut guests = Guests::default();
-        for number in 0..20_000 {
-            guests.learn(at(0), ip(number), ALICE, Evidence::Traffic);
+    /// Takes the answer to [`Output::AddGuest`].
+    pub fn handle_qp(
+        &mut self,
+        now: Instant,
+        mac: Mac,
+        outcome: fabric::Result<Qpn>,
+        out: &mut Outbox,
+    ) {
+        self.requested = self.requested.saturating_sub(1);
+        match (self.by_mac.get_mut(&mac).filter(|guest| guest.qp == Qp::Requested), outcome) {
+            (Some(guest), Ok(qpn)) => {
+                guest.qp = Qp::Ready(qpn);
+                self.by_qpn.insert(qpn, mac);
+                self.has_reported_refusal = false;
+            }
+            (Some(guest), Err(cause)) => {
+                guest.qp = Qp::Absent { retry: Some(now + RETRY_INTERVAL) };
+                if !guest.is_stranger {
+                    self.make_way_for(now, mac, out);
+                }
+                out.counters[Counter::GuestsRefused] += 1;
+                if !std::mem::replace(&mut self.has_reported_refusal, true) {
+                    out.report(Report::GuestRefused(mac, cause));
+                }
+            }
+            (None, Ok(qpn)) => out.outputs.push_back(Output::RemoveGuest(qpn)),
+            (None, Err(_)) => {}
         }
-        assert!(guests.learn(at(0), ip(20_000), BOB, CLAIM));
-        for number in 20_001..40_000 {
-            guests.learn(at(0), ip(number), BOB, CLAIM);
+        self.request_qps(out);
+    }
+
+    /// The adapter may have run out of QPs, so a stranger gives its own up.
+    fn make_way_for(&mut self, now: Instant, mac: Mac, out: &mut Outbox) {
+        let is_stranger = |mac: &Mac| self.by_mac.get(mac).is_some_and(|guest| guest.is_stranger);
+        let Some(stranger) = self.by_qpn.values().copied().find(is_stranger) else { return };
+        self.forget(stranger, out);
+        self.checks.set(mac, now + RETRY_INTERVAL);
+        self.reserved_until = Some(now + 2 * RETRY_INTERVAL);
+    }
+
+    /// Returns whether `mac` was a guest's.
+    pub fn forget(&mut self, mac: Mac, out: &mut Outbox) -> bool {
+        let Some(guest) = self.by_mac.remove(&mac) else { return false };
+        self.strangers -= usize::from(guest.is_stranger);
+        self.checks.remove(mac);
+        if let Qp::Ready(qpn) = guest.qp {
+            self.by_qpn.remove(&qpn);
+            out.outputs.push_back(Output::RemoveGuest(qpn));
         }
-        assert_eq!(guests.len(), limits::GUEST_ADDRESSES);
+        true
+    }
+
+    /// The guests' QPs have gone with the interface's. Each gets a new one when it is heard.
+    pub fn lose_qps(&mut self) {
+        self.by_mac.values_mut().for_each(|guest| guest.qp = Qp::Absent { retry: None });
+        self.by_qpn.clear();
+        self.wanted.clear();
+        self.requested = 0;
+    }
+
+    /// Gives each guest its full time to speak, after a time in which none could.
+    pub fn renew_all(&mut self, now: Instant) {
+        self.by_mac.values_mut().for_each(|guest| guest.last_heard = now);
+    }
+
+    #[inline]
+    pub fn next_deadline(&self) -> Option<Instant> {
+        earliest([self.checks.next(), self.watches.front().map(|watch| watch.since + PATIENCE)])
+    }
+
+    /// Handles one timer of each kind, if it is due.
+    pub fn poll(&mut self, now: Instant, out: &mut Outbox) -> Option<Silence> {
+        if let Some(mac) = self.checks.pop_due(now) {
+            self.check(now, mac, out);
+        }
+        self.watches.front().filter(|watch| watch.since + PATIENCE <= now)?;
+        let Watch { mac, since, was_asked } = self.watches.pop_front()?;
+        let guest = self.by_mac.get_mut(&mac)?;
+        let is_silent = guest.last_heard < since;
+        guest.is_watched = is_silent && !was_asked;
+        if guest.is_watched {
+            self.watches.push_back(Watch { mac, since: now, was_asked: true });
+        }
+        is_silent.then_some(if was_asked { Silence::Missing(mac) } else { Silence::Ask(mac) })
+    }
+
+    fn check(&mut self, now: Instant, mac: Mac, out: &mut Outbox) {
+        let Some(&Guest { qp, is_stranger, last_heard, .. }) = self.by_mac.get(&mac) else {
+            return;
+        };
+        if last_heard + FORGET_AFTER <= now {
+            self.forget(mac, out);
+            return;
+        }
+        self.checks.set(mac, last_heard + FORGET_AFTER);
+        if matches!(qp, Qp::Absent { .. }) && !is_stranger {
+            self.want_qp(mac, out);
+        }
     }
 }

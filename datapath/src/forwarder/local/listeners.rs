@@ -1,15 +1,17 @@
 //! The IP groups that the host and its guests listen to, from their IGMP and MLD.
 
-use std::iter::from_fn;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use translate::membership::Interest;
+use wire::Mac;
 
+use super::guests::Guests;
+pub use super::querier::Evidence;
 use super::querier::{self, Querier, QuerierAction};
-use crate::Report;
 use crate::forwarder::deadlines::{ITEMS_PER_TURN, earliest};
 use crate::forwarder::outbox::Outbox;
+use crate::{Host, Report, limits};
 
 /// The kernel's list of groups is read once for a burst of the host's membership reports.
 const HOST_GROUPS_DELAY: Duration = Duration::from_millis(10);
@@ -17,34 +19,49 @@ const HOST_GROUPS_DELAY: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub struct Listeners {
     pub querier: Querier,
+    /// Who has reported each of the querier's groups. An entry has no timer, since with the older
+    /// protocols only one listener answers a query.
+    members: BTreeSet<(IpAddr, Mac)>,
     host_groups_due: Option<Instant>,
 }
 
 impl Listeners {
-    /// The kernel's own list is complete, so a report from the host only has that list read again.
+    /// The kernel lists the host's own groups, so its report only has that list read again.
     pub fn handle_host_report(&mut self, now: Instant) {
         self.host_groups_due.get_or_insert(now + HOST_GROUPS_DELAY);
     }
 
-    pub fn handle_guest_report(
+    pub fn handle_join(
         &mut self,
         now: Instant,
-        group: IpAddr,
-        interest: Interest,
+        (group, listener): (IpAddr, Mac),
+        evidence: Evidence,
         out: &mut Outbox,
     ) {
-        match interest {
-            Interest::Listening if self.querier.handle_report(now, group) => {
-                out.report(Report::GuestJoined(group));
-            }
-            Interest::MaybeLeft if self.querier.handle_leave(now, group) => {
-                out.write_to_host(match group {
-                    IpAddr::V4(group) => out.daemon.igmp_query(Some(group), querier::TIMING),
-                    IpAddr::V6(group) => out.daemon.mld_query(Some(group), querier::TIMING),
-                });
-            }
-            _ => {}
+        if self.querier.handle_report(now, group, evidence) {
+            out.report(Report::GuestJoined(group));
         }
+        if self.querier.has(group) && self.members.len() < limits::GUEST_MEMBERSHIPS {
+            self.members.insert((group, listener));
+        }
+    }
+
+    pub fn handle_leave(
+        &mut self,
+        now: Instant,
+        (group, listener): (IpAddr, Mac),
+        out: &mut Outbox,
+    ) {
+        if self.members.remove(&(group, listener)) && self.querier.handle_leave(now, group) {
+            out.write_to_host(match group {
+                IpAddr::V4(group) => out.daemon.igmp_query(Some(group), querier::TIMING),
+                IpAddr::V6(group) => out.daemon.mld_query(Some(group), querier::TIMING),
+            });
+        }
+    }
+
+    pub fn of(&self, group: IpAddr) -> impl Iterator<Item = Mac> {
+        self.members.range((group, Mac::default())..=(group, Mac::BROADCAST)).map(|&(_, mac)| mac)
     }
 
     #[inline]
@@ -56,19 +73,26 @@ impl Listeners {
         &mut self,
         now: Instant,
         has_link: bool,
-        expects_guests: bool,
+        host: &Host,
+        guests: &Guests,
         out: &mut Outbox,
     ) {
-        for action in
-            from_fn(|| self.querier.poll(now, has_link && expects_guests)).take(ITEMS_PER_TURN)
-        {
-            match action {
-                QuerierAction::Query(timing) if has_link => {
+        let expects_guests = has_link && (host.is_bridged || guests.len() > 0);
+        for _ in 0..ITEMS_PER_TURN {
+            match self.querier.poll(now, expects_guests) {
+                Some(QuerierAction::Query(timing)) if has_link => {
+                    self.members.retain(|&(_, mac)| mac == host.mac || guests.contains(mac));
                     out.write_to_host(out.daemon.igmp_query(None, timing));
                     out.write_to_host(out.daemon.mld_query(None, timing));
                 }
-                QuerierAction::Query(_) => {}
-                QuerierAction::Left(group) => out.report(Report::GuestLeft(group)),
+                Some(QuerierAction::Query(_)) => {}
+                Some(QuerierAction::Left(group)) => {
+                    for mac in self.of(group).collect::<Vec<_>>() {
+                        self.members.remove(&(group, mac));
+                    }
+                    out.report(Report::GuestLeft(group));
+                }
+                None => break,
             }
         }
         if self.host_groups_due.take_if(|due| *due <= now).is_some() {

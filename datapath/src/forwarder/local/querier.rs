@@ -20,6 +20,7 @@ pub const TIMING: Timing = Timing {
 };
 /// One lost query or report does not end a membership (RFC 3376, 8.4).
 const LIFETIME: Duration = Duration::from_secs(2 * TIMING.interval.as_secs() + 3);
+const TENTATIVE_LIFETIME: Duration = Duration::from_secs(5);
 const AFTER_LEAVE: Duration = Duration::from_millis(1500);
 
 /// The carrier comes on a moment after the link, and a bridge takes up to a second more to open
@@ -29,6 +30,17 @@ const STARTUP_INTERVAL: Duration = Duration::from_secs(1);
 const STARTUP_QUERIES: u8 = 4;
 /// Guests have no multicast until they answer, so these queries give them little time.
 const STARTUP_TIMING: Timing = Timing { max_response: Duration::from_millis(300), ..TIMING };
+
+/// Why we believe that a group has a listener.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Evidence {
+    Report,
+    /// A report from the host's MAC and no address, which may be the host's own. Its sender repeats
+    /// it from a real address once it has one (RFC 3810, 5.2.13).
+    Tentative,
+    /// A station has answered for an address of which this is the solicited-node group.
+    Address,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QuerierAction {
@@ -54,10 +66,14 @@ impl Querier {
         self.solicited.len() + self.others.len()
     }
 
+    pub fn has(&self, group: IpAddr) -> bool {
+        self.solicited.get(group).or(self.others.get(group)).is_some()
+    }
+
     fn table_for(&mut self, group: IpAddr) -> (&mut Deadlines<IpAddr>, usize) {
         match group {
             IpAddr::V6(group) if wire::ipoib::solicited_node(group) == group => {
-                (&mut self.solicited, limits::GUEST_ADDRESSES)
+                (&mut self.solicited, limits::STATION_ADDRESSES)
             }
             _ => (&mut self.others, limits::GUEST_GROUPS),
         }
@@ -85,15 +101,22 @@ impl Querier {
     }
 
     /// Returns whether the group is new.
-    pub fn handle_report(&mut self, now: Instant, group: IpAddr) -> bool {
-        self.keep_querying(now);
+    pub fn handle_report(&mut self, now: Instant, group: IpAddr, evidence: Evidence) -> bool {
+        let lifetime = if evidence == Evidence::Tentative { TENTATIVE_LIFETIME } else { LIFETIME };
+        if evidence != Evidence::Tentative {
+            self.keep_querying(now);
+        }
         let (table, capacity) = self.table_for(group);
-        let is_new = table.get(group).is_none();
-        if is_new && table.len() >= capacity {
+        // No flood of reports takes the room that real addresses need.
+        let reserve = if evidence == Evidence::Address { limits::LOCAL_ADDRESSES } else { 0 };
+        let expiry = table.get(group);
+        if expiry.is_none() && table.len() >= capacity + reserve {
             return false;
         }
-        table.set(group, now + LIFETIME);
-        is_new
+        if expiry < Some(now + lifetime) {
+            table.set(group, now + lifetime);
+        }
+        expiry.is_none()
     }
 
     /// Returns whether the group's other listeners must be queried (RFC 3376, 6.4.2).
@@ -169,9 +192,9 @@ mod tests {
     #[test]
     fn a_group_outlives_a_leave_only_if_another_listener_answers() {
         let mut querier = Querier::default();
-        assert!(querier.handle_report(at(0), GROUP));
+        assert!(querier.handle_report(at(0), GROUP, Evidence::Report));
         assert!(querier.handle_leave(at(0), GROUP) && !querier.handle_leave(at(10), GROUP));
-        assert!(!querier.handle_report(at(1000), GROUP));
+        assert!(!querier.handle_report(at(1000), GROUP, Evidence::Report));
         assert_eq!(run(&mut querier, 5000, false), []);
         assert!(querier.handle_leave(at(5000), GROUP));
         assert_eq!(run(&mut querier, 10_000, false), [(6500, QuerierAction::Left(GROUP))]);
@@ -180,7 +203,7 @@ mod tests {
     #[test]
     fn a_group_ends_after_two_unanswered_queries() {
         let mut querier = Querier::default();
-        querier.handle_report(at(0), GROUP);
+        querier.handle_report(at(0), GROUP, Evidence::Report);
         let expected = [
             (55_000, QuerierAction::Query(TIMING)),
             (110_000, QuerierAction::Query(TIMING)),
@@ -193,7 +216,10 @@ mod tests {
     fn a_full_table_still_takes_a_solicited_node_group() {
         let mut querier = Querier::default();
         let groups = (0..5000).map(|number| Ipv4Addr::from_bits(0xef00_0000 + number).into());
-        assert_eq!(groups.filter(|&group| querier.handle_report(at(0), group)).count(), 4096);
-        assert!(querier.handle_report(at(0), "ff02::1:ff00:21".parse().unwrap()));
+        assert_eq!(
+            groups.filter(|&group| querier.handle_report(at(0), group, Evidence::Report)).count(),
+            4096
+        );
+        assert!(querier.handle_report(at(0), "ff02::1:ff00:21".parse().unwrap(), Evidence::Report));
     }
 }

@@ -16,6 +16,8 @@ pub const IDLE_AFTER: Duration = Duration::from_secs(60);
 /// Which of the table's limits a group counts against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quota {
+    /// Guests leave a part of the common quota to the host.
+    Guests,
     Common,
     /// A group that neighbour discovery sends to may use a reserve once the common quota is full.
     Reserve,
@@ -75,10 +77,13 @@ impl Groups {
     /// too. Its oldest group is then evicted, unless the SA has yet to answer for that one.
     pub fn admit(&mut self, now: Instant, mgid: Mgid, quota: Quota) -> Option<Admitted> {
         let mut evicted = None;
+        if quota == Quota::Guests && self.len() >= limits::GROUPS_SENT_TO_BY_GUESTS {
+            return None;
+        }
         if quota != Quota::Guaranteed
             && self.len() - self.in_reserve.len() >= limits::GROUPS_SENT_TO
         {
-            if quota == Quota::Common {
+            if quota != Quota::Reserve {
                 return None;
             }
             if self.in_reserve.len() >= limits::ESSENTIAL_GROUPS_SENT_TO {

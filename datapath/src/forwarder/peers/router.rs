@@ -12,10 +12,10 @@ use super::route::Route;
 use super::table::Peers;
 use super::waiting::{Awaited, Waiting};
 use crate::forwarder::deadlines::{ITEMS_PER_TURN, earliest};
-use crate::forwarder::local::arp_senders::ArpSenders;
+use crate::forwarder::local::requests::Requests;
 use crate::forwarder::outbox::{AddressRequest, Destination, Outbox, Output};
 use crate::forwarder::throttle::Throttle;
-use crate::limits::{self, Priority};
+use crate::limits::{self, Pool, Priority};
 use crate::{Counter, PathOutcome, Report};
 
 /// A burst of stale MACs shares one report.
@@ -26,7 +26,7 @@ pub struct RouteRequest<'a> {
     pub destination: Destination,
     /// The IP address to resolve if the destination MAC is one that we have forgotten.
     pub next_hop: IpAddr,
-    pub priority: Priority,
+    pub pool: Pool,
     pub quota: Quota,
     pub queue: usize,
     pub frame: &'a [u8],
@@ -49,23 +49,23 @@ impl Router {
         &mut self,
         now: Instant,
         request: &RouteRequest<'_>,
-        senders: &ArpSenders,
+        requests: &Requests,
         out: &mut Outbox,
     ) -> Result<Option<(&Address, LinkAddr)>, Counter> {
-        let RouteRequest { destination, priority, queue, frame, .. } = *request;
+        let RouteRequest { destination, pool, queue, frame, .. } = *request;
         let (route, remote, awaited, miss) = match destination {
             Destination::Peer(mac) if self.peers.get(mac).is_none() => {
-                self.search(now, mac, request.next_hop, senders, out);
+                self.search(now, mac, request.next_hop, requests, out);
                 return self
                     .waiting
-                    .hold(now, Awaited::Peer(mac), queue, priority, frame)
+                    .hold(now, Awaited::Peer(mac), queue, pool, frame)
                     .map(|()| None);
             }
             Destination::Peer(mac) => {
                 let peer = self.peers.destination(now, mac).ok_or(Counter::TxUnknownPeer)?;
                 let mut miss = Counter::TxNoPath;
                 if peer.path.needs_query(now) {
-                    let shares = if priority == Priority::Essential { 2 } else { 1 };
+                    let shares = if pool.priority == Priority::Essential { 2 } else { 1 };
                     if self.path_queries < shares * limits::PATH_QUERIES {
                         self.path_queries += 1;
                         peer.path.start_query();
@@ -92,7 +92,7 @@ impl Router {
             (Some(handle), ..) => Ok(Some((handle, remote))),
             (None, Some(_), _) if !route.awaits_handle() => Err(Counter::TxNoAddressHandle),
             (None, None, Some(reason)) => Err(reason),
-            _ => self.waiting.hold(now, awaited, queue, priority, frame).map(|()| None),
+            _ => self.waiting.hold(now, awaited, queue, pool, frame).map(|()| None),
         }
     }
 
@@ -121,11 +121,11 @@ impl Router {
         now: Instant,
         mac: Mac,
         ip: IpAddr,
-        senders: &ArpSenders,
+        requests: &Requests,
         out: &mut Outbox,
     ) {
         if self.searches.admit(now, mac) {
-            self.send(out.daemon.address_request(ip, senders.local_for(ip), None), out);
+            self.send(requests.for_fabric(ip, None, out.daemon), out);
             self.note_stale(now, mac);
         }
     }

@@ -33,7 +33,8 @@ pub struct Peer {
     pub path: Path,
     /// The addresses that it claimed last, newest first.
     ips: [Option<IpAddr>; limits::PEER_ADDRESSES],
-    heard_from: Option<Lid>,
+    /// The QP that sends for it, which for another ipoibd's guest is not its own.
+    heard_from: Option<Source>,
     /// The path to its port's previous QP, which serves until the SA answers.
     inherited: Option<AddressVector>,
     last_heard: Instant,
@@ -57,9 +58,10 @@ impl Peer {
     }
 
     fn entry(&self, now: Instant) -> Neighbour {
-        let lid = self.path.dlid().or(self.heard_from);
+        let lid = self.path.dlid().or(self.heard_from.map(|(lid, _)| lid));
         let kind = NeighbourKind::Peer { address: self.address, lid, path: self.path.state() };
-        Neighbour { mac: self.mac, kind, silence: now - self.last_heard, ips: self.ips }
+        let ips = self.ips.into_iter().flatten().collect();
+        Neighbour { mac: self.mac, kind, silence: now - self.last_heard, ips }
     }
 }
 
@@ -71,6 +73,10 @@ pub struct Peers {
     by_source: HashMap<Source, usize>,
     by_ip: HashMap<IpAddr, usize>,
     newest_by_port: HashMap<Guid, usize>,
+    /// Each port's newest QP of those that send for themselves.
+    sender_by_port: HashMap<Guid, usize>,
+    /// Whether any QP has been seen to send for another.
+    knows_guests: bool,
     /// When to check whether a superseded peer still needs its address handle.
     releases: Deadlines<usize>,
     /// The next slot to be considered for eviction.
@@ -108,13 +114,21 @@ impl Peers {
         Some(peer)
     }
 
-    /// Looks a datagram's sender up, and notes that it is alive.
+    /// Looks a datagram's sender up, and notes that it is alive. One QP may send for many peers,
+    /// which only their IP addresses tell apart.
     #[inline]
-    pub fn sender(&mut self, now: Instant, source: Source) -> Option<Mac> {
-        let peer = &mut self.slots[*self.by_source.get(&source)?];
+    pub fn sender(&mut self, now: Instant, source: Source, ip: IpAddr) -> Option<Mac> {
+        let claimant = self.knows_guests.then(|| self.by_ip.get(&ip)).flatten();
+        let claimant = claimant.filter(|&&slot| self.slots[slot].heard_from == Some(source));
+        let peer = &mut self.slots[*claimant.or_else(|| self.by_source.get(&source))?];
         peer.last_heard = now;
         peer.superseded = None;
         Some(peer.mac)
+    }
+
+    /// When the peer that has claimed `ip` was last heard.
+    pub fn last_heard_at(&self, ip: IpAddr) -> Option<Instant> {
+        self.by_ip.get(&ip).map(|&slot| self.slots[slot].last_heard)
     }
 
     pub fn address_of_source(&self, source: Source) -> Option<LinkAddr> {
@@ -177,7 +191,7 @@ impl Peers {
 
     fn insert(&mut self, now: Instant, address: LinkAddr) -> Option<usize> {
         let mac = macs::peer_candidates(address).find(|mac| !self.by_mac.contains_key(mac))?;
-        let previous = self.newest_by_port.get(&address.gid.guid());
+        let previous = self.newest_by_port.get(&address.gid.guid()).map(|&slot| &self.slots[slot]);
         let peer = Peer {
             mac,
             address,
@@ -185,7 +199,7 @@ impl Peers {
             path: Path::default(),
             ips: Default::default(),
             heard_from: None,
-            inherited: previous.and_then(|&slot| self.slots[slot].path.route.vector()),
+            inherited: previous.and_then(|peer| peer.path.route.vector().or(peer.inherited)),
             last_heard: now,
             superseded: None,
             is_probed: false,
@@ -200,9 +214,7 @@ impl Peers {
             slot
         };
         self.by_mac.insert(mac, slot);
-        if let Some(older) = self.newest_by_port.insert(address.gid.guid(), slot) {
-            self.supersede(now, older, now + LISTED_FOR);
-        }
+        self.newest_by_port.insert(address.gid.guid(), slot);
         Some(slot)
     }
 
@@ -219,8 +231,10 @@ impl Peers {
         for ip in peer.ips.iter().flatten() {
             self.by_ip.remove(ip);
         }
-        if self.newest_by_port.get(&peer.address.gid.guid()) == Some(&slot) {
-            self.newest_by_port.remove(&peer.address.gid.guid());
+        for by_port in [&mut self.newest_by_port, &mut self.sender_by_port] {
+            if by_port.get(&peer.address.gid.guid()) == Some(&slot) {
+                by_port.remove(&peer.address.gid.guid());
+            }
         }
         self.releases.remove(slot);
         self.evicted += 1;
@@ -228,15 +242,14 @@ impl Peers {
     }
 
     fn forget_source(&mut self, slot: usize) {
-        let peer = &self.slots[slot];
-        let source = peer.heard_from.map(|lid| (lid, peer.address.qpn));
+        let source = self.slots[slot].heard_from;
         if let Some(source) = source.filter(|source| self.by_source.get(source) == Some(&slot)) {
             self.by_source.remove(&source);
         }
     }
 
-    /// Notes that the peer itself sent ARP or neighbour discovery from `lid`.
-    pub fn confirm(&mut self, now: Instant, mac: Mac, lid: Lid) {
+    /// Notes that the peer's own ARP or neighbour discovery has come from `source`.
+    pub fn confirm(&mut self, now: Instant, mac: Mac, source @ (lid, qpn): Source) {
         let Some(&slot) = self.by_mac.get(&mac) else { return };
         self.forget_source(slot);
         let peer = &mut self.slots[slot];
@@ -246,11 +259,21 @@ impl Peers {
         let inherited = peer.inherited.take().filter(|vector| vector.dlid == lid);
         peer.path.route.set(peer.path.route.vector().or(inherited));
         // A port may have several LIDs, so only one that is new to us says that it has moved.
-        let is_new = peer.heard_from.replace(lid) != Some(lid);
+        let earlier = peer.heard_from.replace(source);
+        let is_new = earlier.is_none_or(|(earlier, _)| earlier != lid);
         if is_new && peer.path.dlid().is_some_and(|dlid| dlid != lid) {
             peer.path.mark_stale();
         }
-        self.by_source.insert((lid, peer.address.qpn), slot);
+        if qpn != peer.address.qpn {
+            self.knows_guests = true;
+            return;
+        }
+        self.by_source.insert(source, slot);
+        if earlier.is_none()
+            && let Some(older) = self.sender_by_port.insert(peer.address.gid.guid(), slot)
+        {
+            self.supersede(now, older, now + LISTED_FOR);
+        }
     }
 
     pub fn refresh_paths(&mut self) {

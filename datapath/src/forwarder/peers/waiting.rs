@@ -8,7 +8,7 @@ use wire::{Mac, Mgid};
 
 use crate::Counter;
 use crate::forwarder::deadlines::Deadlines;
-use crate::limits::{self, Priority};
+use crate::limits::{self, Pool, Priority};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 
@@ -21,6 +21,8 @@ pub enum Awaited {
     Path(Mac),
     /// The SA's answer to a join, and the address handle for the group.
     Group(Mgid),
+    /// The QP of a guest that the frame names.
+    QueuePair(Mac),
 }
 
 impl Awaited {
@@ -29,6 +31,7 @@ impl Awaited {
             Self::Peer(_) => Counter::TxUnknownPeer,
             Self::Path(_) => Counter::TxNoPath,
             Self::Group(_) => Counter::TxNoGroup,
+            Self::QueuePair(_) => Counter::TxNoGuestQp,
         }
     }
 }
@@ -37,7 +40,7 @@ impl Awaited {
 pub struct Frame {
     /// The TAP queue that it came from. It leaves by the same one, so that its flow keeps its order.
     pub queue: usize,
-    pub priority: Priority,
+    pub pool: Pool,
     pub bytes: Vec<u8>,
 }
 
@@ -53,8 +56,8 @@ pub struct Waiting {
     expiries: Deadlines<Awaited>,
     /// The frames that can be tried again, by their TAP queue.
     ready: Vec<VecDeque<Frame>>,
-    /// The totals of `held` and `ready` for each priority, which has its own limits.
-    usage: [Usage; 3],
+    /// The totals of `held` and `ready` for each pool.
+    usage: [Usage; Pool::COUNT],
 }
 
 impl Waiting {
@@ -68,10 +71,10 @@ impl Waiting {
         now: Instant,
         awaited: Awaited,
         queue: usize,
-        priority: Priority,
+        pool: Pool,
         bytes: &[u8],
     ) -> Result<(), Counter> {
-        let most = match priority {
+        let most = match pool.priority {
             Priority::Multicast => limits::WAITING_PER_GROUP,
             Priority::Ordinary => limits::WAITING_PER_DESTINATION,
             Priority::Essential => limits::WAITING_ESSENTIALS_PER_DESTINATION,
@@ -79,23 +82,24 @@ impl Waiting {
         if self.held.get(&awaited).is_some_and(|frames| frames.len() >= most) {
             return Err(Counter::TxBacklogFull);
         }
-        self.reserve(priority, bytes.len())?;
+        self.reserve(pool, bytes.len())?;
         let frames = self.held.entry(awaited).or_default();
         if frames.is_empty() {
             self.expiries.set(awaited, now + LONGEST_WAIT);
         }
-        frames.push(Frame { queue, priority, bytes: bytes.to_vec() });
+        frames.push(Frame { queue, pool, bytes: bytes.to_vec() });
         Ok(())
     }
 
     /// Queues an ARP or neighbour discovery frame, to be sent ahead of what the TAP has.
     pub fn send(&mut self, bytes: Vec<u8>) -> Result<(), Counter> {
-        self.push_back(Frame { queue: 0, priority: Priority::Essential, bytes })
+        let pool = Pool { priority: Priority::Essential, is_for_guests: false };
+        self.push_back(Frame { queue: 0, pool, bytes })
     }
 
     /// Puts a frame behind those that are ready, so that it does not overtake them.
     pub fn push_back(&mut self, frame: Frame) -> Result<(), Counter> {
-        self.reserve(frame.priority, frame.bytes.len())?;
+        self.reserve(frame.pool, frame.bytes.len())?;
         self.make_ready(frame);
         Ok(())
     }
@@ -103,7 +107,7 @@ impl Waiting {
     /// Puts a frame ahead of those that are ready, as a fragment needs in order to keep its
     /// packet's place.
     pub fn push_front(&mut self, frame: Frame) -> Result<(), Counter> {
-        self.reserve(frame.priority, frame.bytes.len())?;
+        self.reserve(frame.pool, frame.bytes.len())?;
         self.ready_queue(frame.queue).push_front(frame);
         Ok(())
     }
@@ -117,8 +121,8 @@ impl Waiting {
         &mut self.ready[queue]
     }
 
-    fn reserve(&mut self, priority: Priority, bytes: usize) -> Result<(), Counter> {
-        let usage = &mut self.usage[priority as usize];
+    fn reserve(&mut self, pool: Pool, bytes: usize) -> Result<(), Counter> {
+        let usage = &mut self.usage[pool.index()];
         if usage.frames >= limits::WAITING_FRAMES || usage.bytes + bytes > limits::WAITING_BYTES {
             return Err(Counter::TxBacklogFull);
         }
@@ -128,7 +132,7 @@ impl Waiting {
     }
 
     fn free(&mut self, frame: &Frame) {
-        let usage = &mut self.usage[frame.priority as usize];
+        let usage = &mut self.usage[frame.pool.index()];
         usage.frames -= 1;
         usage.bytes -= frame.bytes.len();
     }
@@ -180,7 +184,8 @@ mod tests {
     use crate::limits::Priority::{Essential, Ordinary};
 
     fn hold(waiting: &mut Waiting, peer: u8, priority: Priority, bytes: &[u8]) -> bool {
-        waiting.hold(at(0), Awaited::Path(Mac([peer; 6])), 0, priority, bytes).is_ok()
+        let pool = Pool { priority, is_for_guests: false };
+        waiting.hold(at(0), Awaited::Path(Mac([peer; 6])), 0, pool, bytes).is_ok()
     }
 
     #[test]
@@ -202,7 +207,7 @@ mod tests {
         );
         let drops = clock::run(&mut waiting, 10_000, Waiting::next_deadline, Waiting::poll);
         assert_eq!(drops, [(3000, (Counter::TxNoPath, 1)); 64]);
-        assert_eq!((waiting.len(), waiting.usage[Ordinary as usize].bytes), (0, 0));
+        assert_eq!((waiting.len(), waiting.usage.map(|usage| usage.bytes)), (0, [0; Pool::COUNT]));
     }
 
     #[test]

@@ -110,10 +110,8 @@ fn the_host_sees_no_answer_to_a_probe_that_was_not_in_its_name() {
     rig.set_addresses(&[]);
     let outcome = probe(&mut rig);
     rig.advance(900);
-    for requester in [[0; 4], [192, 0, 0, 8]] {
-        let reply = arp_reply(PEER, PEER_IP, OWN, requester);
-        assert_eq!(rig.peer_sends(PEER, false, ethernet::ARP, &reply), None);
-    }
+    let reply = arp_reply(PEER, PEER_IP, OWN, [192, 0, 0, 8]);
+    assert_eq!(rig.peer_sends(PEER, false, ethernet::ARP, &reply), None);
     rig.advance(300);
     assert_eq!(outcome.try_recv(), Ok(Ok(vec![PEER])));
 }

@@ -55,3 +55,18 @@ fn only_a_renewal_for_a_server_behind_the_tap_is_translated_on_its_way_in() {
         );
     }
 }
+
+/// An ipvlan shares the host's MAC, and gets unicast only for the addresses that it has.
+#[test]
+fn a_broadcast_reply_stays_a_broadcast_for_the_hosts_mac_alone() {
+    for (client, destination) in [(HOST_MAC, Mac::BROADCAST), (GUEST_MAC, GUEST_MAC)] {
+        let mut rig = Rig::new();
+        let request = renewal([[0; 4], [255; 4]], [0; 4], Some(client.0));
+        rig.host_sends([client, Mac::BROADCAST], ethernet::IPV4, &request);
+        let mut bootp = rig.to_fabric.pop().unwrap().1.split_off(28);
+        bootp[0] = 2;
+        let reply = udp([PEER_IP, [255; 4]], [67, 68], &bootp);
+        let (header, reply) = rig.peer_sends(PEER, true, ethernet::IPV4, &reply).unwrap();
+        assert_eq!((header.destination, &reply[56..62]), (destination, &client.0[..]));
+    }
+}

@@ -39,8 +39,9 @@ fn a_reply_reaches_the_station_that_asked_in_whichever_name_it_did() {
             ethernet::ARP,
             &arp_request(requester, name, PEER_IP),
         );
-        let reply = arp_reply(PEER, PEER_IP, OWN, name);
-        let (header, reply) = rig.peer_sends(PEER, false, ethernet::ARP, &reply).unwrap();
+        let asker = rig.take_arp()[0].1.sender;
+        let reply = arp_reply(PEER, PEER_IP, asker, name);
+        let (header, reply) = rig.peer_sends_to(PEER, Some(asker), ethernet::ARP, &reply).unwrap();
         let target = Arp::<Mac>::parse(&reply).unwrap().target;
         assert_eq!((header.destination, target), (requester, Some(requester)), "{name:?}");
     }

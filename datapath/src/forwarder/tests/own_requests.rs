@@ -18,8 +18,9 @@ fn take_requests(rig: &mut Rig) -> Vec<(Mac, Ipv4Addr)> {
     questions.map(|arp| (arp.sender, arp.sender_ip)).collect()
 }
 
-fn send_to(rig: &mut Rig, ip: [u8; 4]) {
-    rig.peer_sends(PEER, false, ethernet::IPV4, &udp([PEER_IP, ip], [1, 2], b""));
+fn ask_guest_for(rig: &mut Rig, ip: [u8; 4]) {
+    rig.restore_guests(vec![(ip.into(), GUEST_MAC)]);
+    rig.advance(0);
 }
 
 #[test]
@@ -43,12 +44,13 @@ fn an_ipvlan_of_the_hosts_is_not_asked_to_answer_its_own_mac() {
 #[test]
 fn anyone_else_is_asked_in_a_peers_name_and_that_peer_gets_only_answers_to_its_own_questions() {
     let mut rig = Rig::new();
-    send_to(&mut rig, ALIAS);
+    ask_guest_for(&mut rig, ALIAS);
     assert_eq!(take_requests(&mut rig)[0].1, Ipv4Addr::new(192, 0, 0, 8));
     let peer = rig.learn_peer(PEER, PEER_IP);
     rig.answering.push((GUEST_IP.into(), GUEST_MAC));
-    send_to(&mut rig, GUEST_IP);
-    assert_eq!((take_requests(&mut rig), rig.take_arp()), (vec![(peer, PEER_IP.into())], vec![]));
+    ask_guest_for(&mut rig, GUEST_IP);
+    assert_eq!(take_requests(&mut rig), [(peer, PEER_IP.into())]);
+    assert!(rig.take_arp().iter().all(|(_, arp)| arp.is_gratuitous()));
 
     rig.peer_sends(PEER, true, ethernet::ARP, &arp_request(PEER, PEER_IP, GUEST_IP));
     rig.host_sends(

@@ -53,12 +53,7 @@ fn beside_the_kernel_an_announcement_follows_each_answer_and_each_of_its_request
 
 #[test]
 fn a_leave_is_reported_only_if_it_comes_from_our_own_port() {
-    // An IGMPv2 leave of 239.1.2.3 (RFC 2236, 2).
-    let mut leave = Vec::new();
-    let builder = etherparse::PacketBuilder::ipv4(PEER_IP, [224, 0, 0, 2], 1);
-    builder
-        .write(&mut leave, etherparse::IpNumber::IGMP, &[0x17, 0, 0xf7, 0xfa, 239, 1, 2, 3])
-        .unwrap();
+    let leave = igmp(PEER_IP, [239, 1, 2, 3], false);
     let mut rig = Rig::new();
     for sender in [PEER, IB0] {
         rig.peer_sends(sender, true, ethernet::IPV4, &leave);

@@ -13,11 +13,15 @@ use crate::{Host, PathOutcome, Report};
 fn step(rig: &mut Rig, random: &mut fastrand::Rng, peer_macs: &mut Vec<Mac>) {
     let (now, ip, other) = (at(rig.time), [10, 0, 0, random.u8(..8)], [10, 0, 0, random.u8(..8)]);
     let peer = address(random.u64(2..5), random.u32(2..5));
-    let station = *random.choice(&[HOST_MAC, GUEST_MAC]).unwrap();
+    let station = *random.choice(&[HOST_MAC, GUEST_MAC, guest(1)]).unwrap();
     let to = *random.choice(&*peer_macs).unwrap();
-    match random.u8(..12) {
+    rig.run_until_idle();
+    match random.u8(..15) {
         0 => rig.advance(1 << random.u8(..17)),
-        1 if random.u8(..8) == 0 => rig.forwarder.lose_queue_pair(),
+        1 if random.u8(..8) == 0 => {
+            rig.forwarder.lose_queue_pair();
+            rig.guest_qps.clear();
+        }
         1 => rig.forwarder.start_link(now, link()),
         2 => {
             let (is_standby, addresses) = (random.u8(..4) == 0, vec![IpAddr::from(ip)]);
@@ -46,6 +50,9 @@ fn step(rig: &mut Rig, random: &mut fastrand::Rng, peer_macs: &mut Vec<Mac>) {
         }
         9 => rig.restore_guests(vec![(ip.into(), GUEST_MAC)]),
         10 => rig.probe(ip, Box::new(drop)),
+        11 => rig.answering = vec![(ip.into(), station)],
+        12 => rig.most_qps = random.usize(..3),
+        13 => drop(rig.receiver(address(1, random.u32(0x100..0x110)), ip)),
         _ => rig.forwarder.refresh_paths(),
     }
 }
@@ -55,7 +62,7 @@ fn after_random_events_every_group_is_given_up_once_and_every_timer_ends() {
     for seed in 0..20 {
         let (mut rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(seed));
         rig.sa_answers = false;
-        let mut peer_macs = vec![Mac::BROADCAST, Mac([0xb6, 1, 2, 3, 4, 5])];
+        let mut peer_macs = vec![Mac::BROADCAST, HOST_MAC, GUEST_MAC, Mac([0xb6, 1, 2, 3, 4, 5])];
         (0..2000).for_each(|_| step(&mut rig, &mut random, &mut peer_macs));
         rig.forwarder.start_link(at(rig.time), link());
         // The control plane answers every path query in the end.
@@ -74,6 +81,7 @@ fn after_random_events_every_group_is_given_up_once_and_every_timer_ends() {
             }
         }
         assert_eq!((needed.len(), rig.forwarder.next_deadline()), (0, None), "seed {seed}");
+        assert_eq!(rig.guest_qps.len(), 0, "seed {seed}");
         let tables = rig.forwarder.stats().tables;
         assert!(
             tables.iter().all(|&(name, len)| name == "peers" || len == 0),

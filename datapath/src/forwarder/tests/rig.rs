@@ -1,4 +1,5 @@
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::LazyLock;
 
 use etherparse::PacketBuilder;
@@ -11,7 +12,7 @@ use wire::ipoib::{self, Partition};
 use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, PKey, Qpn};
 
 use crate::clock::at;
-use crate::forwarder::{Forwarder, FrameOrigin, Output};
+use crate::forwarder::{Forwarder, FrameOrigin, Output, hairpin_head};
 use crate::packets::{Inbound, Outbound, PACKET_START, ReceiveInfo, frame_head};
 use crate::{Host, LinkConfig, LocalAddresses, PacketOptions, PathOutcome, ProbeReply, Report};
 
@@ -49,6 +50,10 @@ pub struct Rig {
     pub time: u64,
     pub sa_answers: bool,
     pub adapter: AdapterChecksums,
+    /// The guests' QPs that exist, and how many the adapter has.
+    pub guest_qps: BTreeSet<Qpn>,
+    pub most_qps: usize,
+    pub last_qpn: u32,
     /// The addresses for which a station behind the TAP answers the forwarder's requests.
     pub answering: Vec<(IpAddr, Mac)>,
     pub to_host: Vec<(ethernet::Header, Vec<u8>)>,
@@ -64,6 +69,9 @@ impl Rig {
             time: 0,
             sa_answers: true,
             adapter: AdapterChecksums::default(),
+            guest_qps: BTreeSet::new(),
+            most_qps: usize::MAX,
+            last_qpn: 0x100,
             answering: vec![(HOST_IP.into(), HOST_MAC)],
             to_host: Vec::new(),
             to_fabric: Vec::new(),
@@ -128,6 +136,15 @@ impl Rig {
                 Some(Output::Report(Report::NeedGroup(mgid))) if self.sa_answers => {
                     self.forwarder.handle_group_route(now, mgid, Some(AddressVector::default()));
                 }
+                Some(Output::AddGuest(mac)) if self.guest_qps.len() < self.most_qps => {
+                    self.last_qpn += 1;
+                    self.guest_qps.insert(Qpn(self.last_qpn));
+                    self.forwarder.handle_guest_qp(now, mac, Ok(Qpn(self.last_qpn)));
+                }
+                Some(Output::AddGuest(mac)) => {
+                    self.forwarder.handle_guest_qp(now, mac, Err(fabric::Error::QueueFull));
+                }
+                Some(Output::RemoveGuest(qpn)) => assert!(self.guest_qps.remove(&qpn)),
                 Some(Output::Report(report)) => self.reports.push(report),
                 Some(Output::ToHost(frame)) => {
                     let header = ethernet::Header::parse(&frame[VnetHeader::LEN..]).unwrap();
@@ -143,9 +160,7 @@ impl Rig {
     }
 
     fn answer(&mut self, header: ethernet::Header, question: &[u8]) {
-        let arp = Arp::<Mac>::parse(question).ok().map(|arp| IpAddr::from(arp.target_ip));
-        let asked =
-            arp.or_else(|| Some(ndp::Message::<Mac>::parse(question, None).ok()?.target?.into()));
+        let asked = asked_for::<Mac>(question);
         let receives = |mac| header.destination == mac || header.destination.is_multicast();
         match self.answering.iter().find(|&&(ip, mac)| Some(ip) == asked && receives(mac)) {
             Some(&(IpAddr::V4(ip), mac)) => {
@@ -166,8 +181,14 @@ impl Rig {
         let frame = Outbound::parse(&mut buffer, self.adapter).unwrap();
         buffer.resize(buffer.len().max(4096), 0);
         let from = FrameOrigin { queue: 0, has_waited };
-        if let Some(to) = self.forwarder.route_frame(at(self.time), from, &frame, &mut buffer) {
+        let routing = self.forwarder.route_frame(at(self.time), from, &frame, &mut buffer);
+        if let Some(to) = routing.fabric {
             self.to_fabric.push((to.remote, buffer[PACKET_START..][..to.len].to_vec()));
+        }
+        if let Some(station) = routing.hairpin {
+            let head = hairpin_head(&frame, station);
+            let header = ethernet::Header::parse(&head[VnetHeader::LEN..]).unwrap();
+            self.to_host.push((header, buffer[PACKET_START..][..frame.len].to_vec()));
         }
     }
 
@@ -186,10 +207,22 @@ impl Rig {
         ether_type: u16,
         packet: &[u8],
     ) -> Option<(ethernet::Header, Vec<u8>)> {
-        let group = to_group.then(|| link().partition.broadcast().into());
+        self.peer_sends_to(from, (!to_group).then_some(OWN), ether_type, packet)
+    }
+
+    /// Does the same for one of our link addresses, or else the broadcast group.
+    pub fn peer_sends_to(
+        &mut self,
+        from: LinkAddr,
+        to: Option<LinkAddr>,
+        ether_type: u16,
+        packet: &[u8],
+    ) -> Option<(ethernet::Header, Vec<u8>)> {
+        let group = to.is_none().then(|| link().partition.broadcast().into());
         let info = ReceiveInfo {
             lid: lid_of(from),
             qpn: from.qpn,
+            receiver: to.unwrap_or(OWN).qpn,
             sender: group.map(|_| from.gid),
             group,
         };
@@ -205,6 +238,38 @@ impl Rig {
         header.map(|header| (header, delivered))
     }
 
+    /// Has a guest announce `ip` and answer for it, and returns its link address.
+    pub fn add_guest(&mut self, mac: Mac, ip: [u8; 4]) -> LinkAddr {
+        self.answering.push((ip.into(), mac));
+        self.host_sends([mac, Mac::BROADCAST], ethernet::ARP, &arp_request(mac, ip, ip));
+        self.advance(5000);
+        self.to_host.clear();
+        self.take_arp().pop().unwrap().1.sender
+    }
+
+    /// Has a station check that nobody has `ip`, and answer for it from the end of that check on.
+    pub fn take_ipv6(&mut self, mac: Mac, ip: Ipv6Addr) {
+        let mut probe = Vec::new();
+        let group = ndp::solicitation(Ipv6Addr::UNSPECIFIED, ip, mac, &mut probe);
+        self.host_sends([mac, Mac::of_group(group.into())], ethernet::IPV6, &probe);
+        self.advance(1000);
+        self.answering.push((ip.into(), mac));
+    }
+
+    /// The MAC that gets a peer's datagram for `ip`, sent to the link address `to`.
+    pub fn receiver(&mut self, to: LinkAddr, ip: [u8; 4]) -> Option<Mac> {
+        let packet = udp([PEER_IP, ip], [1, 2], b"");
+        Some(self.peer_sends_to(PEER, Some(to), ethernet::IPV4, &packet)?.0.destination)
+    }
+
+    /// Takes the MACs to which `packet` has been written, in order.
+    pub fn take_receivers(&mut self, packet: &[u8]) -> Vec<Mac> {
+        let copies = self.to_host.drain(..).filter(|(_, written)| written == packet);
+        let mut macs: Vec<_> = copies.map(|(header, _)| header.destination).collect();
+        macs.sort();
+        macs
+    }
+
     /// Has a peer claim `ip`, and returns the MAC that it is given.
     pub fn learn_peer(&mut self, peer: LinkAddr, ip: [u8; 4]) -> Mac {
         self.peer_sends(peer, true, ethernet::ARP, &arp_request(peer, ip, ip)).unwrap().0.source
@@ -212,11 +277,11 @@ impl Rig {
 
     /// Takes the addresses that have been announced on the fabric, once for each announcement.
     pub fn take_announced(&mut self) -> Vec<IpAddr> {
-        let announced = |(_, packet): (_, Vec<u8>)| match Arp::<LinkAddr>::parse(&packet) {
-            Ok(arp) => arp.is_gratuitous().then_some(arp.sender_ip.into()),
-            Err(_) => Some(ndp::Message::<LinkAddr>::parse(&packet, None).ok()?.target?.into()),
-        };
-        self.to_fabric.drain(..).filter_map(announced).collect()
+        self.take_announcements().into_iter().map(|(ip, _)| ip).collect()
+    }
+
+    pub fn take_announcements(&mut self) -> Vec<(IpAddr, LinkAddr)> {
+        self.to_fabric.drain(..).filter_map(|(_, packet)| announced(&packet)).collect()
     }
 
     pub fn count(&self, name: &str) -> u64 {
@@ -247,4 +312,40 @@ pub fn udp([from, to]: [[u8; 4]; 2], ports: [u16; 2], payload: &[u8]) -> Vec<u8>
     let mut packet = Vec::new();
     PacketBuilder::ipv4(from, to, 64).udp(ports[0], ports[1]).write(&mut packet, payload).unwrap();
     packet
+}
+
+/// The address that an ARP request or a solicitation asks for.
+pub fn asked_for<H: Hardware>(packet: &[u8]) -> Option<IpAddr> {
+    if let Ok(arp) = Arp::<H>::parse(packet) {
+        let is_question = arp.operation == Operation::Request && !arp.is_gratuitous();
+        return is_question.then_some(arp.target_ip.into());
+    }
+    let message = ndp::Message::<H>::parse(packet, None).ok()?;
+    message.target.filter(|_| message.kind == ndp::Kind::NeighbourSolicitation).map(Into::into)
+}
+
+/// What a gratuitous ARP or an advertisement says.
+pub fn announced<H: Hardware>(packet: &[u8]) -> Option<(IpAddr, H)> {
+    if let Ok(arp) = Arp::<H>::parse(packet) {
+        return arp.is_gratuitous().then_some((arp.sender_ip.into(), arp.sender));
+    }
+    let message = ndp::Message::<H>::parse(packet, None).ok()?;
+    let target = message.target.filter(|_| message.kind == ndp::Kind::NeighbourAdvertisement)?;
+    Some((target.into(), message.address?))
+}
+
+/// An IGMPv2 report or leave (RFC 2236, 2).
+pub fn igmp(source: [u8; 4], group: [u8; 4], is_report: bool) -> Vec<u8> {
+    let mut message = [&[if is_report { 0x16 } else { 0x17 }, 0, 0, 0], &group[..]].concat();
+    let sum = etherparse::checksum::Sum16BitWords::new().add_slice(&message).ones_complement();
+    message[2..4].copy_from_slice(&sum.to_ne_bytes());
+    let mut packet = Vec::new();
+    let builder = PacketBuilder::ipv4(source, group, 1);
+    builder.write(&mut packet, etherparse::IpNumber::IGMP, &message).unwrap();
+    packet
+}
+
+pub fn guest(number: u16) -> Mac {
+    let [high, low] = number.to_be_bytes();
+    Mac([2, 0, 0, 1, high, low])
 }

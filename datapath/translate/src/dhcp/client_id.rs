@@ -6,6 +6,9 @@ use wire::{Guid, LinkAddr, Mac};
 
 use crate::hardware::Hardware;
 
+/// This has RFC 4361's form, with Mellanox's enterprise number in the DUID.
+const MELLANOX_PREFIX: [u8; 12] = [0xff, 0, 0, 0, 0, 0, 0x02, 0, 0, 0x02, 0xc9, 0];
+
 /// The value of option 61: a type, then an identifier.
 #[derive(Clone, PartialEq, Eq)]
 pub struct ClientId(Vec<u8>);
@@ -19,8 +22,7 @@ impl ClientId {
     /// `ff:00:00:00:00:00:02:00:00:02:c9:00` and the GUID: Mellanox's convention, which boot
     /// firmware and most existing reservations follow.
     pub fn mellanox(guid: Guid) -> Self {
-        let prefix = [0xff, 0, 0, 0, 0, 0, 0x02, 0, 0, 0x02, 0xc9, 0];
-        Self([&prefix[..], &guid.0.to_be_bytes()].concat())
+        Self([&MELLANOX_PREFIX[..], &guid.0.to_be_bytes()].concat())
     }
 
     /// `20` and the GUID, as cloud-init sends.
@@ -41,6 +43,15 @@ impl ClientId {
     /// Whether it only repeats an Ethernet `chaddr`, as many clients' default does.
     pub(super) fn is_just(&self, mac: Mac) -> bool {
         self.0.split_first() == Some((&Mac::TYPE, &mac.0))
+    }
+
+    /// Whether a client on an Ethernet would make it up by itself: from its MAC alone, or as an IAID
+    /// and a DUID (RFC 4361, 6.1; RFC 8415, 11.1).
+    pub(super) fn is_made_up(&self, mac: Mac) -> bool {
+        match self.as_bytes() {
+            [0xff, _, _, _, _, 0, 1..=4, ..] => !self.0.starts_with(&MELLANOX_PREFIX),
+            bytes => bytes.len() <= 1 + Mac::LEN && bytes.ends_with(&mac.0),
+        }
     }
 
     /// A locally administered unicast MAC. Servers store it in their leases, so it is the same on

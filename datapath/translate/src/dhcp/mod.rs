@@ -33,6 +33,8 @@ use crate::hardware::Hardware;
 pub enum Identity {
     /// This one, whatever the client sent, so that reservations match.
     Fixed(ClientId),
+    /// This one, unless the client sent one that its administrator has chosen.
+    Preferred(ClientId),
     /// As for a guest: the client's own, or [`ClientId::of_mac`] if it sent none or just its MAC.
     #[default]
     ClientsOwn,
@@ -151,6 +153,12 @@ impl Translator {
         let client = fields.chaddr.mac().unwrap_or(mac);
         let id_on_fabric = match (&self.identity, &id) {
             (Identity::Fixed(fixed), _) if client == self.host_mac => fixed.clone(),
+            (Identity::Preferred(preferred), own)
+                if client == self.host_mac
+                    && own.as_ref().is_none_or(|own| own.is_made_up(client)) =>
+            {
+                preferred.clone()
+            }
             (_, Some(own)) if !own.is_just(client) => own.clone(),
             _ => ClientId::of_mac(client),
         };

@@ -73,3 +73,12 @@ fn refuses_other_links_and_operations_and_short_packets() {
         assert_eq!(Arp::<Mac>::parse(&packet[..len]), Err(Malformed::Truncated));
     }
 }
+
+#[test]
+fn a_reverse_request_has_the_layout_of_rfc_903() {
+    let (mac, mut packet) = (wire::Mac([0x52, 0x54, 0, 1, 2, 3]), Vec::new());
+    ipoib_translate::arp::write_reverse_request(mac, &mut packet);
+    assert_eq!(packet, hex("0001 0800 06 04 0003 525400010203 00000000 525400010203 00000000"));
+    let senders = [28, 13].map(|len| ipoib_translate::arp::reverse_requester(&packet[..len]));
+    assert_eq!(senders, [Some(mac), None]);
+}

@@ -176,7 +176,7 @@ impl Inquiry {
 /// The peer that last had this address, or that was last heard from this port.
 fn last_heard(neighbours: &[Neighbour], target: Target) -> Option<&Neighbour> {
     let fitting = neighbours.iter().filter(|entry| match target {
-        Target::Address(ip) => port_of(entry).is_some() && entry.ips().any(|own| own == ip),
+        Target::Address(ip) => port_of(entry).is_some() && entry.ips.contains(&ip),
         Target::Port(guid) => port_of(entry) == Some(guid),
     });
     fitting.min_by_key(|entry| entry.silence)
@@ -190,14 +190,12 @@ fn port_of(entry: &Neighbour) -> Option<Guid> {
 }
 
 fn is_guest(neighbours: &[Neighbour], address: IpAddr) -> bool {
-    neighbours.iter().any(|entry| {
-        entry.kind == NeighbourKind::Guest { is_claimed: true } && entry.ips().eq([address])
-    })
+    neighbours.iter().any(|entry| port_of(entry).is_none() && entry.ips.contains(&address))
 }
 
 /// The last address that a port claimed, and the one that its GUID gives it (RFC 4391, 8).
 fn addresses_of(guid: Guid, earlier: Option<&Neighbour>) -> Vec<IpAddr> {
     let link_local = Identity::Port(guid).link_local();
-    let claimed = earlier.and_then(|entry| entry.ips().find(|ip| *ip != link_local));
+    let claimed = earlier.and_then(|entry| entry.ips.iter().copied().find(|ip| *ip != link_local));
     claimed.into_iter().chain([link_local.into()]).collect()
 }

@@ -57,11 +57,9 @@ pub fn neighbours(links: &Links) -> impl Future<Output = Neighbours> + use<> {
 fn merge_neighbours(
     interface: &str,
     mut ips: HashMap<Mac, BTreeSet<IpAddr>>,
-    mut known: Vec<datapath::Neighbour>,
+    known: Vec<datapath::Neighbour>,
 ) -> Vec<Neighbour> {
     let mut rows = BTreeMap::new();
-    // A guest has an entry for each address. The one that was heard last makes its row.
-    known.sort_by_key(|entry| std::cmp::Reverse(entry.silence));
     for entry in known {
         let last_heard_seconds = Some(entry.silence.as_secs());
         let row = Neighbour {
@@ -81,11 +79,11 @@ fn merge_neighbours(
                 };
                 Neighbour { qpn: Some(address.qpn), gid: Some(address.gid), lid, state, ..row }
             }
-            datapath::NeighbourKind::Guest { .. } => {
-                Neighbour { kind: NeighbourKind::Guest, state: NeighbourState::Local, ..row }
+            datapath::NeighbourKind::Guest { qpn } => {
+                Neighbour { qpn, kind: NeighbourKind::Guest, state: NeighbourState::Local, ..row }
             }
         };
-        ips.entry(row.mac).or_default().extend(entry.ips());
+        ips.entry(row.mac).or_default().extend(entry.ips);
         rows.insert(row.mac, row);
     }
     let with_ips = |row: Neighbour| Neighbour {

@@ -17,7 +17,7 @@ fn vector() -> AddressVector {
 
 fn learn(peers: &mut Peers, time: u64, address: LinkAddr, last: u8) -> Mac {
     let mac = peers.learn(at(time), address, Some(ip(last))).unwrap().mac;
-    peers.confirm(at(time), mac, Lid(4));
+    peers.confirm(at(time), mac, (Lid(4), address.qpn));
     mac
 }
 
@@ -30,7 +30,7 @@ fn resolve(peers: &mut Peers, time: u64, mac: Mac) {
 }
 
 fn listed(peers: &Peers, time: u64) -> Vec<Vec<IpAddr>> {
-    peers.list(at(time)).map(|entry| entry.ips().collect()).collect()
+    peers.list(at(time)).map(|entry| entry.ips).collect()
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn a_flood_of_senders_does_not_evict_a_peer_in_use() {
         peers.destination(at(0), in_use).unwrap();
         let ip = IpAddr::V4(number.into());
         let mac = peers.learn(at(0), address(number.into(), number), Some(ip)).unwrap().mac;
-        peers.confirm(at(0), mac, Lid(4));
+        peers.confirm(at(0), mac, (Lid(4), Qpn(number)));
     }
     assert_eq!((peers.mac_of(address(1, 1)), peers.evicted()), (Some(in_use), 100));
     let Peers { by_mac, by_source, by_ip, newest_by_port, .. } = &peers;
@@ -80,7 +80,7 @@ fn a_ports_newer_qp_starts_with_the_older_ones_path_if_it_has_that_lid() {
         let older = learn(&mut peers, 0, address(1, 2), 1);
         resolve(&mut peers, 0, older);
         let newer = peers.learn(at(0), address(1, 3), None).unwrap().mac;
-        peers.confirm(at(0), newer, Lid(lid));
+        peers.confirm(at(0), newer, (Lid(lid), Qpn(3)));
         let path = &peers.get(newer).unwrap().path;
         assert_eq!((path.route.vector(), path.needs_query(at(0))), (inherited, true));
     }
@@ -92,12 +92,29 @@ fn a_ports_older_qp_that_is_heard_keeps_its_handle_and_its_row() {
     let older = learn(&mut peers, 0, address(1, 2), 1);
     resolve(&mut peers, 0, older);
     learn(&mut peers, 0, address(1, 3), 2);
-    assert_eq!(peers.sender(at(1000), (Lid(4), Qpn(2))), Some(older));
+    assert_eq!(peers.sender(at(1000), (Lid(4), Qpn(2)), ip(1)), Some(older));
     peers.handle_timeout(at(5000));
     assert!(peers.get(older).unwrap().path.route.handle().is_some());
     assert_eq!(peers.next_deadline(), None);
     let silences = peers.list(at(100_000)).map(|entry| entry.silence.as_secs());
     assert_eq!(silences.collect::<Vec<_>>(), [99, 100]);
+}
+
+#[test]
+fn the_guests_of_another_node_are_told_apart_and_replace_nobody() {
+    let (mut peers, source) = (Peers::default(), (Lid(4), Qpn(2)));
+    let host = learn(&mut peers, 0, address(1, 2), 1);
+    resolve(&mut peers, 0, host);
+    let guests = [3, 4].map(|number| {
+        let mac = peers.learn(at(0), address(1, number.into()), Some(ip(number))).unwrap().mac;
+        peers.confirm(at(0), mac, source);
+        assert_eq!(peers.get(mac).unwrap().path.route.vector(), Some(vector()));
+        mac
+    });
+    assert_eq!(listed(&peers, 100_000), [[ip(1)], [ip(3)], [ip(4)]]);
+    let senders = [1, 3, 4, 99].map(|last| peers.sender(at(0), source, ip(last)));
+    assert_eq!(senders, [host, guests[0], guests[1], host].map(Some));
+    assert_eq!(peers.sender(at(0), (Lid(5), Qpn(2)), ip(3)), None);
 }
 
 #[test]
@@ -128,7 +145,7 @@ fn only_a_new_lid_casts_doubt_on_a_path() {
     let mac = learn(&mut peers, 0, address(1, 2), 1);
     for (time, heard, need) in [(0, 4, false), (1000, 5, true), (2000, 5, false)] {
         resolve(&mut peers, time, mac);
-        peers.confirm(at(time), mac, Lid(heard));
+        peers.confirm(at(time), mac, (Lid(heard), Qpn(2)));
         assert_eq!(peers.get(mac).unwrap().path.needs_query(at(time + 500)), need, "LID {heard}");
     }
 }

@@ -48,6 +48,30 @@ fn the_hosts_identifier_replaces_any_other_and_replies_restore_it() {
 }
 
 #[test]
+fn the_default_identifier_replaces_only_one_that_the_client_has_made_up() {
+    let mut node = Node::with(Identity::Preferred(ClientId::mellanox(GUID_2)));
+    let mut sent = |own: &str| node.request(&Dhcp::discover(MAC, own)).options[3..].to_vec();
+    for made_up in [
+        "",
+        "3d 07 01 021122334455",
+        "3d 06 021122334455",
+        // dhcpcd's DUID-LLT, and systemd's DUID-EN.
+        "3d 13 ff 22334455 0001 0001 2c1d0e0f 021122334455",
+        "3d 13 ff 22334455 0002 0000ab11 0123456789abcdef",
+    ] {
+        assert_eq!(sent(made_up), hex(HOST_ID), "{made_up}");
+    }
+    for chosen in [
+        "3d 05 00 6e6f6465",
+        "3d 07 01 525400aabbcc",
+        "3d 09 20 0002c90300a1b2c3",
+        "3d 14 ff000000000002000002c900 0002c90300a1b2c3",
+    ] {
+        assert_eq!(sent(chosen), hex(chosen), "{chosen}");
+    }
+}
+
+#[test]
 fn other_clients_keep_an_identifier_that_is_more_than_their_mac() {
     for (mut node, mac) in [(Node::new(), GUEST), (Node::with(Identity::ClientsOwn), MAC)] {
         let mut sent = |own: &str| node.request(&Dhcp::discover(mac, own)).options[5..].to_vec();

@@ -121,6 +121,8 @@ pub fn desired(
             ipvlan_addresses: host.top.ipvlan_addresses.clone(),
             is_router: host.top.forwards_ipv6,
             is_bridged: host.is_bridged,
+            is_bonded: host.bond.is_some(),
+            is_isolated: host.master.is_none() && host.is_isolated(),
             is_standby: host.is_standby || observed.siblings.is_spare,
             is_muted: observed.siblings.is_spare,
             rails: observed.siblings.rails.clone(),

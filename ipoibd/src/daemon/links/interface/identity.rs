@@ -33,7 +33,9 @@ impl Identity {
     pub fn for_dhcp(self, configured: &DhcpClientId, host: &HostState) -> datapath::Identity {
         let id = match (configured, &host.bond, self) {
             (DhcpClientId::Client, ..) => None,
-            (DhcpClientId::Literal(bytes), ..) => ClientId::new(bytes),
+            (DhcpClientId::Literal(bytes), ..) => {
+                return ClientId::new(bytes).map(datapath::Identity::Fixed).unwrap_or_default();
+            }
             // A bond must be one client, whichever port it speaks through. If its MAC changes with
             // the port, only the client has an identifier that lasts.
             (_, Some(bond), _) => (!bond.has_changing_mac).then(|| ClientId::of_mac(host.top.mac)),
@@ -41,7 +43,7 @@ impl Identity {
             (DhcpClientId::Default, None, Self::Port(guid)) => Some(ClientId::mellanox(guid)),
             (DhcpClientId::Guid, None, Self::Port(guid)) => Some(ClientId::of_guid(guid)),
         };
-        id.map_or(datapath::Identity::ClientsOwn, datapath::Identity::Fixed)
+        id.map_or(datapath::Identity::ClientsOwn, datapath::Identity::Preferred)
     }
 }
 

@@ -505,6 +505,10 @@ impl Interface {
                 let is_ours = !matches!(kernel, Some(KernelUse::Beside(_)));
                 thread.send(Command::ResolvePortClaims { is_ours });
             }
+            Report::GuestRefused(mac, error) => {
+                let reason = Diagnosis::from(error);
+                self.warn(now, reason.context(format!("no peer can reach the guest {mac}")));
+            }
             Report::GuestJoined(group) => {
                 self.listeners.guests.insert(group);
                 self.schedule(now);

@@ -622,25 +622,25 @@ fn guests_need_all_nodes_and_have_only_so_many_essential_groups() {
 
 #[test]
 fn the_dhcp_identifier() {
-    use datapath::Identity::{ClientsOwn, Fixed};
+    use datapath::Identity::{ClientsOwn, Preferred};
     const BOND_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
     fn bond(world: &mut World, has_changing_mac: bool) {
         world.tap.host.bond = Some(Bond { has_changing_mac, ..Bond::default() });
         world.tap.host.top.mac = BOND_MAC;
     }
     let rows: [Row<datapath::Identity>; 5] = [
-        ("alone", |_| {}, Fixed(ClientId::mellanox(GUID))),
+        ("alone", |_| {}, Preferred(ClientId::mellanox(GUID))),
         (
             "beside ib0",
             |w| w.partition().kernel = KernelUse::Beside("ib0".into()),
-            Fixed(ClientId::of_mac(mac())),
+            Preferred(ClientId::of_mac(mac())),
         ),
         (
             "beside a pod's",
             |w| w.partition().kernel = KernelUse::Elsewhere,
-            Fixed(ClientId::mellanox(GUID)),
+            Preferred(ClientId::mellanox(GUID)),
         ),
-        ("in a bond", |w| bond(w, false), Fixed(ClientId::of_mac(BOND_MAC))),
+        ("in a bond", |w| bond(w, false), Preferred(ClientId::of_mac(BOND_MAC))),
         ("in one whose MAC follows its active port", |w| bond(w, true), ClientsOwn),
     ];
     for (situation, change, expected) in rows {

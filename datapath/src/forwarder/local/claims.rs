@@ -1,0 +1,448 @@
+//! Keeps peers informed of which QPN each address behind the TAP is at.
+//!
+//! A peer caches that, and it changes with a restart, a failover or a new guest. So the stations'
+//! claims are noted, and each address that its owner answers for is announced.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use wire::ipoib::solicited_node;
+use wire::{LinkAddr, Mac};
+
+use super::addresses::{AddressTimeout, Entry, State, Station};
+use super::announcer::{Announcer, AnnouncerAction};
+use super::conflicts::{Conflict, Conflicts};
+use super::guests::Silence;
+use super::listeners::Evidence;
+use super::pacer::Pacer;
+use super::requests::Requests;
+use super::stations::Stations;
+use crate::forwarder::deadlines::{ITEMS_PER_TURN, earliest};
+use crate::forwarder::outbox::Outbox;
+use crate::forwarder::throttle::Throttle;
+use crate::{Counter, Host, LocalAddresses, Report};
+
+/// An address is usable a second after its last DAD probe (RFC 4862, 5.4; RFC 4861, 10).
+const DAD_TIME: Duration = Duration::from_millis(1100);
+/// The request that follows a claim is repeated after this time.
+const SECOND_REQUEST: Duration = Duration::from_millis(200);
+/// A silent guest is asked for this many of its addresses.
+const SAMPLED_ADDRESSES: usize = 4;
+
+/// What ARP or neighbour discovery from behind the TAP says about an address.
+#[derive(Clone, Copy, Debug)]
+pub struct Claim {
+    pub ip: IpAddr,
+    pub station: Station,
+    /// Whether it is an ARP reply or an advertisement, rather than a request's sender field.
+    pub is_answer: bool,
+    pub is_router: Option<bool>,
+    /// Whether it answers a request of ours, so that no peer has seen it.
+    pub is_for_us: bool,
+    /// Whether a peer has claimed the address before.
+    pub was_a_peers: bool,
+}
+
+#[derive(Default)]
+pub struct Claims {
+    pub stations: Stations,
+    pub requests: Requests,
+    has_link: bool,
+    announcer: Announcer,
+    conflicts: Conflicts,
+    reannouncements: Throttle<IpAddr>,
+    /// A search may be repeated within a second, so its time is a part of the key.
+    searches: Throttle<(IpAddr, Instant)>,
+    migrations: Throttle<()>,
+    address_reports: Pacer,
+}
+
+/// News from the control plane and the adapter.
+impl Claims {
+    pub fn set_host(&mut self, now: Instant, host: Host, out: &mut Outbox) {
+        let Host { mac, is_standby, is_bridged, .. } = host;
+        let addresses = host.addresses.iter().copied().collect();
+        let old_addresses = std::mem::replace(&mut self.stations.host_addresses, addresses);
+        let old = std::mem::replace(&mut self.stations.host, host);
+        for &ip in old_addresses.difference(&self.stations.host_addresses) {
+            self.announcer.stop(ip);
+            self.conflicts.forget(ip);
+            self.requests.forget_local(ip);
+        }
+        let new = self.stations.host_addresses.difference(&old_addresses);
+        for ip in new.copied().collect::<Vec<_>>() {
+            self.forget(now, ip);
+            self.requests.forget_peer(ip);
+            self.requests.probes.end(ip);
+            // Peers may still hold the link address that it had on ib0, or on another host.
+            self.confirm_and_announce(now, ip);
+        }
+        for ip in self.stations.host.rails.addresses.clone().into_iter().map(IpAddr::from) {
+            self.forget(now, ip);
+            self.requests.forget_peer(ip);
+        }
+        if old.ipvlan_addresses != self.stations.host.ipvlan_addresses {
+            self.address_reports.note_change(now);
+        }
+        if old.is_standby != is_standby {
+            self.conflicts.note_failover(now);
+            self.announcer.stop_all();
+        }
+        // The host may have spoken with a new MAC before we were told, and so as a guest.
+        let was_guest = self.stations.guests.forget(mac, out);
+        for ip in self.stations.addresses.of(Station::Guest(mac)).collect::<Vec<_>>() {
+            self.restore_address(now, ip, Station::Host);
+        }
+        if old.is_standby && !is_standby {
+            self.stations.addresses.mark_all_stale(now);
+            self.announce_all(now);
+        } else if was_guest || is_bridged && !old.is_bridged {
+            self.announce_all(now);
+        }
+    }
+
+    pub fn start_link(&mut self, now: Instant, has_new_gid: bool) {
+        if !std::mem::replace(&mut self.has_link, true) {
+            // An address may have moved to another host while the link was down.
+            self.stations.addresses.mark_all_stale(now);
+            self.stations.guests.renew_all(now);
+        }
+        if has_new_gid {
+            self.announcer.note_new_gid(now);
+        }
+        self.announce_all(now);
+    }
+
+    pub fn end_link(&mut self) {
+        self.has_link = false;
+        self.announcer.stop_all();
+    }
+
+    pub fn restore(&mut self, now: Instant, known: LocalAddresses, out: &Outbox) {
+        let LocalAddresses { guests, aliases, peers } = known;
+        peers.into_iter().for_each(|(ip, mac)| self.note_peer(now, ip.into(), mac));
+        let guests = guests.into_iter().map(|(ip, mac)| (ip, self.stations.station(mac, out)));
+        let aliases = aliases.into_iter().map(|ip| (ip, Station::Host));
+        for (ip, owner) in guests.chain(aliases).collect::<Vec<_>>() {
+            if !self.is_confirmed(ip) {
+                self.restore_address(now, ip, owner);
+            }
+        }
+    }
+
+    fn restore_address(&mut self, now: Instant, ip: IpAddr, owner: Station) {
+        let entry = Entry { owner, state: State::Stale, is_router: false, last_claimed: now };
+        let is_free = self.is_learnable(ip) && !self.stations.is_on_another_rail(ip);
+        if is_free && self.stations.addresses.set(ip, entry) {
+            self.requests.forget_peer(ip);
+            self.confirm_and_announce(now, ip);
+            self.address_reports.note_change(now);
+        }
+    }
+
+    pub fn local_addresses(&self) -> LocalAddresses {
+        let peers = self.requests.peers.iter().filter(|_| self.needs_peer_senders()).collect();
+        let mut all = LocalAddresses { peers, ..LocalAddresses::default() };
+        for (ip, owner) in self.stations.addresses.once_confirmed() {
+            match owner {
+                Station::Host => all.aliases.push(ip),
+                Station::Guest(mac) => all.guests.push((ip, mac)),
+            }
+        }
+        all
+    }
+
+    /// Announces the addresses that a guest answered for while it had no QP.
+    pub fn handle_new_qp(&mut self, now: Instant, guest: Mac) {
+        for ip in self.stations.addresses.of(Station::Guest(guest)) {
+            if self.is_active() && self.is_confirmed(ip) {
+                self.announcer.announce(now, ip);
+            }
+        }
+    }
+
+    /// Announces every address and queries for every group, since traffic should now come through
+    /// us.
+    fn announce_all(&mut self, now: Instant) {
+        let others = self.stations.addresses.once_confirmed().map(|(ip, _)| ip);
+        for ip in self.stations.host_addresses.iter().copied().chain(others).collect::<Vec<_>>() {
+            self.confirm_and_announce(now, ip);
+        }
+        self.stations.listeners.querier.restart(now);
+    }
+
+    fn confirm_and_announce(&mut self, now: Instant, ip: IpAddr) {
+        if self.is_active() {
+            self.announcer.ask(now, ip);
+        }
+    }
+
+    /// Whether we may speak on the fabric for those behind the TAP.
+    fn is_active(&self) -> bool {
+        self.has_link && !self.stations.host.is_standby
+    }
+
+    fn is_confirmed(&self, ip: IpAddr) -> bool {
+        self.stations.addresses.get(ip).is_some_and(|entry| entry.state == State::Confirmed)
+    }
+
+    fn is_learnable(&self, ip: IpAddr) -> bool {
+        !ip.is_unspecified() && !ip.is_multicast() && !self.stations.host_addresses.contains(&ip)
+    }
+
+    fn needs_peer_senders(&self) -> bool {
+        self.stations.addresses.len() + self.stations.host.ipvlan_addresses.len() > 0
+    }
+}
+
+/// Frames from the TAP.
+impl Claims {
+    /// A station that has finished IPv6's probing need not say so, and so is asked.
+    pub fn handle_probe(&mut self, now: Instant, target: IpAddr, prober: Station) {
+        self.requests.probes.note(now, target, prober);
+        if target.is_ipv6() && self.is_active() && self.is_learnable(target) {
+            self.announcer.ask_briefly(now + DAD_TIME, target);
+        }
+    }
+
+    /// A machine that has migrated here does not report its groups again unasked.
+    pub fn handle_arrival(&mut self, now: Instant) {
+        if self.migrations.admit(now, ()) {
+            self.stations.listeners.querier.restart(now);
+        }
+    }
+
+    pub fn handle_claim(&mut self, now: Instant, claim: Claim, out: &mut Outbox) {
+        let Claim { ip, station, .. } = claim;
+        self.requests.probes.end(ip);
+        self.requests.forget_peer(ip);
+        if let (Station::Guest(mac), true) = (station, claim.is_for_us) {
+            self.stations.guests.handle_answer(now, mac, out);
+        }
+        let is_believed = if self.is_learnable(ip) {
+            self.learn(now, claim, out)
+        } else {
+            self.stations.owner(ip) == Some(station)
+        };
+        if is_believed && claim.is_answer {
+            if let IpAddr::V4(ip) = ip {
+                self.requests.locals.note(ip, self.stations.mac(station));
+            }
+            self.announcer.handle_answer(now, ip);
+            self.stations.listeners.querier.handle_answer(now);
+            if let Some(conflict) = self.conflicts.handle_answer(now, ip) {
+                report_conflict(ip, conflict, out);
+            }
+        }
+    }
+
+    /// Returns whether the claim is believed. A new one needs an answer to our own request, since we
+    /// will repeat it to the whole partition.
+    fn learn(&mut self, now: Instant, claim: Claim, out: &mut Outbox) -> bool {
+        let Claim { ip, station: owner, is_for_us, .. } = claim;
+        let (mac, known) = (self.stations.mac(owner), self.stations.addresses.get(ip));
+        let own = known.filter(|known| known.owner == owner);
+        let is_router = claim.is_router.or(own.map(|own| own.is_router)).unwrap_or(false);
+        let confirmed = Entry { owner, state: State::Confirmed, is_router, last_claimed: now };
+        if own.is_some_and(|own| own.state == State::Confirmed) {
+            return self.stations.addresses.set(ip, confirmed);
+        }
+        if owner == Station::Host && known.is_none() && (ip.is_ipv4() || !is_for_us) {
+            // Many hosts may answer for such an address, and a proxy does for all that it routes. So
+            // it is only noted, and only if a peer has seen the claim.
+            let is_noted = !is_for_us && self.stations.addresses.set(ip, confirmed);
+            is_noted.then(|| self.address_reports.note_change(now));
+            return is_noted;
+        }
+        let is_admitted = owner == Station::Host || self.stations.guests.contains(mac);
+        if !is_for_us {
+            self.requests.ask(now, (ip, Some(mac)), &self.stations, out);
+            let claimed = Entry { state: State::Claimed, ..confirmed };
+            let is_new = known.is_none() && is_admitted && self.stations.addresses.set(ip, claimed);
+            if is_new && self.is_active() {
+                self.announcer.ask_briefly(now + SECOND_REQUEST, ip);
+            }
+            return false;
+        }
+        if !is_admitted || !self.stations.addresses.set(ip, confirmed) {
+            return false;
+        }
+        self.announcer.stop(ip);
+        if self.is_active() {
+            self.announcer.announce(now, ip);
+        }
+        self.address_reports.note_change(now);
+        if let IpAddr::V6(ip) = ip {
+            let membership = (solicited_node(ip).into(), mac);
+            self.stations.listeners.handle_join(now, membership, Evidence::Address, out);
+        }
+        let is_first = own.is_none_or(|own| own.state == State::Claimed);
+        if is_first && (claim.was_a_peers || known.is_some() && own.is_none()) {
+            // The other stations behind the TAP know the address by its former MAC too.
+            let host = (!self.stations.guests_only).then_some(self.stations.host.mac);
+            let others = self.stations.guests.macs().chain(host).filter(|&other| other != mac);
+            out.copy_to(now, out.daemon.announcement(ip, mac, is_router), others.collect());
+        }
+        true
+    }
+}
+
+/// Packets from the fabric.
+impl Claims {
+    /// Takes the claim of an interface on the fabric that `ip` is its own.
+    pub fn handle_peer_claim(
+        &mut self,
+        now: Instant,
+        ip: IpAddr,
+        (peer, mac): (LinkAddr, Mac),
+        out: &mut Outbox,
+    ) {
+        // A bond's standby port receives the claims of its active port.
+        if self.stations.host.is_standby {
+            self.forget(now, ip);
+        } else if self.stations.host_addresses.contains(&ip) {
+            self.conflicts.handle_claim(now, ip, peer);
+        } else if ip.is_ipv6() && self.requests.probes.prober(now, ip) == Some(Station::Host) {
+            // The host's duplicate address detection is about to fail (RFC 4862, 5.4.4).
+            report_conflict(ip, self.conflicts.record(now, ip, peer), out);
+        } else {
+            self.forget(now, ip);
+            self.note_peer(now, ip, mac);
+        }
+    }
+
+    /// Announces an address of ours that the kernel's interface in this host has used as the sender
+    /// of a request. Peers that saw the request now send its traffic to that interface.
+    pub fn reannounce(&mut self, now: Instant, ip: IpAddr) {
+        if self.reannouncements.admit(now, ip) {
+            self.confirm_and_announce(now, ip);
+        }
+    }
+
+    /// A machine has announced itself behind another port. If it was our guest, it must be told of
+    /// its old neighbours, which it knows by their own MACs. Returns the frames for the fabric.
+    pub fn handle_departure(&mut self, now: Instant, mac: Mac, out: &mut Outbox) -> Vec<Vec<u8>> {
+        let requests = self.search(now, mac, out);
+        if !requests.is_empty() && self.migrations.admit(now, ()) {
+            self.announce_all(now);
+        }
+        requests
+    }
+
+    /// Asks everybody behind the TAP for the addresses of a guest that has gone, and returns the
+    /// same requests for the fabric. Whoever answers is announced by the daemon in front of it.
+    fn search(&mut self, now: Instant, guest: Mac, out: &mut Outbox) -> Vec<Vec<u8>> {
+        let addresses = self.stations.addresses.of(Station::Guest(guest));
+        let is_active = self.is_active();
+        let is_admitted = |&ip: &IpAddr| is_active && self.searches.admit(now, (ip, now));
+        let sought: Vec<_> = addresses.take_while(is_admitted).collect();
+        sought.iter().for_each(|&ip| self.requests.forget_local(ip));
+        let request = |ip| {
+            self.requests.ask(now, (ip, None), &self.stations, out);
+            // Its new port may not have joined its solicited-node groups yet.
+            self.requests.for_fabric(ip, Some(Mac::BROADCAST), out.daemon)
+        };
+        sought.into_iter().map(request).collect()
+    }
+
+    fn note_peer(&mut self, now: Instant, ip: IpAddr, mac: Mac) {
+        if let IpAddr::V4(v4) = ip
+            && self.stations.owner(ip).is_none()
+            && !self.stations.is_on_another_rail(ip)
+            && self.requests.peers.note(v4, mac)
+            && self.needs_peer_senders()
+        {
+            self.address_reports.note_change(now);
+        }
+    }
+
+    fn forget(&mut self, now: Instant, ip: IpAddr) {
+        if self.stations.addresses.forget(ip) {
+            self.handle_address_gone(now, ip);
+        }
+    }
+
+    fn handle_address_gone(&mut self, now: Instant, ip: IpAddr) {
+        self.announcer.stop(ip);
+        self.requests.forget_local(ip);
+        self.address_reports.note_change(now);
+    }
+}
+
+/// Timers.
+impl Claims {
+    #[inline]
+    pub fn next_deadline(&self) -> Option<Instant> {
+        earliest([
+            // Without a link no guest can answer, so none is given up.
+            self.stations.guests.next_deadline().filter(|_| self.has_link),
+            self.stations.addresses.next_deadline().filter(|_| self.has_link),
+            self.stations.listeners.next_deadline(),
+            self.announcer.next_deadline(),
+            self.conflicts.next_deadline(),
+            self.address_reports.next_deadline(),
+        ])
+    }
+
+    /// Does what has become due, and returns the frames for the fabric.
+    pub fn handle_timeout(&mut self, now: Instant, out: &mut Outbox) -> Vec<Vec<u8>> {
+        let mut frames = Vec::new();
+        while let Some(action) = self.announcer.poll(now) {
+            match action {
+                AnnouncerAction::Ask(ip) => self.requests.ask_owner(now, ip, &self.stations, out),
+                AnnouncerAction::Announce(ip) => frames.extend(self.announcement(ip, out)),
+            }
+        }
+        for _ in 0..ITEMS_PER_TURN {
+            if let Some(ip) = self.conflicts.poll(now) {
+                self.requests.ask_owner(now, ip, &self.stations, out);
+            }
+            if self.has_link {
+                frames.extend(self.check_stations(now, out));
+            }
+        }
+        let Stations { listeners, host, guests, .. } = &mut self.stations;
+        listeners.handle_timeout(now, self.has_link, host, guests, out);
+        if self.address_reports.next_deadline().is_some_and(|due| due <= now) {
+            self.address_reports.note_sent(now, self.stations.addresses.len());
+            out.report(Report::LocalAddresses(self.local_addresses()));
+        }
+        frames
+    }
+
+    fn check_stations(&mut self, now: Instant, out: &mut Outbox) -> Vec<Vec<u8>> {
+        match self.stations.addresses.poll(now) {
+            Some(AddressTimeout::Ask(ip)) => self.requests.ask_owner(now, ip, &self.stations, out),
+            Some(AddressTimeout::Forgotten(ip)) => self.handle_address_gone(now, ip),
+            None => {}
+        }
+        match self.stations.guests.poll(now, out) {
+            Some(Silence::Missing(mac)) => return self.search(now, mac, out),
+            Some(Silence::Ask(mac)) => {
+                for ip in self.stations.addresses.of(Station::Guest(mac)).take(SAMPLED_ADDRESSES) {
+                    self.requests.ask(now, (ip, Some(mac)), &self.stations, out);
+                }
+            }
+            None => {}
+        }
+        Vec::new()
+    }
+
+    fn announcement(&self, ip: IpAddr, out: &mut Outbox) -> Option<Vec<u8>> {
+        let Stations { host, guests, addresses, .. } = &self.stations;
+        let owner = match self.stations.owner(ip)? {
+            Station::Host => host.mac,
+            Station::Guest(mac) => guests.qpn(mac).map(|_| mac)?,
+        };
+        let is_router = addresses.get(ip).map_or(host.is_router, |known| known.is_router);
+        out.counters[Counter::Announcements] += 1;
+        Some(out.daemon.announcement(ip, owner, is_router))
+    }
+}
+
+fn report_conflict(ip: IpAddr, Conflict { rival, should_report }: Conflict, out: &mut Outbox) {
+    out.counters[Counter::AddressConflicts] += 1;
+    if should_report {
+        out.report(Report::AddressConflict { ip, rival });
+    }
+}

@@ -1,0 +1,180 @@
+//! Turns frames back between the host and its guests, where no switch above the TAP joins them.
+//!
+//! A macvlan and its parent do not hear each other, but ib0 and its children do. Multicast is turned
+//! back as unicast, so that no sender hears itself. Its source is the fabric's placeholder, so that a
+//! switch that we do not know of learns nothing false.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use translate::arp::{Arp, Operation};
+use translate::ip::Kind;
+use translate::{ethernet, ndp};
+use wire::Mac;
+
+use super::addresses::Station;
+use super::stations::Stations;
+use crate::forwarder::outbox::Outbox;
+use crate::forwarder::peers::table::Peers;
+use crate::packets::{Outbound, PACKET_START, frame_head};
+use crate::{LinkConfig, limits, macs};
+
+/// A peer or a known guest has answered by then.
+const ANSWER_TIME: Duration = Duration::from_millis(100);
+
+/// An ARP request or a solicitation of the host's.
+#[derive(Debug)]
+struct Request {
+    sent: Instant,
+    target: IpAddr,
+    frame: Vec<u8>,
+}
+
+/// Keeps the host's requests for a moment, since one that nobody answers may be for a guest that
+/// has never spoken.
+#[derive(Debug, Default)]
+pub struct Hairpin {
+    requests: VecDeque<Request>,
+}
+
+impl Hairpin {
+    /// Passes a broadcast or multicast frame on to the other side. Gives the station to which the
+    /// caller must write it, if that can be done with no copy.
+    #[inline]
+    pub fn multicast(
+        &mut self,
+        now: Instant,
+        frame: &Outbound,
+        bytes: &[u8],
+        stations: &Stations,
+        out: &mut Outbox,
+    ) -> Option<Mac> {
+        let (host, packet) = (stations.host.mac, &bytes[PACKET_START..]);
+        if !stations.needs_hairpin() || frame.header.ether_type == ethernet::RARP {
+            return None;
+        }
+        let is_from_host = stations.is_host(frame.header.source);
+        match frame.ip.map(|ip| ip.kind) {
+            Some(Kind::Membership) => {}
+            Some(Kind::Data) if !is_from_host => return Some(host),
+            _ if !is_from_host => out.write_to_host(turned(frame, host, packet)),
+            _ => self.pass_to_guests(now, frame, packet, stations, out),
+        }
+        None
+    }
+
+    fn pass_to_guests(
+        &mut self,
+        now: Instant,
+        frame: &Outbound,
+        packet: &[u8],
+        stations: &Stations,
+        out: &mut Outbox,
+    ) {
+        let Some(Question { target, is_probe }) = Question::parse(frame, packet) else {
+            let receivers = stations.guests_that_hear(frame.ip.map(|ip| ip.destination));
+            if !receivers.is_empty() {
+                out.copy_to(now, turned(frame, Mac::BROADCAST, packet), receivers);
+            }
+            return;
+        };
+        if let Some(Station::Guest(owner)) = stations.owner(target) {
+            out.write_to_host(turned(frame, owner, packet));
+        }
+        // The host would take its own probe for a rival's, and a bond's ARP monitor would take its
+        // own request for a sign that the link works.
+        if !is_probe && !stations.host.is_bonded && self.requests.len() < limits::WAITING_REQUESTS {
+            let frame = turned(frame, frame.header.destination, packet);
+            self.requests.push_back(Request { sent: now, target, frame });
+        }
+    }
+
+    #[inline]
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.requests.front().map(|request| request.sent + ANSWER_TIME)
+    }
+
+    /// Shows every guest the requests that nobody has answered.
+    pub fn handle_timeout(
+        &mut self,
+        now: Instant,
+        stations: &Stations,
+        peers: &Peers,
+        out: &mut Outbox,
+    ) {
+        while self.next_deadline().is_some_and(|due| due <= now)
+            && let Some(Request { sent, target, frame }) = self.requests.pop_front()
+        {
+            let local = stations.addresses.get(target).map(|entry| entry.last_claimed);
+            if local.max(peers.last_heard_at(target)) < Some(sent) {
+                out.write_to_host(frame);
+            }
+        }
+    }
+}
+
+/// The station behind the TAP to which a unicast frame is turned back, if any.
+#[inline]
+pub fn receiver(
+    link: &LinkConfig,
+    frame: &Outbound,
+    stations: &Stations,
+    peers: &Peers,
+) -> Option<Mac> {
+    let ethernet::Header { destination, source, .. } = frame.header;
+    if destination == stations.host.mac {
+        return stations.needs_hairpin().then_some(destination);
+    }
+    if stations.guests.len() == 0 || peers.get(destination).is_some() {
+        return None;
+    }
+    if stations.guests.contains(destination) {
+        return (stations.needs_hairpin() && stations.is_host(source)).then_some(destination);
+    }
+    // A machine that has migrated here still knows its new neighbours by their MACs as peers.
+    let owner = frame.ip.and_then(|ip| stations.owner(ip.destination));
+    let is_meant = |station: &Station| {
+        let address = stations.link_address(link, *station);
+        address.and_then(|address| macs::peer_candidates(address).next()) == Some(destination)
+    };
+    let station = owner.into_iter().chain([Station::Host]).find(is_meant)?;
+    (station != Station::Host || !stations.guests_only).then(|| stations.mac(station))
+}
+
+/// The headers of `frame` on its way back to the TAP.
+#[inline]
+pub fn head(frame: &Outbound, destination: Mac) -> [u8; PACKET_START] {
+    let header = ethernet::Header { destination, source: macs::UNKNOWN_SENDER, ..frame.header };
+    frame_head(frame.offloads, header)
+}
+
+fn turned(frame: &Outbound, destination: Mac, packet: &[u8]) -> Vec<u8> {
+    [&head(frame, destination), packet].concat()
+}
+
+/// What an ARP request or a solicitation asks for.
+struct Question {
+    target: IpAddr,
+    is_probe: bool,
+}
+
+impl Question {
+    #[inline]
+    fn parse(frame: &Outbound, packet: &[u8]) -> Option<Self> {
+        match frame.ip.map(|ip| ip.kind) {
+            None => {
+                let arp = Arp::<Mac>::parse(packet).ok()?;
+                (arp.operation == Operation::Request && !arp.is_gratuitous())
+                    .then(|| Self { target: arp.target_ip.into(), is_probe: arp.is_probe() })
+            }
+            Some(Kind::NeighbourDiscovery) => {
+                let message = ndp::Message::<Mac>::parse(packet, None).ok()?;
+                let target = message.target?.into();
+                (message.kind == ndp::Kind::NeighbourSolicitation)
+                    .then(|| Self { target, is_probe: message.is_dad_probe() })
+            }
+            Some(_) => None,
+        }
+    }
+}

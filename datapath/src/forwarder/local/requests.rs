@@ -1,0 +1,123 @@
+//! The daemon's own ARP requests and solicitations, and the sender addresses that they need.
+//!
+//! A probe needs no sender address, but a station that is checking the target for conflicts takes
+//! it for a competing probe (RFC 5227, 2.1.1). So only the host is probed, from its own MAC, which
+//! it ignores there. Any other request has the address of a real station on the far side, so that
+//! it passes a reverse-path filter and puts nothing false into an ARP table.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Instant;
+
+use foldhash::HashMap;
+use wire::Mac;
+
+use super::probes::Probes;
+use super::stations::Stations;
+use super::subnet_samples::SubnetSamples;
+use crate::forwarder::daemon_station::DaemonStation;
+use crate::forwarder::outbox::Outbox;
+use crate::limits;
+
+/// The sender address when no station is known. No node may have it (RFC 7600, 4.8).
+pub const DUMMY_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
+
+#[derive(Debug, Default)]
+pub struct Requests {
+    /// The peers that serve as senders of requests to the TAP.
+    pub peers: SubnetSamples,
+    /// The confirmed addresses behind the TAP, which serve as senders of requests to the fabric.
+    pub locals: SubnetSamples,
+    pub probes: Probes,
+    /// For each target that we have asked about with a peer as the sender, that peer's address.
+    pending: HashMap<Ipv4Addr, Ipv4Addr>,
+}
+
+impl Requests {
+    /// Asks the owner of `ip` whether it answers for it. Everybody is asked only where the owner is
+    /// in doubt, since a broadcast for each address would be flooded to every guest.
+    pub fn ask_owner(&mut self, now: Instant, ip: IpAddr, stations: &Stations, out: &mut Outbox) {
+        let is_sought = ip.is_ipv6() && self.probes.prober(now, ip).is_some();
+        let owner = stations.owner(ip).filter(|_| !is_sought);
+        self.ask(now, (ip, owner.map(|owner| stations.mac(owner))), stations, out);
+    }
+
+    /// Asks the MAC `to` for `ip`, or else everybody behind the TAP.
+    pub fn ask(
+        &mut self,
+        now: Instant,
+        (ip, to): (IpAddr, Option<Mac>),
+        stations: &Stations,
+        out: &mut Outbox,
+    ) {
+        let (host, daemon) = (&stations.host, out.daemon);
+        let is_ipvlan_address = host.ipvlan_addresses.contains(&ip);
+        out.write_to_host(match ip {
+            IpAddr::V4(v4) if stations.is_host_address(v4) && !is_ipvlan_address => {
+                daemon.arp_request((Ipv4Addr::UNSPECIFIED, host.port_mac), v4, to)
+            }
+            IpAddr::V4(v4) => match self.choose_peer(v4) {
+                // A bridge learns where to send the answer from the frame's source.
+                Some(peer) => DaemonStation { mac: peer.1 }.arp_request(peer, v4, to),
+                // Only a probe is sure to pass the host's reverse-path filter. The ipvlan has
+                // finished probing for this address, so ours cannot be taken for a conflict.
+                None if is_ipvlan_address && self.probes.prober(now, ip).is_none() => {
+                    daemon.arp_request((Ipv4Addr::UNSPECIFIED, daemon.mac), v4, to)
+                }
+                None => daemon.arp_request((DUMMY_ADDRESS, daemon.mac), v4, to),
+            },
+            // The host is solicited by multicast, as peers do it, since its firewall may match on
+            // the group.
+            IpAddr::V6(v6) => daemon.solicitation(v6, to.filter(|&mac| mac != host.mac)),
+        });
+    }
+
+    /// A frame that asks the fabric for `ip`, at the MAC `to` or else at the usual group.
+    pub fn for_fabric(&self, ip: IpAddr, to: Option<Mac>, daemon: DaemonStation) -> Vec<u8> {
+        match ip {
+            IpAddr::V4(ip) => {
+                let sender = self.locals.nearest(ip).unwrap_or((DUMMY_ADDRESS, daemon.mac));
+                daemon.arp_request(sender, ip, to)
+            }
+            IpAddr::V6(ip) => daemon.solicitation(ip, to),
+        }
+    }
+
+    /// Chooses the sender of a request for `target`, and remembers that the reply is for us.
+    fn choose_peer(&mut self, target: Ipv4Addr) -> Option<(Ipv4Addr, Mac)> {
+        let peer = self.peers.nearest(target)?;
+        if self.pending.len() >= limits::ANNOUNCEMENTS {
+            // A reply that is then passed on to the peer does no harm, since it is correct.
+            self.pending.clear();
+        }
+        self.pending.insert(target, peer.0);
+        Some(peer)
+    }
+
+    /// Whether a reply about `ip` that goes to `requester` answers a request of ours.
+    pub fn is_reply_to_us(&self, ip: Ipv4Addr, requester: Ipv4Addr) -> bool {
+        requester.is_unspecified()
+            || requester == DUMMY_ADDRESS
+            || self.pending.get(&ip) == Some(&requester)
+    }
+
+    /// Notes that a peer itself asks about `ip`, so that it must get the reply.
+    pub fn handle_peer_request(&mut self, ip: Ipv4Addr, peer: Ipv4Addr) {
+        if self.pending.get(&ip) == Some(&peer) {
+            self.pending.remove(&ip);
+        }
+    }
+
+    /// Forgets an address that nobody behind the TAP has any longer.
+    pub fn forget_local(&mut self, ip: IpAddr) {
+        if let IpAddr::V4(ip) = ip {
+            self.locals.forget(ip);
+        }
+    }
+
+    /// Forgets a peer's address that has turned out to be in this host.
+    pub fn forget_peer(&mut self, ip: IpAddr) {
+        if let IpAddr::V4(ip) = ip {
+            self.peers.forget(ip);
+        }
+    }
+}

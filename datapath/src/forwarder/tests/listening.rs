@@ -1,0 +1,51 @@
+//! A stack that has the host's MAC, and that we cannot see into, gets its groups as a guest does.
+
+use std::net::IpAddr;
+
+use translate::ethernet;
+use wire::Mac;
+
+use super::rig::*;
+use crate::Report;
+
+const GROUP: [u8; 4] = [239, 1, 2, 3];
+
+/// Each group that has been joined or left, and which of the two.
+fn take_changes(rig: &mut Rig) -> Vec<(IpAddr, bool)> {
+    let change = |report| match report {
+        Report::GuestJoined(group) => Some((group, true)),
+        Report::GuestLeft(group) => Some((group, false)),
+        _ => None,
+    };
+    rig.reports.drain(..).filter_map(change).collect()
+}
+
+#[test]
+fn a_report_counts_unless_it_is_from_an_address_of_the_hosts() {
+    let mut rig = Rig::new();
+    for (source, is_report, change) in
+        [(HOST_IP, true, None), (GUEST_IP, true, Some(true)), (GUEST_IP, false, Some(false))]
+    {
+        let packet = igmp(source, GROUP, is_report);
+        rig.host_sends([HOST_MAC, Mac::of_group(GROUP.into())], ethernet::IPV4, &packet);
+        rig.advance(2000);
+        assert_eq!(take_changes(&mut rig), Vec::from_iter(change.map(|on| (GROUP.into(), on))));
+    }
+}
+
+#[test]
+fn a_probe_joins_its_group_for_good_only_if_the_address_is_not_the_hosts() {
+    let (ip, group) = ("fd00::7".parse().unwrap(), "ff02::1:ff00:7".parse().unwrap());
+    for is_the_hosts in [false, true] {
+        let mut rig = Rig::new();
+        rig.take_ipv6(HOST_MAC, ip);
+        assert_eq!(take_changes(&mut rig), [(group, true)]);
+        if is_the_hosts {
+            rig.set_addresses(&[ip.into()]);
+        }
+        rig.advance(70_000);
+        assert_eq!(take_changes(&mut rig), Vec::from_iter(is_the_hosts.then_some((group, false))));
+        assert_eq!(rig.take_announcements(), [(ip.into(), OWN); 3]);
+        assert_eq!(rig.forwarder.next_deadline().is_none(), is_the_hosts);
+    }
+}

@@ -1,0 +1,86 @@
+//! Peers learn soon that an address has a new QPN, whatever its new owner says.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use translate::{arp, ethernet};
+use wire::{LinkAddr, Mac};
+
+use super::rig::*;
+use crate::Host;
+
+const GUEST_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 7);
+
+/// A guest with two addresses, and its link address.
+fn with_guest() -> (Rig, LinkAddr) {
+    let mut rig = Rig::new();
+    rig.take_ipv6(GUEST_MAC, GUEST_IPV6);
+    let address = rig.add_guest(GUEST_MAC, GUEST_IP);
+    (rig, address)
+}
+
+fn take_requests(rig: &mut Rig) -> Vec<IpAddr> {
+    let broadcast = link().partition.broadcast().into();
+    let sent = rig.to_fabric.drain(..).filter(|(to, _)| to.gid == broadcast);
+    sent.filter_map(|(_, packet)| asked_for::<LinkAddr>(&packet)).collect()
+}
+
+fn reverse_request(mac: Mac) -> Vec<u8> {
+    let mut packet = Vec::new();
+    arp::write_reverse_request(mac, &mut packet);
+    packet
+}
+
+#[test]
+fn a_new_owner_that_only_probes_is_announced_to_the_peers_and_the_host() {
+    let (mut rig, old) = with_guest();
+    rig.answering.clear();
+    rig.take_ipv6(guest(2), GUEST_IPV6);
+    rig.advance(200);
+    let (ip, new) = rig.take_announcements()[0];
+    assert_eq!((ip, new != old), (GUEST_IPV6.into(), true));
+    assert_eq!(rig.receiver(new, GUEST_IP), Some(guest(2)));
+    let told = rig.to_host.iter().filter(|(_, packet)| announced(packet) == Some((ip, guest(2))));
+    assert!(told.map(|(header, _)| header.destination).any(|mac| mac == HOST_MAC));
+}
+
+#[test]
+fn a_new_owner_that_says_nothing_is_found_by_the_old_ones_traffic() {
+    let (mut rig, old) = with_guest();
+    rig.answering = vec![(GUEST_IP.into(), guest(2)), (GUEST_IPV6.into(), guest(2))];
+    rig.receiver(old, GUEST_IP);
+    rig.advance(900);
+    let announced = rig.take_announcements();
+    assert_eq!(announced.len(), 2);
+    assert!(announced.iter().all(|&(_, new)| rig.receiver(new, GUEST_IP) == Some(guest(2))));
+}
+
+#[test]
+fn the_fabric_is_asked_for_a_silent_guest_only_if_it_does_not_answer_an_active_port() {
+    for (answers, is_standby, requests) in [(true, false, 0), (false, false, 2), (false, true, 0)] {
+        let (mut rig, address) = with_guest();
+        rig.set_host(Host { is_standby, ..Host::default() });
+        rig.answering.retain(|_| answers);
+        rig.receiver(address, GUEST_IP);
+        rig.advance(30_000);
+        assert_eq!(take_requests(&mut rig).len(), requests);
+    }
+}
+
+#[test]
+fn a_reverse_arp_crosses_the_fabric_and_the_old_host_asks_for_the_machines_addresses() {
+    let mut new_host = Rig::new();
+    let padded = [reverse_request(GUEST_MAC), vec![0; 18]].concat();
+    new_host.host_sends([GUEST_MAC, Mac::BROADCAST], ethernet::RARP, &padded);
+    let (_, request) = new_host.to_fabric.pop().unwrap();
+    new_host.advance(100);
+    assert_eq!(new_host.to_host[0].0.destination, Mac([1, 0, 0x5e, 0, 0, 1]));
+
+    let (mut old_host, _) = with_guest();
+    old_host.answering.retain(|&(_, mac)| mac == HOST_MAC);
+    old_host.peer_sends(PEER, true, ethernet::RARP, &reverse_request(guest(2)));
+    assert_eq!(old_host.to_fabric, []);
+    assert_eq!(old_host.peer_sends(PEER, true, ethernet::RARP, &request), None);
+    assert_eq!(take_requests(&mut old_host), [GUEST_IP.into(), IpAddr::from(GUEST_IPV6)]);
+    old_host.advance(0);
+    assert_eq!(old_host.take_announced(), [IpAddr::from(HOST_IP)]);
+}

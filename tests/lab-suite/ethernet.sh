@@ -1,0 +1,160 @@
+# shellcheck shell=bash disable=SC2119
+# What guests can do on an Ethernet, they can do behind the interface.
+
+# shellcheck source=tests/lab-suite/guests.bash
+source "${BASH_SOURCE[0]%/*}/guests.bash"
+
+test_a_guest_is_a_gateway_and_takes_nothing_by_its_source_address() {
+    ipoibd_up 2
+    add_macvlan 2 21
+    configure_guest 21
+    # The host would forward what is not its own by its default route.
+    on 2 sysctl -qw net.ipv4.ip_forward=1
+    ip -n host2 -batch - <<END
+link add other up type veth peer other-end
+link set other-end up
+address add 192.0.2.2/24 dev other
+route add default via 192.0.2.1
+END
+    ip -n host21 -batch - <<END
+link set lo up
+route add local 10.9.0.0/24 dev lo
+address add fd09::5/128 dev lo
+END
+    ip -n host1 -batch - <<END
+route add 10.9.0.0/24 via 10.0.0.21
+route add fd09::/64 via fd00::21
+route add 192.0.2.0/24 via 10.0.0.2
+END
+    peer_reaches_both 21
+    for address in 10.9.0.{5,77} fd09::5; do reaches 1 $address -W10; done
+    tcp_is_exact 1 21 10.9.0.9 1
+    same "$(on 2 nstat -asz IpForwDatagrams | awk 'NR == 2 { print $2 }')" 0
+
+    wait_reaches 1 192.0.2.2
+    on 21 socat -u - UDP-DATAGRAM:10.0.0.1:9,ip-transparent,bind=192.0.2.2 <<<stolen
+    ip -n host21 link delete eth0
+    reaches 1 192.0.2.2 -W10
+}
+
+test_a_replaced_pod_is_found_whether_or_not_it_speaks() {
+    local address
+    ipoibd_up 2
+    add_macvlan 2 21
+    configure_guest 21
+    silence 21
+    on 2 sysctl -qw net.ipv{4,6}.neigh.ipoib0.delay_first_probe_time=3600
+    for address in 10.0.0.21 fd00::21; do wait_reaches 1 $address && wait_reaches 2 $address; done
+
+    # This one probes for its IPv6 address, and the peer is told with no traffic.
+    ip -n host21 link delete eth0
+    add_macvlan 2 21
+    configure_guest 21
+    wait_for 30 has_new_qpn fd00::21 "$(ip -n host1 neigh show fd00::21 | cut -d' ' -f5)"
+    for address in 10.0.0.21 fd00::21; do wait_reaches 1 $address && wait_reaches 2 $address; done
+
+    # This one says nothing, and is on another node.
+    ipoibd_up 3
+    ip -n host21 link delete eth0
+    add_macvlan 3 21
+    on 21 sysctl -qw net.ipv6.conf.eth0.{accept_dad,router_solicitations}=0
+    configure_guest 21
+    peer_reaches_both 21
+}
+
+has_new_qpn() { ! peer_knows "$1" "$2"; }
+
+test_a_machine_that_sends_only_reverse_arp_is_found_by_all() {
+    local address host
+    bridge_up 2
+    bridge_up 3
+    add_veth 2 21
+    silence 21
+    for host in 2 3; do on $host sysctl -qw net.ipv{4,6}.neigh.br0.delay_first_probe_time=3600; done
+    for host in 1 2 3; do wait_reaches $host 10.0.0.21 && wait_reaches $host fd00::21; done
+    guest_groups add 21 $GROUP
+
+    # A machine's link stays up, so it keeps its neighbours and does not probe again.
+    ip -n host2 link set port21 nomaster
+    ip -n host2 -batch - <<END
+link add cable mtu 2044 up type veth peer cable mtu 2044 netns host3
+link add patch up type bridge mcast_snooping 0
+link set cable master patch
+link set port21 master patch
+END
+    on 2 sysctl -qw net.ipv6.conf.{patch,cable}.disable_ipv6=1
+    ip -n host3 link set cable master br0 up
+    wait_for 30 has_carrier 3 cable
+    on 21 /usr/bin/python3 "$FRAMES" reverse-arp eth0
+    for address in 10.0.0.21 fd00::21; do wait_for 30 peer_knows_guest 3 21 $address; done
+    for host in 1 2 3; do wait_reaches $host 10.0.0.21 && wait_reaches $host fd00::21; done
+    wait_group_answers 1 $GROUP
+}
+
+test_an_ipvlan_in_another_namespace_has_ipv6_multicast_and_its_own_lease() {
+    on 1 dnsmasq -k -C /dev/null -p0 -i ib0 -u root --no-ping --log-facility="$SCRATCH/dnsmasq.log" \
+        --pid-file= --dhcp-leasefile="$SCRATCH/leases" --dhcp-range=10.0.0.100,10.0.0.199 \
+        --dhcp-host=id:pod,10.0.0.21 --dhcp-host=id:node,10.0.0.50 &
+    ipoibd_up 2 --persist
+    host_add 21
+    ip -n host2 link add link ipoib0 name eth0 netns host21 type ipvlan mode l2
+    ip -n host21 link set eth0 up
+    lease() { on "$1" busybox udhcpc -q -n -t 30 -T 1 -s /bin/true -i "$2" -C -x "0x3d:$3" "${@:4}" 2>&1; }
+    contains "$(lease 21 eth0 00706f64 -B)" 'lease of 10.0.0.21 '
+    contains "$(lease 2 ipoib0 006e6f6465)" 'lease of 10.0.0.50 '
+
+    configure_guest 21
+    silence 21
+    guest_groups add 21 $GROUP $GROUP6
+    for _ in first again; do
+        peer_reaches_both 21
+        wait_group_answers 1 $GROUP
+        wait_group_answers 1 $GROUP6
+        ipoibd_stop 2
+        ipoibd_up 2 --persist
+    done
+    same "$(user_qps 2 | grep -c ^qp)" 1
+    wait_reaches 21 10.0.0.2
+    wait_reaches 2 fd00::21
+}
+
+test_a_pod_and_its_host_reach_each_other() {
+    ipoibd_up 2
+    # The host finds even a pod that has never spoken.
+    add_macvlan 2 22
+    on 22 sysctl -qw net.ipv6.conf.eth0.disable_ipv6=1
+    ip -n host22 -batch - <<<$'link set eth0 up\naddress add 10.0.0.22/24 dev eth0'
+    reaches 2 10.0.0.22 -W10
+
+    add_macvlan 2 21
+    configure_guest 21
+    wait_reaches 21 fd00::2
+    tcp_is_exact 21 2 10.0.0.2 1
+    tcp_is_exact 2 21 fd00::21 1
+    silence 21
+    guest_groups add 21 $GROUP6
+    listen 2 $GROUP
+    wait_group_answers 2 $GROUP6
+    wait_reaches 21 $GROUP -L -I eth0
+    # Nobody hears anything twice.
+    fails contains "$(on 2 ping -c3 -i0.2 -L -I ipoib0 $GROUP6; on 21 ping -c3 -i0.2 -L -I eth0 $GROUP)" DUP
+    ip -n host21 address add fd00::2/64 dev eth0
+    wait_for 30 has_address 21 'fd00::2/64 scope global dadfailed'
+}
+
+test_a_spray_of_macs_cuts_nobody_off() {
+    bridge_up 2
+    add_veth 2 21
+    add_veth 2 22
+    peer_reaches_both 21
+    spray() {
+        on 22 /usr/bin/python3 "$FRAMES" spray eth0 4500
+        report_has 2 stats '.interfaces[0].counters.guests_refused > 0'
+    }
+    wait_for 200 spray
+    report_has 2 stats '.interfaces[0].gauges.guests | . >= 4096 and . < 4110'
+    add_veth 2 23
+    for address in 2 21 23; do peer_reaches_both $address; done
+    # Only those that have answered are kept for the next run.
+    same "$(jq -c '[.guests[].ip | select(startswith("10.9."))]' "$(socket_of 2).ipoib0.guests")" '[]'
+}

@@ -38,8 +38,8 @@ stage() {
 
 stage_program() {
     install -D --strip "$binary" "$root/usr/bin/ipoibd"
-    mkdir -p "$work/man" "$work/completions" "$root/$2"
-    ln -sr "$root/usr/bin/ipoibd" "$root/$2"
+    mkdir -p "$work/man" "$work/completions"
+    install -D "$packaging/cni-plugin" "$root/$2/ipoibd"
     "$binary" generate man "$work/man" >/dev/null
     "$binary" generate completions "$work/completions" >/dev/null
 

@@ -36,6 +36,7 @@ prepare_guest() {
 
 # is_installed_and_idle CNI_DIRECTORY
 is_installed_and_idle() {
+    [[ ! -L $1/ipoibd ]] || fail "the plugin is a link, which Multus cannot follow"
     [[ $(CNI_COMMAND=VERSION "$1/ipoibd" <<<'{}') == *supportedVersions* ]] || fail "no plugin in $1"
     ls /usr/share/ipoibd/monitoring/{alerts.yml,dashboard.json} >/dev/null
     unit_is ipoibd inactive || fail "the service is running"
@@ -91,20 +92,40 @@ reload_adds_an_interface_and_refuses_a_broken_file() {
     [[ $(property ipoibd MainPID) == "$pid" ]] || fail "the reload restarted the daemon"
 }
 
+# The manual's step, here over the symbolic link that an earlier manual advised.
+install_plugin_for_multus() {
+    booted sh -ec 'mount -t tmpfs plugins /opt && mkdir -p /opt/cni/bin && ln -s /usr/bin/ipoibd /opt/cni/bin/
+        install -D /usr/lib/cni/ipoibd /opt/cni/bin/ipoibd'
+}
+
+# Multus's thick plugin looks for a regular file in its own container, which has the host's
+# /opt/cni/bin and no /usr/bin/ipoibd. It then runs that file under chroot, in the host's root.
+as_multus() {
+    booted unshare --mount sh -ec 'mkdir -p /run/hostroot && mount --rbind / /run/hostroot
+        mount --make-rprivate / && mount -t tmpfs container /usr/bin
+        test -f /opt/cni/bin/ipoibd
+        exec /usr/sbin/chroot /run/hostroot /opt/cni/bin/ipoibd'
+}
+
 # pod COMMAND: the pod is the namespace host3, and the daemon has no interface on its port yet.
 pod() {
     CNI_COMMAND=$1 CNI_CONTAINERID=pod CNI_NETNS=/run/netns/host3 CNI_IFNAME=eth0 \
-        CNI_PATH=$TOOLS/usr/lib/cni booted /usr/lib/cni/ipoibd <<END
+        CNI_PATH=$TOOLS/usr/lib/cni as_multus <<END
 {"cniVersion": "1.0.0", "name": "pods", "type": "ipoibd", "device": "vib0",
  "ipam": {"type": "static", "addresses": [{"address": "$POD/24"}]}}
 END
 }
 
 the_sandbox_lets_a_pod_in_and_keeps_it_over_a_stop() {
+    install_plugin_for_multus
     pod ADD >/tmp/pod.log || fail "ADD: $(</tmp/pod.log)"
     [[ $(</proc/sys/net/ipv6/conf/ibcni0.ffff/disable_ipv6) == 1 ]] || fail "the host has IPv6 there"
     booted systemctl stop ipoibd
     booted systemctl start ipoibd
+    wait_for 60 reaches_us $POD
+}
+
+the_pod_and_the_plugin_outlast_the_upgrade() {
     wait_for 60 reaches_us $POD
     pod DEL
     ! has_link ibcni0.ffff || fail "the pod's interface is left"
@@ -252,7 +273,7 @@ rpm_removal_saves_the_settings() {
     quiet_rpm --erase ipoibd
     is_removed
     grep -q vib2 $CONFIG.rpmsave || fail "the settings were lost"
-    [[ ! -e /usr/bin/ipoibd && ! -L /usr/libexec/cni/ipoibd ]] || fail "the program is left"
+    [[ ! -e /usr/bin/ipoibd && ! -e /usr/libexec/cni/ipoibd ]] || fail "the program is left"
 }
 
 target=$(readlink -f "${CARGO_TARGET_DIR:-target}")
@@ -274,6 +295,7 @@ for step in \
     restart_keeps_connections \
     crash_keeps_connections \
     upgrade_keeps_connections_and_settings \
+    the_pod_and_the_plugin_outlast_the_upgrade \
     watchdog_is_fed \
     root_and_the_service_keep_each_other_out \
     removal_takes_only_its_own_interfaces \

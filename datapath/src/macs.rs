@@ -12,7 +12,7 @@ const PEER: u8 = 0xb6;
 const DAEMON: u8 = 0xba;
 
 /// The source of a frame whose sender we cannot name. No peer is given it.
-pub(crate) const UNKNOWN_SENDER: Mac = Mac([PEER, 0, 0, 0, 0, 0]);
+pub const UNKNOWN_SENDER: Mac = Mac([PEER, 0, 0, 0, 0, 0]);
 
 /// How many MACs a peer may have, in case earlier ones are taken.
 const PEER_CANDIDATES: u64 = 4;
@@ -41,7 +41,7 @@ pub(crate) fn peer_candidates(peer: LinkAddr) -> impl Iterator<Item = Mac> + Clo
 }
 
 /// The source of the frames that the daemon itself makes.
-pub(crate) fn daemon(own: LinkAddr) -> Mac {
+pub fn daemon(own: LinkAddr) -> Mac {
     hashed(DAEMON, own.gid.guid(), own.qpn.0.into())
 }
 

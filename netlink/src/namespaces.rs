@@ -82,7 +82,8 @@ impl Netlink {
         Ok(found)
     }
 
-    fn assign_id(&self, namespace: &File) {
+    /// Gives a namespace an id, so that its links are listed from now on even if it has no name.
+    pub fn assign_id(&self, namespace: &File) {
         let request = request(libc::RTM_NEWNSID).with(NETNSA_FD, &namespace.as_raw_fd());
         // This fails if the namespace has an id already, or if the file is not a namespace.
         let _ = self.channel().execute(request.with(NETNSA_NSID, &ANY_ID));

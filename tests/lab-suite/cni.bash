@@ -30,10 +30,10 @@ network() {
         $((0x8000 + $1)) "$SCRATCH/ipoibd2.sock" "${3:+$3, }" "$SCRATCH/leases" "${2:-$ipam}"
 }
 
-# cni COMMAND N <CONFIGURATION
+# cni COMMAND N <CONFIGURATION. POD_NETNS may name another namespace for the pod.
 cni() {
-    CNI_COMMAND=$1 CNI_CONTAINERID=pod$2 CNI_NETNS=/run/netns/host$2 CNI_IFNAME=eth0 CNI_PATH=$PLUGINS \
-        nsenter --net=/run/netns/host2 "$PLUGINS/ipoibd"
+    CNI_COMMAND=$1 CNI_CONTAINERID=pod$2 CNI_NETNS=${POD_NETNS:-/run/netns/host$2} CNI_IFNAME=eth0 \
+        CNI_PATH=$PLUGINS nsenter --net=/run/netns/host2 "$PLUGINS/ipoibd"
 }
 
 # make_namespaces N...

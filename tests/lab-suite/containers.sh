@@ -125,6 +125,128 @@ test_dhcp_failures_and_podman() {
     nothing_is_left
 }
 
+# definition MASTER [FIELDS]: one for macvlan or ipoib-cni, with our type. It has no cniVersion.
+definition() {
+    printf '{"name": "mynet", "type": "ipoibd", "master": "%s", "socket": "%s", %s' "$1" "$(socket_of 2)" "${2:+$2, }"
+    printf '"ipam": {"type": "host-local", "dataDir": "%s", "ranges": [[{"subnet": "10.%d.0.0/16",
+        "rangeStart": "10.%d.0.21"}], [{"subnet": "fd0%d::/64", "rangeStart": "fd0%d::21"}]]}}' \
+        "$SCRATCH/leases" "$subnet" "$subnet" "$subnet" "$subnet"
+}
+
+# works MASTER [FIELDS]: pod 21 reaches the peer in the partition $subnet. Its result is in $result.
+works() {
+    result=$(definition "$@" | cni ADD 21) || fail "$result"
+    answers_at_once 21 "10.$subnet.0.1"
+    answers_at_once 21 "fd0$subnet::1"
+    link=$(ip -n host21 -details link show eth0)
+    definition "$@" | cni DEL 21
+    has_no_link 21
+}
+
+# fails_cleanly CODE REGEX MASTER [FIELDS]
+fails_cleanly() {
+    definition "$3" "\"cniVersion\": \"1.1.0\"${4:+, $4}" >"$SCRATCH/definition"
+    refused "$1" "$2" ADD 21 <"$SCRATCH/definition"
+    cni DEL 21 <"$SCRATCH/definition"
+}
+
+test_definitions_for_ipoib_cni_and_macvlan() {
+    local subnet=1 result link
+    make_namespaces 21
+    kernel_up 1
+    ipoib_add 2
+    ip -n host2 link add link ib0 name ib0.8001 type ipoib pkey 0x8001
+
+    # The kernel's interfaces are down.
+    works ib0.8001 '"mtu": 1496'
+    same "$(jq -c '[.cniVersion, .ip4.ip, .ip6.ip]' <<<"$result")" '["0.1.0","10.1.0.21/16","fd01::21/64"]'
+    contains "$link" 'mtu 1496'
+    fails_cleanly 7 'ib0.8001 is in partition 0x8001' ib0.8001 '"pkey": 2'
+    fails_cleanly 7 'use the mode bridge' ib0.8001 '"mode": "passthru"'
+    CNI_ARGS=COLOUR=red fails_cleanly 999 'unknown args' ib0.8001
+
+    # The pod and its host reach each other, though the host is on the kernel's interface.
+    ipoib_configure 2 ib0.8001 10.1.0.2/16
+    definition ib0.8001 '"cniVersion": "0.2.0", "device": "vib2", "pkey": 1' | cni ADD 21 >/dev/null
+    answers_at_once 21 10.1.0.2
+    definition ib0.8001 '"cniVersion": "0.2.0"' | cni DEL 21
+
+    subnet=0
+    works ib0 '"cniVersion": "0.3.0", "Mode": "vepa", "mac": "02:00:00:00:00:21", "bcqueuelen": 2000'
+    same "$(jq -c '[.cniVersion, .ips[].version]' <<<"$result")" '["0.3.0","4","6"]'
+    contains "${link//$'\n'/ }" '02:00:00:00:00:21.*mode vepa.* bcqueuelen 2000'
+    ip -n host2 link set ib0 name kib0
+    CNI_ARGS='MAC=02:00:00:00:00:22;IP=10.0.0.99' works kib0 '"cniVersion": "0.4.0", "mode": "private"'
+    contains "$result" '10.0.0.99'
+    contains "$link" 02:00:00:00:00:22
+    fails_cleanly 7 'the host already has' ipoib0 "\"runtimeConfig\": {\"mac\": \"$(status 2 mac)\"}"
+
+    modprobe bonding
+    ip -n host2 -batch - <<END
+link add bond0 mtu 2044 type bond mode active-backup miimon 50
+link set ipoib0 down
+link set ipoib0 master bond0
+link set bond0 up
+END
+    fails_cleanly 7 'set .master. to bond0' kib0
+    works bond0 '"cniVersion": "1.0.0"'
+    same "$(partitions) $(leases)" '0xffff 0'
+}
+
+test_del_with_a_damaged_record_a_full_folder_or_a_frozen_daemon() {
+    local run=$SCRATCH/run holder config pod deletions=()
+    ipoibd_stop 2
+    mkdir "$run"
+    mount -t tmpfs -o size=256k run "$run"
+    ln -s "$run/control.sock" "$(socket_of 2)"
+    # shellcheck disable=SC2317
+    socket_of() { echo "$run/control.sock"; }
+    ipoibd_up 2
+    config=$(network 1 '' "\"socket\": \"$run/control.sock\"")
+    make_namespaces 21 22 23 24 25
+    for pod in 21 22 23 24 25; do cni ADD $pod <<<"$config" >/dev/null; done
+
+    # The kernel hides a link that is down in a namespace with no name, unless it is told otherwise.
+    unshare --net sleep infinity &
+    holder=$!
+    wait_for 30 grep -q sleep /proc/$holder/comm
+    POD_NETNS=/proc/$holder/ns/net cni ADD 26 <<<"$config" >/dev/null
+    nsenter -t $holder -n ip link set eth0 down
+
+    fails cp /dev/zero "$run/filler"
+    cni DEL 21 <<<"$config"
+    has_no_link 21
+    cni ADD 21 <<<"$config" >/dev/null
+    answers_at_once 21 10.1.0.1
+    rm "$run/filler"
+
+    kill -STOP "${daemons[2]}"
+    for pod in 21 22 23; do
+        cni DEL $pod <<<"$config" &
+        deletions+=($!)
+    done
+    wait_for 60 clients_wait 3
+    # All three are waiting at once.
+    for pod in "${deletions[@]}"; do kill -0 "$pod"; done
+    for pod in "${deletions[@]}"; do wait "$pod"; done
+    kill -CONT "${daemons[2]}"
+
+    echo garbled >"$run/control.sock.cni"
+    cni DEL 24 <<<"$config"
+    has_no_link 24
+    cni ADD 24 <<<"$config" >/dev/null
+    cni DEL 24 <<<"$config"
+    wait_reaches 25 10.1.0.1
+    rm "$run"/control.sock.cni*
+    cni DEL 25 <<<"$config"
+    same "$(partitions)" "0x8001 0xffff"
+    POD_NETNS=/proc/$holder/ns/net cni DEL 26 <<<"$config"
+    nothing_is_left
+}
+
+# clients_wait COUNT: so many connections wait for the daemon to accept them.
+clients_wait() { [[ $(on 2 ss -Hxl src "$(socket_of 2)" | awk '{ print $3 }') == "$1" ]]; }
+
 podman_up() {
     mkdir -p "$SCRATCH"/{networks,image/bin}
     cp /bin/busybox "$SCRATCH/image/bin"

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::diagnosis::Diagnosis;
+use crate::output::remark;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -43,4 +44,23 @@ pub struct Error {
     pub cause: String,
     #[serde(rename = "details", default)]
     pub cure: String,
+}
+
+impl From<netlink::Error> for Error {
+    fn from(cause: netlink::Error) -> Self {
+        Code::IO_FAILURE.diagnosed(cause)
+    }
+}
+
+impl From<Error> for Diagnosis {
+    fn from(error: Error) -> Self {
+        Self::new(error.cause, error.cure)
+    }
+}
+
+/// Writes a failure that does not decide the operation's outcome to the runtime's log.
+pub fn log_failure<T>(outcome: std::result::Result<T, impl Into<Diagnosis>>) {
+    if let Err(why) = outcome {
+        remark(format_args!("ipoibd: going on, though {}", why.into()));
+    }
 }

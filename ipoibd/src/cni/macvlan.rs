@@ -9,12 +9,17 @@ use rustix::fs::{Access, MemfdFlags};
 use serde_json::{Value, json};
 
 use super::error::{Code, Result};
-use super::request::{Attachment, NEWEST_VERSION, Network, Object, variable};
+use super::request::{Attachment, NEWEST_VERSION, Network, Object, arguments, variable};
 use super::result;
 
 /// This version of the specification differs from the newest only in
 /// lacking GC, STATUS and some optional fields.
 const PREVIOUS_VERSION: &str = "1.0.0";
+/// The first version whose result lists interfaces, and so can do without an address.
+const FIRST_WITH_INTERFACES: &str = "0.3.0";
+/// Each of these is known either to `macvlan` or to the reference IPAM plugins, and the other side
+/// refuses it unless it is told to ignore unknown arguments.
+const ONE_SIDED_ARGUMENTS: [&str; 3] = ["MAC", "IP", "GATEWAY"];
 
 pub struct Macvlan<'a> {
     program: PathBuf,
@@ -53,7 +58,12 @@ impl<'a> Macvlan<'a> {
     pub fn add(&self, master: &str, mtu: Option<u16>) -> Result<Object> {
         let mut config = self.config(master);
         config["mtu"] = mtu.unwrap_or_default().into();
+        let lists_no_interfaces = self.version < FIRST_WITH_INTERFACES;
+        if lists_no_interfaces && !self.network.has_ipam() {
+            config["cniVersion"] = FIRST_WITH_INTERFACES.into();
+        }
         let mut added = self.parse(&self.run("ADD", &config, &[])?)?;
+        added.retain(|key, _| !lists_no_interfaces || key != "interfaces");
         added.insert("cniVersion".into(), self.network.version.into());
         Ok(added)
     }
@@ -100,7 +110,7 @@ impl<'a> Macvlan<'a> {
 
     fn config(&self, master: &str) -> Value {
         let mut config = self.network.fields.clone();
-        config.remove("mtu");
+        config.retain(|key, _| !matches!(&**key, "mtu" | "bcqueuelen" | "linkInContainer"));
         if let Some(Value::Object(previous)) = config.get_mut("prevResult") {
             previous.insert("cniVersion".into(), self.version.into());
         }
@@ -120,6 +130,11 @@ impl<'a> Macvlan<'a> {
             let mut delegate = Command::new(&self.program);
             delegate.env("CNI_COMMAND", command).env("CNI_PATH", &self.search_path);
             delegate.envs(variables.iter().copied());
+            let all = variable("CNI_ARGS").unwrap_or_default();
+            if !all.is_empty() && arguments(&all).all(|(key, _)| ONE_SIDED_ARGUMENTS.contains(&key))
+            {
+                delegate.env("CNI_ARGS", format!("IgnoreUnknown=1;{all}"));
+            }
             delegate.stdin(input).stderr(Stdio::inherit()).output()
         };
         let failed = |how: String| {

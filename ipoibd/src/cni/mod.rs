@@ -1,13 +1,17 @@
 //! The CNI plugin, which `docs/containers.md` describes. It finds or adds the daemon's interface
 //! on a port and partition, and delegates the pod's link to the `macvlan` plugin.
 
+mod add;
 mod daemon;
 mod error;
+mod inspect;
+mod link_settings;
 mod macvlan;
-mod operations;
+mod parent;
 mod placement;
 mod pod;
 mod records;
+mod release;
 mod request;
 mod result;
 
@@ -28,7 +32,7 @@ pub fn is_invoked() -> bool {
 pub fn main() -> ExitCode {
     let config = request::read_object(io::stdin());
     let asked = config.as_ref().ok().and_then(|config| config.get("cniVersion")?.as_str());
-    let version = asked.unwrap_or(NEWEST_VERSION).to_owned();
+    let version = asked.filter(|own| !own.is_empty()).unwrap_or(NEWEST_VERSION).to_owned();
     let (answer, exit_code) = match execute(config, &version) {
         Ok(answer) => (answer, ExitCode::SUCCESS),
         Err(error) => {
@@ -47,11 +51,11 @@ fn execute(config: Result<Object>, version: &str) -> Result<Option<Value>> {
         "VERSION" => {
             return Ok(Some(json!({ "cniVersion": version, "supportedVersions": VERSIONS })));
         }
-        "ADD" => return operations::add(&Network::parse(config?)?).map(|added| Some(added.into())),
-        "DEL" => operations::delete,
-        "CHECK" => operations::check,
-        "STATUS" => operations::status,
-        "GC" => operations::collect_garbage,
+        "ADD" => return add::add(&Network::parse(config?)?).map(|added| Some(added.into())),
+        "DEL" => return release::delete(config?).map(|()| None),
+        "CHECK" => inspect::check,
+        "STATUS" => inspect::status,
+        "GC" => release::collect_garbage,
         other => {
             let cause = format!("CNI_COMMAND: {other:?} is not an operation");
             let cure = "give ADD, DEL, CHECK, STATUS, GC or VERSION";

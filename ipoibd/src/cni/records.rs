@@ -1,5 +1,5 @@
-//! Which pods are on which of a daemon's interfaces. The kernel cannot tell: it hides a macvlan
-//! that is down, or not made yet, and shows one whose namespace is still being destroyed.
+//! Which pods are on which of a daemon's interfaces. GC finds stale pods here, and DEL the interfaces
+//! that are not worth a request to remove them. No operation fails for want of the record.
 //!
 //! The file lies beside the daemon's socket, and so lasts as long as the daemon's own record of
 //! added interfaces. That folder belongs to the daemon's user, so no write follows a link.
@@ -7,23 +7,32 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
 
-use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use super::error::{Code, Error, Result};
-use super::request::Attachment;
-use crate::diagnosis::Diagnosis;
+use super::error::log_failure;
+use super::request::{Attachment, Network};
 use crate::state_file::{Format, StateFile, with_suffix};
+
+/// The lock is held for one edit of the file, so a holder that takes this long is stuck.
+const LOCK_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub network: String,
     #[serde(flatten)]
     pub attachment: Attachment,
-    /// The daemon's interface.
+    /// The daemon's interface, or the bond or the bridge above it.
     pub parent: String,
+}
+
+impl Record {
+    pub fn is_of(&self, network: &Network, attachment: &Attachment) -> bool {
+        self.network == network.name && self.attachment == *attachment
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,41 +45,59 @@ impl Format for Contents {
     const IS_PUBLIC: bool = false;
 }
 
-/// The records, and the only right to change them or to add and remove the plugin's interfaces.
 pub struct Records {
-    pub pods: Vec<Record>,
     file: StateFile<Contents>,
-    _lock: File,
+    lock: PathBuf,
 }
 
 impl Records {
-    /// Waits for the lock. `None` if the socket's folder is missing, as before any daemon has run.
-    pub fn lock(socket: &Path) -> Result<Option<Self>> {
-        let lock_path = with_suffix(socket, ".cni.lock");
+    pub fn beside(socket: &Path) -> Self {
+        Self { file: StateFile::beside(socket, ".cni"), lock: with_suffix(socket, ".cni.lock") }
+    }
+
+    /// `None` if the record is missing or damaged.
+    pub fn load(&self) -> Option<Vec<Record>> {
+        Some(self.file.load().ok()??.pods)
+    }
+
+    pub fn of(&self, network: &Network) -> Vec<Record> {
+        self.load().into_iter().flatten().filter(|own| own.network == network.name).collect()
+    }
+
+    /// A damaged record is begun anew.
+    pub fn insert(&self, network: &Network, attachment: &Attachment, parent: &str) {
+        let _lock = self.lock();
+        let mut pods = self.load().unwrap_or_default();
+        pods.retain(|own| !own.is_of(network, attachment));
+        let (network, attachment) = (network.name.clone(), attachment.clone());
+        pods.push(Record { network, attachment, parent: parent.into() });
+        log_failure(self.file.save(&Contents { pods }));
+    }
+
+    pub fn remove(&self, is_stale: impl Fn(&Record) -> bool) {
+        let _lock = self.lock();
+        let Some(mut pods) = self.load().filter(|pods| pods.iter().any(&is_stale)) else { return };
+        pods.retain(|own| !is_stale(own));
+        let contents = Contents { pods };
+        log_failure(self.file.save(&contents).or_else(|why| {
+            match why.downcast_ref().map(io::Error::kind) {
+                // The shorter record fits in the room that the old one frees.
+                Some(ErrorKind::StorageFull) => {
+                    self.file.remove().and_then(|()| self.file.save(&contents))
+                }
+                _ => Err(why),
+            }
+        }));
+    }
+
+    /// Keeps other operations from editing the file, if that can be done.
+    fn lock(&self) -> Option<File> {
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600).custom_flags(nix::libc::O_NOFOLLOW);
-        let lock = match options.open(&lock_path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
-            opened => opened.and_then(|file| file.lock().map(|()| file)),
-        };
-        let lock = lock
-            .with_context(|| format!("cannot lock {}", lock_path.display()))
-            .map_err(failure)?;
-        let file = StateFile::<Contents>::beside(socket, ".cni");
-        let pods = file.load().map_err(failure)?.map(|contents| contents.pods).unwrap_or_default();
-        Ok(Some(Self { pods, file, _lock: lock }))
+        let file = options.open(&self.lock).ok()?;
+        // The kernel's wait for a lock has no time limit, so a thread of its own does the waiting.
+        let (locked, lock) = mpsc::channel();
+        std::thread::spawn(move || file.lock().map(|()| locked.send(file).ok()));
+        lock.recv_timeout(LOCK_PATIENCE).ok()
     }
-
-    pub fn save(&self) -> Result<()> {
-        self.file.save(&Contents { pods: self.pods.clone() }).map_err(failure)
-    }
-}
-
-fn failure(why: anyhow::Error) -> Error {
-    let cure = match why.downcast_ref().map(io::Error::kind) {
-        Some(ErrorKind::PermissionDenied) => "run the plugin as root",
-        Some(ErrorKind::StorageFull) => "make room in that file system",
-        _ => "delete that file, and remove unused interfaces with `ipoibd remove`",
-    };
-    Code::IO_FAILURE.diagnosed(Diagnosis::of(&why).or_cure(cure))
 }

@@ -6,16 +6,32 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use wire::PKey;
 
-use super::error::{Code, Result};
-use crate::config::{DEFAULT_SOCKET, DeviceChoice, value};
+use super::error::{Code, Error, Result};
+use crate::config::{DEFAULT_SOCKET, value};
 use crate::diagnosis::Diagnosis;
 
 /// The supported versions from the oldest to the newest, which is also their order as text.
-pub const VERSIONS: [&str; 4] = ["0.3.1", "0.4.0", "1.0.0", NEWEST_VERSION];
+pub const VERSIONS: [&str; 7] =
+    ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", NEWEST_VERSION];
 pub const NEWEST_VERSION: &str = "1.1.0";
-const OWN_KEYS: [&str; 5] = ["device", "port", "pkey", "mtu", "socket"];
+/// The keys in which a misspelling would put the pod in the wrong place.
+const OWN_KEYS: [&str; 6] = ["master", "device", "port", "pkey", "mtu", "socket"];
+/// The keys of the reference plugins that this one reads or replaces. Go takes them in any case.
+const GO_KEYS: [&str; 12] = [
+    "cniVersion",
+    "name",
+    "type",
+    "ipam",
+    "prevResult",
+    "runtimeConfig",
+    "master",
+    "mode",
+    "mtu",
+    "mac",
+    "linkInContainer",
+    "bcqueuelen",
+];
 const LARGEST_INPUT: usize = 4 << 20;
 
 pub type Object = Map<String, Value>;
@@ -29,9 +45,27 @@ pub fn read_object(input: impl Read) -> Result<Object> {
         let cause = format!("the network's configuration is over {} MiB", LARGEST_INPUT >> 20);
         return Err(Code::UNDECODABLE.error(cause, "check that it is the right file"));
     }
-    serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|cause| {
-        Code::UNDECODABLE.error("the network's configuration is no JSON object", cause.to_string())
-    })
+    let mut fields =
+        serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|cause| {
+            Code::UNDECODABLE
+                .error("the network's configuration is no JSON object", cause.to_string())
+        })?;
+    respell(&mut fields);
+    for key in ["runtimeConfig", "ipam"] {
+        fields.get_mut(key).and_then(Value::as_object_mut).map(respell);
+    }
+    Ok(fields)
+}
+
+/// Gives each of Go's keys its usual spelling, so that the delegate reads no value that we have not
+/// seen. Of several spellings the last in sorted order wins, as when libcni writes them for Go.
+fn respell(fields: &mut Object) {
+    for (key, value) in std::mem::take(fields) {
+        // Go also folds the long s and the Kelvin sign.
+        let folded = key.to_uppercase().to_lowercase();
+        let usual = GO_KEYS.into_iter().find(|usual| usual.eq_ignore_ascii_case(&folded));
+        fields.insert(usual.map_or(key, String::from), value);
+    }
 }
 
 /// An environment variable that the operation needs.
@@ -39,6 +73,11 @@ pub fn variable(name: &str) -> Result<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty()).ok_or_else(|| {
         Code::INVALID_ENVIRONMENT.error(format!("{name} is not set"), "the runtime must set it")
     })
+}
+
+/// The keys and values in the text of CNI_ARGS.
+pub fn arguments(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.split(';').map(|pair| pair.split_once('=').unwrap_or((pair, "")))
 }
 
 /// One interface of one container. It is also an entry of GC's list.
@@ -79,19 +118,12 @@ pub struct Network {
     pub fields: Object,
 }
 
-/// Where the network's pods go. DEL does not read these, so that a mistake in them cannot keep
-/// a pod from being deleted.
-pub struct Placement {
-    pub device: Option<DeviceChoice>,
-    pub port: Option<u8>,
-    pub pkey: Option<PKey>,
-    pub mtu: Option<u16>,
-}
-
 impl Network {
     pub fn parse(fields: Object) -> Result<Self> {
         let asked = fields.get("cniVersion").unwrap_or(&Value::Null);
-        let Some(version) = VERSIONS.into_iter().find(|version| asked == version) else {
+        // libcni takes a missing version for the first, and passes it on as an empty one.
+        let is_asked = |version: &&str| asked == version || asked.is_null() || asked == "";
+        let Some(version) = VERSIONS.into_iter().find(is_asked) else {
             let cure = format!("give one of {}", VERSIONS.join(", "));
             let cause = format!("the cniVersion {} is not supported", excerpt(asked));
             return Err(Code::INCOMPATIBLE_VERSION.error(cause, cure));
@@ -111,21 +143,20 @@ impl Network {
         Err(Code::INCOMPATIBLE_VERSION.error(cause, format!("set cniVersion to {first} or later")))
     }
 
-    pub fn placement(&self) -> Result<Placement> {
+    /// Most unknown keys belong to the runtime or the delegate, but a misspelt `pkey` or `master`
+    /// would put the pod in the wrong partition.
+    pub fn check_keys(&self) -> Result<()> {
         for (key, value) in &self.fields {
-            if let Some(cure) = misplaced_key(key) {
-                let cause = format!("the field {key:?}: {} is not supported", excerpt(value));
-                return Err(Code::UNSUPPORTED_FIELD.error(cause, cure));
+            if let Some(cure) = cure_for_key(key) {
+                return Err(unsupported(key, value, cure));
             }
         }
-        // To the reference plugins, an MTU of 0 means the parent's.
-        let mtu = |text: &str| (text != "0").then(|| value::mtu(text)).transpose();
-        Ok(Placement {
-            device: setting(&self.fields, "device", value::device)?,
-            port: setting(&self.fields, "port", value::port)?,
-            pkey: setting(&self.fields, "pkey", value::pkey)?,
-            mtu: setting(&self.fields, "mtu", mtu)?.flatten(),
-        })
+        Ok(())
+    }
+
+    pub fn has_ipam(&self) -> bool {
+        let kind = self.fields.get("ipam").and_then(|ipam| ipam["type"].as_str());
+        kind.is_some_and(|kind| !kind.is_empty())
     }
 
     /// The attachments that GC must keep. libcni leaves the list out when there are none, and its
@@ -139,12 +170,10 @@ impl Network {
     }
 }
 
-/// Returns the cure for a key that must be refused. Most unknown keys belong to the runtime or the
-/// delegate, but a misspelt `pkey` or a `master` would put the pod in the wrong partition.
-fn misplaced_key(key: &str) -> Option<String> {
+fn cure_for_key(key: &str) -> Option<String> {
     let lower = key.to_lowercase();
-    if matches!(&*lower, "master" | "linkincontainer" | "partition") {
-        return Some("choose the partition with `device`, `port` and `pkey`".into());
+    if lower == "partition" {
+        return Some("choose the partition with `pkey` or `master`".into());
     }
     let is_near = |own: &&str| {
         *own != key && lower.len() <= own.len() + 1 && strsim::osa_distance(own, &lower) <= 1
@@ -152,13 +181,28 @@ fn misplaced_key(key: &str) -> Option<String> {
     OWN_KEYS.into_iter().find(is_near).map(|own| format!("the nearest key is `{own}`"))
 }
 
+pub fn unsupported(key: &str, value: &Value, cure: impl Into<String>) -> Error {
+    let cause = format!("the field {key:?}: {} is not supported", excerpt(value));
+    Code::UNSUPPORTED_FIELD.error(cause, cure)
+}
+
 /// The start of a value, for a message.
 fn excerpt(value: &Value) -> String {
     value::excerpt(&value.to_string())
 }
 
+/// Reads one of the reference plugins' keys, to which an empty string or 0 means the default.
+pub fn go_setting<T>(
+    fields: &Object,
+    key: &str,
+    parser: impl Fn(&str) -> std::result::Result<T, Diagnosis>,
+) -> Result<Option<T>> {
+    let unless_zero = |text: &str| (!matches!(text, "" | "0")).then(|| parser(text)).transpose();
+    setting(fields, key, unless_zero).map(Option::flatten)
+}
+
 /// Reads a string or a number with the parser that the daemon's own settings use.
-fn setting<T>(
+pub fn setting<T>(
     fields: &Object,
     key: &str,
     parser: impl Fn(&str) -> std::result::Result<T, Diagnosis>,

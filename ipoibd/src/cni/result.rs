@@ -9,8 +9,10 @@ fn list<'a>(result: &'a Object, key: &str) -> &'a [Value] {
     result.get(key).and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
 
+/// Before version 0.3.0, a result has `ip4` and `ip6` in place of `ips`.
 pub fn has_ipv6(result: &Object) -> bool {
-    list(result, "ips").iter().any(|ip| ip["address"].as_str().is_some_and(|a| a.contains(':')))
+    let is_ipv6 = |ip: &Value| ip["address"].as_str().is_some_and(|own| own.contains(':'));
+    result.contains_key("ip6") || list(result, "ips").iter().any(is_ipv6)
 }
 
 /// Puts what the earlier plugins of a chain have made in front of our own result.

@@ -22,6 +22,7 @@ use crate::{Error, Netlink, Result};
 /// `IFALIASZ`, less the terminator.
 const MAX_ALIAS_LEN: usize = 255;
 const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
+const IFLA_MACVLAN_BC_QUEUE_LEN: u16 = 7;
 
 impl Netlink {
     /// The interface with this index, if there is one.
@@ -103,6 +104,16 @@ impl Netlink {
     pub fn set_gso_max_segs(&self, index: u32, segments: u32) -> Result<()> {
         let request = change(index).with(libc::IFLA_GSO_MAX_SEGS, &segments);
         self.set(index, format_args!("gso_max_segs {segments}"), request)
+    }
+
+    /// Sets how many broadcasts may wait for a macvlan. Linux before 5.11 ignores this.
+    pub fn set_broadcast_queue(&self, macvlan: u32, frames: u32) -> Result<()> {
+        let request = Request::new(libc::RTM_NEWLINK, LinkHeader::of(macvlan));
+        let request = request.nested(libc::IFLA_LINKINFO, |info| {
+            info.with(libc::IFLA_INFO_KIND, b"macvlan\0")
+                .nested(libc::IFLA_INFO_DATA, |data| data.with(IFLA_MACVLAN_BC_QUEUE_LEN, &frames))
+        });
+        self.set(macvlan, format_args!("bcqueuelen {frames}"), request)
     }
 
     /// Chooses how the next link-local address is made. Needs [`Link::ipv6`].

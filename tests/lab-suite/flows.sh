@@ -22,6 +22,52 @@ test_a_full_queue_holds_up_no_other_sender() {
     same "$(jq .was_slowed <<<"$ahead")" $was_slowed
 }
 
+# crowd FLOOD...: guest 21 fills its queues, and then the host and guests 22 and 23 must get through.
+crowd() {
+    local ahead guest
+    for guest in 2 21 22 23; do wait_reaches "$guest" 10.0.0.1; done
+    ahead=$(/usr/bin/python3 "$SUITE/floods.py" "$VIB/vib2" "$@")
+    echo "$ahead"
+    # The flood's queue holds 1,000 frames, which would all go ahead of a packet that shared it.
+    jq -e 'all(.[][]; . != null and . < 500)' <<<"$ahead" >/dev/null
+}
+
+configure_guest() {
+    on "$1" sysctl -qw net.ipv6.conf.eth0.disable_ipv6=1
+    ip -n "host$1" -batch - <<<"address add 10.0.0.$1/24 dev eth0"$'\n''link set eth0 mtu 2044 up'
+}
+
+test_a_flooding_guest_fills_only_its_own_queues() {
+    local guest
+    modprobe -a macvlan bridge veth
+    fabric_up
+    kernel_up 1
+    ipoibd_up 2 --workers 1 --tx-buffers 256
+    # The guests' MACs are of the kind that the interface's own is.
+    for guest in 21 22 23; do
+        host_add $guest
+        ip -n host2 link add link ipoib0 name eth0 netns host$guest address b2:0:0:0:0:$guest type macvlan
+        configure_guest $guest
+    done
+    crowd one_flow many_flows icmp tcp arp fragments runts
+
+    # The host's MAC is now an administrator's, and the bridge's ports tell the guests apart.
+    for guest in 21 22 23; do ip -n host$guest link delete eth0; done
+    ipoibd_stop 2
+    ipoibd_start 2 --workers 1 --tx-buffers 256
+    wait_up 2
+    ip -n host2 -batch - <<'END'
+link add br0 address 02:00:00:00:00:02 up type bridge
+link set ipoib0 master br0
+address add 10.0.0.2/24 dev br0
+END
+    for guest in 21 22 23; do
+        ip -n host2 link add port$guest mtu 2044 master br0 up type veth peer eth0 netns host$guest
+        configure_guest $guest
+    done
+    crowd arp many_macs
+}
+
 # The kernel checks a program more strictly for a process that has only this capability.
 test_cap_bpf_is_enough_to_steer() {
     fabric_up

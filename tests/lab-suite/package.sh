@@ -72,7 +72,7 @@ runs_with_few_privileges() {
     ((!(capabilities & ~ALLOWED_CAPABILITIES))) || fail "it has the capabilities $capabilities"
     [[ $(booted cat "/proc/$(property ipoibd MainPID)/oom_score_adj") == -1000 ]] ||
         fail "the OOM killer may choose it"
-    [[ $(ip -details link show ipoib0) == *'multi_queue numqueues 8 '* ]] ||
+    [[ $(ip -details link show ipoib0) == *'multi_queue numqueues 21 '* ]] ||
         fail "the sandbox has kept it from loading its steering program"
 }
 
@@ -211,7 +211,7 @@ taps() { ip -brief link show type tun | cut -d ' ' -f 1 | sort | xargs; }
 make_every_kind_of_tap() {
     printf '[[interface]]\ndevice = "vib2"\nworkers = 2\n[[interface]]\nname = "ipoib1"\ndevice = "vib3"\n' >$CONFIG
     booted systemctl reload ipoibd
-    [[ $(ip -details link show ipoib0) == *'multi_queue numqueues 16 '* ]] || fail "two workers lack their queues"
+    [[ $(ip -details link show ipoib0) == *'multi_queue numqueues 42 '* ]] || fail "two workers lack their queues"
     booted ipoibd add --name added --device vib0
     ip link set ipoib1 down
     ip link set ipoib1 name renamed

@@ -6,6 +6,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixDatagram;
 
 #[derive(Clone, Copy)]
 pub struct Register(pub u8);
@@ -84,6 +85,20 @@ impl Program {
         self.push(0x61 | size as u8, to, pointer, 0, 0);
     }
 
+    /// Reads the index of the interface by which a frame came in, or 0 if it was made here.
+    pub fn read_ingress(&mut self, to: Register, frame: Register) {
+        const INGRESS_IFINDEX: i16 = 36;
+        self.push(0x61 | Size::Word as u8, to, frame, INGRESS_IFINDEX, 0);
+    }
+
+    /// Reads the cookie of the socket that sent a frame, or else 0, into register 0. It spoils
+    /// registers 1 to 5.
+    pub fn read_socket(&mut self, frame: Register) {
+        const GET_SOCKET_COOKIE: u32 = 46;
+        self.compute(Operation::MovePointer, Register(1), frame);
+        self.push(0x85, Register(0), Register(0), 0, GET_SOCKET_COOKIE);
+    }
+
     pub fn store_at(&mut self, size: Size, pointer: Register, from: Register) {
         self.push(0x63 | size as u8, pointer, from, 0, 0);
     }
@@ -152,6 +167,16 @@ impl Program {
         // SAFETY: the command reads so many instructions and the string, which outlive the call.
         unsafe { bpf(PROG_LOAD, &Request(SOCKET_FILTER, count, code, licence)) }
     }
+}
+
+/// Has `program` run on each datagram that is sent to `socket`. This takes no privilege.
+pub fn filter_by(socket: &UnixDatagram, program: &OwnedFd) -> io::Result<()> {
+    let program = program.as_raw_fd();
+    let (value, len) = ((&raw const program).cast(), RawFd::BITS / 8);
+    // SAFETY: the option reads one int, which outlives the call.
+    super::check(unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_BPF, value, len)
+    })
 }
 
 /// Memory that every run of a program shares, as the value of key 0.

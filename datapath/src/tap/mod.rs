@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod bpf;
+mod layout;
 mod steering;
 
 use std::fs::OpenOptions;
@@ -10,13 +11,18 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use libc::{c_int, c_short, c_uint, c_ulong};
 use offload::VnetHeader;
 use rustix::io::Errno;
+use wire::Mac;
 
-/// How many queues each reader has, where the TAP has more than one.
-pub(crate) const LANES: usize = steering::LANES as usize;
+use layout::Layout;
+use steering::{HostMac, Steering};
+
+/// The most queues that one reader has.
+pub(crate) const MOST_LANES: usize = Layout::WIDE.lanes() as usize;
 
 const TUN_DEVICE: &str = "/dev/net/tun";
 /// A full queue then stops its senders, where it would drop. Kernels before 7.3 ignore the flag.
@@ -83,6 +89,8 @@ pub enum Offloads {
 pub struct Tap {
     /// The first queue also takes the writes and the ioctls.
     queues: Vec<OwnedFd>,
+    lanes_per_reader: usize,
+    host_mac: Mutex<Option<HostMac>>,
     offloads: Offloads,
     has_carrier_control: bool,
     /// The longest packet that may be merged from received ones.
@@ -93,7 +101,7 @@ impl Tap {
     /// Loads the program that gives each flow its queue, which takes CAP_BPF only this once. If it
     /// fails, only one queue of each TAP is opened.
     pub fn prepare_steering() -> Result<(), &'static io::Error> {
-        steering::program().map(drop)
+        Steering::get().map(drop)
     }
 
     /// Creates an interface without carrier, or attaches to a persistent one. It has queues for
@@ -121,9 +129,11 @@ impl Tap {
             fd => (fd?, readers),
         };
         let mut tap = Self::from_fd(fd, Offloads::Off);
-        if let (Some(readers), Ok(program)) = (readers, steering::program()) {
-            tap.steer_by(program).map_err(TapError::System)?;
-            for _ in 1..readers * LANES {
+        if let (Some(readers), Ok(steering)) = (readers, Steering::get()) {
+            let layout = Layout::for_workers(readers);
+            tap.steer_by(steering.program(layout)).map_err(TapError::System)?;
+            tap.lanes_per_reader = layout.lanes() as usize;
+            for _ in 1..readers * tap.lanes_per_reader {
                 tap.queues.push(open(true)?);
             }
         }
@@ -148,8 +158,22 @@ impl Tap {
     /// Treats any non-blocking descriptor that carries one frame a call as a TAP, such as one
     /// end of a socket pair.
     pub fn from_fd(fd: OwnedFd, offloads: Offloads) -> Self {
-        let merge_limit = usize::MAX.into();
-        Self { queues: vec![fd], offloads, has_carrier_control: true, merge_limit }
+        Self {
+            queues: vec![fd],
+            lanes_per_reader: 1,
+            host_mac: Mutex::default(),
+            offloads,
+            has_carrier_control: true,
+            merge_limit: usize::MAX.into(),
+        }
+    }
+
+    /// Gives the host's lanes to frames from `mac`. Any other frame is taken for a guest's.
+    pub(crate) fn set_host_mac(&self, mac: Mac) {
+        if self.lanes_per_reader > 1 {
+            // The new one is counted before the old one goes, in case they are the same.
+            *self.host_mac.lock().unwrap_or_else(PoisonError::into_inner) = HostMac::new(mac);
+        }
     }
 
     fn steer_by(&self, program: &OwnedFd) -> io::Result<()> {
@@ -169,13 +193,13 @@ impl Tap {
 
     /// How many readers the host spreads its flows over.
     pub fn readers(&self) -> usize {
-        self.queues.len().div_ceil(LANES)
+        self.queues.len() / self.lanes_per_reader
     }
 
     /// One reader's queues. Each is readable while it has a frame.
     #[inline]
     pub(crate) fn lanes(&self, reader: usize) -> &[OwnedFd] {
-        self.queues.chunks(LANES).nth(reader).unwrap_or_default()
+        self.queues.chunks(self.lanes_per_reader).nth(reader).unwrap_or_default()
     }
 
     /// Which super-packets cross it.

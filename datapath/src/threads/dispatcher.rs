@@ -67,7 +67,10 @@ impl Dispatcher {
                 state.start_job(Job::SetKeys(link));
             }
             Command::SetLink(None) => forwarder.end_link(),
-            Command::SetHost(host) => forwarder.set_host(now, host),
+            Command::SetHost(host) => {
+                shared.tap.set_host_mac(host.mac);
+                forwarder.set_host(now, host);
+            }
             Command::Attach(mgid, mlid) => state.start_job(Job::Attach(mgid, mlid)),
             Command::Detach(mgid, mlid) => state.start_job(Job::Detach(mgid, mlid)),
             Command::GroupRoute(mgid, vector) => forwarder.handle_group_route(now, mgid, vector),

@@ -1,10 +1,10 @@
 //! Which of a worker's TAP queues to read next. Those that have frames share each turn equally.
 
-use crate::tap::LANES;
+use crate::tap::MOST_LANES;
 
 /// A set of lanes, with one bit for each.
-pub type LaneSet = u8;
-const _: () = assert!(LANES <= LaneSet::BITS as usize);
+pub type LaneSet = u32;
+const _: () = assert!(MOST_LANES <= LaneSet::BITS as usize);
 
 /// How much may be read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,6 +66,12 @@ impl Lanes {
         self.has_cut_short |= len.is_some() && self.left.is_none() && !self.expects_one_frame;
     }
 
+    /// The lanes that the last poll found readable.
+    #[inline]
+    pub fn readable(&self) -> LaneSet {
+        self.seen[0]
+    }
+
     /// Whether the round has probably left frames behind.
     #[inline]
     pub fn have_more(&self) -> bool {
@@ -106,9 +112,9 @@ mod tests {
 
     #[test]
     fn rounds_that_a_full_send_queue_ends_early_still_reach_every_lane() {
-        let (mut lanes, mut queues) = (Lanes::default(), [(); LANES].map(|()| vec![2000; 9]));
-        let read = [(); LANES].map(|()| round(&mut lanes, &mut queues, 1)[0]);
-        assert_eq!(read, [1, 2, 3, 4, 5, 6, 7, 0]);
+        let (mut lanes, mut queues) = (Lanes::default(), [(); MOST_LANES].map(|()| vec![2000; 9]));
+        let read = [(); MOST_LANES].map(|()| round(&mut lanes, &mut queues, 1)[0]);
+        assert_eq!(read, std::array::from_fn(|turn| (turn + 1) % MOST_LANES));
     }
 
     #[test]

@@ -12,7 +12,7 @@ use rustix::time::{
 };
 
 use super::lanes::LaneSet;
-use crate::tap::LANES;
+use crate::tap::MOST_LANES;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Source {
@@ -23,14 +23,15 @@ pub enum Source {
 }
 
 impl Source {
-    const COUNT: usize = LANES + 3;
+    const COUNT: usize = MOST_LANES + 3;
 
     const fn bit(self) -> u64 {
+        const OTHERS: usize = LaneSet::BITS as usize;
         1 << match self {
             Self::Lane(lane) => lane,
-            Self::Doorbell => LANES,
-            Self::Timer => LANES + 1,
-            Self::Completions => LANES + 2,
+            Self::Doorbell => OTHERS,
+            Self::Timer => OTHERS + 1,
+            Self::Completions => OTHERS + 2,
         }
     }
 }

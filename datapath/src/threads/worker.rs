@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::dispatcher::Dispatcher;
 use super::jobs::{Epoch, Job, Maintenance};
-use super::lanes::Lanes;
+use super::lanes::{LaneSet, Lanes};
 use super::options::PacketOptions;
 use super::policy::{Policy, Turn, Wait};
 use super::receive::{Receiver, flow_of};
@@ -70,7 +70,7 @@ pub struct Worker {
     has_waiting: bool,
     /// False once someone has deleted the interface, or if the TAP has too few queues.
     has_tap_queue: bool,
-    watches_tap: bool,
+    watched_lanes: LaneSet,
     /// Since when the send queue has been full. Frames stay in the kernel's queue meanwhile.
     stalled_since: Option<Instant>,
 }
@@ -96,7 +96,7 @@ impl Worker {
             deadline: None,
             has_waiting: false,
             has_tap_queue: number < shared.tap.readers(),
-            watches_tap: false,
+            watched_lanes: 0,
             stalled_since: None,
             shared,
         }
@@ -189,7 +189,7 @@ impl Worker {
         let received = self.receive(now)?;
         // The host's stack runs inside a write to the TAP, and has often answered by its end.
         if !mem::take(&mut self.lanes_are_current) || received.datagrams > 0 {
-            self.watch_tap(self.watches_tap || self.wants_tap())?;
+            self.watch_lanes(self.watched_lanes)?;
             self.handle_ready(shared.workers[self.number].poller.sleep(Some(Duration::ZERO)))?;
         }
         let sent = self.transmit(now);
@@ -339,7 +339,8 @@ impl Worker {
             self.lanes_are_current = true;
             return receives.arm();
         }
-        self.watch_tap(self.wants_tap())?;
+        // A stall stops the watch only on lanes that would end the sleep, which saves system calls.
+        self.watch_lanes(self.watched_lanes & !self.lanes.readable())?;
         let stall = self.stalled_since.map(|since| LONGEST_STALL.saturating_sub(now - since));
         let handle = &self.shared.workers[self.number];
         let Some(ready) = handle
@@ -364,18 +365,22 @@ impl Worker {
         if ready.device_gone { Err(fabric::Error::DeviceGone) } else { Ok(()) }
     }
 
-    fn watch_tap(&mut self, is_wanted: bool) -> fabric::Result<()> {
-        if self.watches_tap != is_wanted {
+    /// Watches every lane if the worker can send, and else those of `while_stalled`.
+    fn watch_lanes(&mut self, while_stalled: LaneSet) -> fabric::Result<()> {
+        let wanted = if self.wants_tap() { LaneSet::MAX } else { while_stalled };
+        let changed = self.watched_lanes ^ wanted;
+        if changed != 0 {
             let poller = &self.shared.workers[self.number].poller;
-            for (number, lane) in self.shared.tap.lanes(self.number).iter().enumerate() {
-                if is_wanted {
+            let lanes = self.shared.tap.lanes(self.number).iter().enumerate();
+            for (number, lane) in lanes.filter(|(number, _)| changed >> number & 1 == 1) {
+                if wanted >> number & 1 == 1 {
                     let watched = poller.watch(Source::Lane(number), lane);
                     watched.map_err(|cause| fabric::Error::system("watch the TAP", cause))?;
                 } else {
                     poller.ignore(lane);
                 }
             }
-            self.watches_tap = is_wanted;
+            self.watched_lanes = wanted;
         }
         Ok(())
     }

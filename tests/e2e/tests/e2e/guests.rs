@@ -9,7 +9,7 @@ use ipoibd::report::NeighbourKind;
 use crate::support::*;
 
 /// A namespace whose `eth0` is a macvlan on the host's interface, with these addresses.
-fn macvlan_guest(host: &Host, addresses: &[IpAddr]) -> Namespace {
+pub fn macvlan_guest(host: &Host, addresses: &[IpAddr]) -> Namespace {
     let guest = Namespace::new();
     host.ip(&format!("link add link ipoib0 name eth0 netns {} type macvlan", guest.path()));
     configure(&guest, "eth0", addresses);

@@ -36,14 +36,23 @@ fn senders(workers: usize) -> Option<usize> {
 #[test]
 fn no_flow_is_reordered_although_some_of_its_datagrams_are_fragmented() {
     const SIZES: [usize; 6] = [100, 5000, 100, 2017, 2000, 9000];
-    for workers in [1, 4] {
+    // The most workers have fewer lanes each.
+    for (workers, is_guest) in [(1, false), (4, false), (32, false), (4, true), (32, true)] {
         let [a, b] = hosts_with(&Subnet::default(), |host| host.settings().workers = workers);
+        assert_eq!(a.status().tap_queues, senders(workers));
         await_traffic(&a, &b);
-        for (near, far) in [(a.ipv4, b.ipv4), (a.ipv6, b.ipv6)].repeat(8) {
-            let (near, far) = (a.udp(near), b.udp(far));
+        let addresses = ["10.77.9.1", "fd77::9:1"].map(ip);
+        let guest = is_guest.then(|| crate::guests::macvlan_guest(&a, &addresses));
+        let sender: &Namespace = guest.as_ref().unwrap_or(&a);
+        let [ipv4, ipv6] = if is_guest { addresses } else { [a.ipv4, a.ipv6] };
+        for (near, far) in [(ipv4, b.ipv4), (ipv6, b.ipv6)].repeat(8) {
+            let (near, far) = (sender.udp(near), b.udp(far));
             near.connect(far.local_addr().unwrap()).unwrap();
             far.set_nonblocking(false).unwrap();
             far.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+            // The neighbours are resolved first.
+            near.send(b"").unwrap();
+            far.recv(&mut []).unwrap();
             // With the send queue full, the flow's frames wait in the TAP side by side.
             let (filler, stalls) = (a.udp(a.ipv4), a.count("tx_stalls"));
             a.adapter.hold_sends();

@@ -42,6 +42,7 @@ pub use connection::Netlink;
 pub use error::{Error, Result};
 pub use groups::Memberships;
 pub use link::{AddrGenMode, Ipv4Settings, Ipv6Settings, KernelIpoib, Link, LinkKind};
+pub use namespaces::ForeignLink;
 pub use neighbour::Neighbour;
 pub use news::News;
 pub use observer::Observer;

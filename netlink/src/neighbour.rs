@@ -9,6 +9,8 @@ use crate::error::empty_on;
 use crate::message::{BRIDGE, Message, Request, family_of};
 use crate::{Error, Netlink, Result};
 
+const ANY_INTERFACE: u32 = 0;
+
 /// `struct ndmsg`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -38,17 +40,21 @@ impl Netlink {
         self.list_neighbours(index, |message| Neighbour::parse(message, index))
     }
 
-    /// Makes the host resolve again the neighbours whose MAC is `stale`, except permanent ones.
-    /// Returns how many there were.
+    /// Makes the host resolve again the neighbours whose MAC is `stale`, except permanent ones, on
+    /// one interface or on all. Returns how many there were.
     pub fn delete_neighbours(
         &self,
-        index: u32,
-        mut stale: impl FnMut(Mac) -> bool,
+        index: Option<u32>,
+        stale: impl Fn(Mac) -> bool,
     ) -> Result<usize> {
-        let mut neighbours = self.neighbours(index)?;
-        neighbours.retain(|neighbour| !neighbour.permanent && stale(neighbour.mac));
-        neighbours.iter().try_for_each(|neighbour| self.delete_neighbour(index, neighbour.ip))?;
-        Ok(neighbours.len())
+        let doomed = self.list_neighbours(index.unwrap_or(ANY_INTERFACE), |message| {
+            let at =
+                index.or(message.split::<NeighbourHeader>().map(|(header, _)| header.index))?;
+            let Neighbour { ip, mac, permanent } = Neighbour::parse(message, at)?;
+            (!permanent && stale(mac)).then_some((at, ip))
+        })?;
+        doomed.iter().try_for_each(|&(at, ip)| self.delete_neighbour(at, ip))?;
+        Ok(doomed.len())
     }
 
     /// Ends the resolutions that are under way, so that the next packet asks at once and not at

@@ -33,9 +33,21 @@ impl Stack {
         self.trunk().chain(&self.branches)
     }
 
-    /// The last master, or else the interface. It has the host's MAC and neighbours.
-    pub fn top(&self) -> &Link {
+    /// The last master, or else the interface.
+    pub fn last(&self) -> &Link {
         self.masters.last().unwrap_or(&self.base)
+    }
+
+    /// The link that has the host's MAC and neighbours. That is the last one, unless it is a switch
+    /// that is not up, such as the device that all ports of Open vSwitch have as their master.
+    pub fn top(&self) -> &Link {
+        let is_used = |master: &&Link| master.up || !master.kind.is_switch();
+        self.masters.iter().take_while(is_used).last().unwrap_or(&self.base)
+    }
+
+    /// Whether a switch above the interface may lead to links that the stack does not show.
+    pub fn is_opaque(&self) -> bool {
+        self.top().index != self.last().index
     }
 
     /// The addresses of one of its links.
@@ -89,7 +101,7 @@ impl Stack {
             addresses: [(index, addresses)].into(),
         };
         while stack.masters.len() < MAX_MASTERS
-            && let Some(master) = stack.top().master
+            && let Some(master) = stack.last().master
             && let Some((mut master, addresses)) = read_link(netlink, master)?
         {
             match &mut master.kind {

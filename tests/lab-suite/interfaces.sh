@@ -230,8 +230,7 @@ test_an_interface_like_any_other() {
     carries_traffic
 
     ip -n host2 link set fabric0 netns host20
-    wait_reason 'moved to another network namespace'
-    wait_for 30 sa_lacks 2 "$BROADCAST"
+    wait_for 30 status_is 2 moved.netns host20
     ip -n host20 link set fabric0 netns host2
     ip -n host2 link set fabric0 up
     carries_traffic

@@ -89,6 +89,26 @@ test_a_restart_needs_no_file_group_or_name_from_beyond_the_link() {
     booted umount /home /srv /opt /usr/local /lib/modules
 }
 
+test_a_container_that_has_the_interface_keeps_its_link_through_a_restart() {
+    local pid command
+    service_up
+    host_add 21
+    ip link set ipoib0 netns host21
+    ip -n host21 -batch - <<<$'link set ipoib0 up\naddress add 10.0.0.21/24 dev ipoib0'
+    wait_reaches 1 10.0.0.21
+    for command in 'restart ipoibd' 'kill --kill-who=main -s KILL ipoibd'; do
+        pid=$(property ipoibd MainPID)
+        # shellcheck disable=SC2086
+        booted systemctl $command
+        wait_for 60 replaced "$pid"
+        wait_reaches 1 10.0.0.21
+    done
+    contains "$(grep -E '^(Uid|CapPrm)' "/proc/$(pgrep -o -x ipoibd-holder)/status" | xargs)" \
+        "^Uid:( $(id -u ipoibd)){4} CapPrm: 0+$"
+    ip netns delete host21
+    wait_reaches 1 10.0.0.2
+}
+
 test_a_shutdown_writes_the_data_of_a_job_that_outlives_its_unit() {
     local nfs_data_is_held='import os, signal
 file = open("/home/result", "wb", buffering=0)

@@ -137,22 +137,37 @@ impl Tap {
                 tap.queues.push(open(true)?);
             }
         }
-        match tap.set_carrier(false) {
+        tap.prepare(offload).map_err(TapError::System)
+    }
+
+    /// Takes over the [descriptors](Tap::descriptors) of an earlier owner, in whichever namespace the
+    /// interface is, and turns its carrier off.
+    pub fn from_queues(queues: Vec<OwnedFd>) -> io::Result<Self> {
+        let mut queues = queues.into_iter();
+        let mut tap = Self::from_fd(queues.next().ok_or(Errno::BADF)?, Offloads::Off);
+        tap.queues.extend(queues);
+        // SAFETY: the request fills in an ifreq's flags, and any bits are a value of theirs.
+        let flags = unsafe { tap.describe(libc::TUNGETIFF)?.ifr_ifru.ifru_flags };
+        tap.prepare(c_int::from(flags) & libc::IFF_VNET_HDR != 0)
+    }
+
+    fn prepare(mut self, offload: bool) -> io::Result<Self> {
+        match self.set_carrier(false) {
             Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
-                tap.has_carrier_control = false
+                self.has_carrier_control = false
             }
-            outcome => outcome.map_err(TapError::System)?,
+            outcome => outcome?,
         }
         if !offload {
             // An adopted interface still has its last owner's offloads.
-            tap.set_offloads(0).map_err(TapError::System)?;
-        } else if tap.set_offloads(TCP_OFFLOADS | UDP_OFFLOADS).is_ok() {
-            tap.offloads = Offloads::TcpAndUdp;
+            self.set_offloads(0)?;
+        } else if self.set_offloads(TCP_OFFLOADS | UDP_OFFLOADS).is_ok() {
+            self.offloads = Offloads::TcpAndUdp;
         } else {
-            tap.set_offloads(TCP_OFFLOADS).map_err(TapError::System)?;
-            tap.offloads = Offloads::Tcp;
+            self.set_offloads(TCP_OFFLOADS)?;
+            self.offloads = Offloads::Tcp;
         }
-        Ok(tap)
+        Ok(self)
     }
 
     /// Treats any non-blocking descriptor that carries one frame a call as a TAP, such as one
@@ -184,6 +199,11 @@ impl Tap {
 
     fn raw(&self) -> c_int {
         self.as_fd().as_raw_fd()
+    }
+
+    /// Its queues, in their order.
+    pub fn descriptors(&self) -> &[OwnedFd] {
+        &self.queues
     }
 
     /// How many queues it has open.
@@ -259,11 +279,26 @@ impl Tap {
 
     /// The interface's present name, in whichever namespace it is.
     pub fn name(&self) -> io::Result<String> {
+        // SAFETY: the request fills in an ifreq.
+        let name =
+            unsafe { self.describe(libc::TUNGETIFF) }?.ifr_name.map(|byte| byte.to_ne_bytes()[0]);
+        Ok(String::from_utf8_lossy(&name).split('\0').take(1).collect())
+    }
+
+    /// The interface's present MAC, in whichever namespace it is.
+    pub fn mac(&self) -> io::Result<wire::Mac> {
+        // SAFETY: the request fills in an ifreq's address, and any bits are a value of it.
+        let address = unsafe { self.describe(libc::SIOCGIFHWADDR as _)?.ifr_ifru.ifru_hwaddr };
+        Ok(wire::Mac(std::array::from_fn(|at| address.sa_data[at].to_ne_bytes()[0])))
+    }
+
+    /// # Safety
+    ///
+    /// `command` must be one that fills in an ifreq.
+    unsafe fn describe(&self, command: libc::Ioctl) -> io::Result<libc::ifreq> {
         let mut request = interface_request("");
         // SAFETY: the request fills in one ifreq, which outlives the call.
-        check(unsafe { libc::ioctl(self.raw(), libc::TUNGETIFF, &raw mut request) })?;
-        let name = request.ifr_name.map(|byte| byte.to_ne_bytes()[0]);
-        Ok(String::from_utf8_lossy(&name).split('\0').take(1).collect())
+        check(unsafe { libc::ioctl(self.raw(), command, &raw mut request) }).map(|()| request)
     }
 
     /// Sets the speed that `ethtool` shows and a bond or bridge weighs. It limits nothing.

@@ -60,7 +60,9 @@ fn sources(status: &Status) -> Vec<String> {
 /// What an interface's row cannot show.
 fn notes(interface: &InterfaceStatus) -> Vec<String> {
     let is_up = interface.state == LinkState::Up;
+    let moved = interface.moved.as_ref().map(ToString::to_string);
     let facts = [
+        moved.as_deref(),
         interface.reason.as_deref().filter(|_| is_up),
         (is_up && interface.sm_reachable == Some(false)).then_some(
             "the subnet manager does not answer, so no new peer or group can be reached",

@@ -14,6 +14,7 @@ use crate::control::server::{self, Listener};
 use crate::control::{Call, Change, Refusal, Reloaded};
 use crate::diagnosis::no_thread;
 use crate::report::{Groups, Neighbours, Stats, Status};
+use crate::service::holder::Holder;
 
 /// Dropping it stops the daemon, as SIGTERM would. Its methods block.
 pub struct Embedded {
@@ -42,7 +43,7 @@ impl Embedded {
             let serve = || {
                 enter().context("cannot enter the network namespace")?;
                 let listener = Listener::bind(&config.socket, config.socket_group.as_deref())?;
-                let setup = Setup { fabric, lock_directory: None, config, settings: Settings::Given(given), calls: incoming };
+                let setup = Setup { fabric, lock_directory: None, holder: Holder::Threads, config, settings: Settings::Given(given), calls: incoming };
                 let on_start = || {
                     tokio::spawn(server::serve(listener, server_calls));
                     started.send(Ok(())).ok();

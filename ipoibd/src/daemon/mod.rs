@@ -34,6 +34,7 @@ pub use self::process::main;
 use self::supervisor::{Progress, Settings, Supervisor};
 use crate::config::Config;
 use crate::control::Call;
+use crate::service::holder::Holder;
 
 /// Calls that may wait for the loop. Each client has one at most.
 const CALL_BACKLOG: usize = 64;
@@ -43,6 +44,7 @@ struct Setup {
     fabric: Arc<dyn Fabric>,
     /// Where daemons that may share a port take their locks.
     lock_directory: Option<PathBuf>,
+    holder: Holder,
     config: Config,
     /// Where a reload finds the next `config`.
     settings: Settings,
@@ -56,7 +58,7 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 /// Runs a daemon in the calling thread's network namespace, until `stop` is ready. `on_start` is
 /// called once the interfaces exist, and can still make the start fail.
 async fn run(
-    Setup { fabric, lock_directory, config, settings, calls }: Setup,
+    Setup { fabric, lock_directory, holder, config, settings, calls }: Setup,
     on_start: impl FnOnce() -> Result<()>,
     mut on_tick: impl FnMut(&Links, &Progress),
     stop: impl Future<Output = ()>,
@@ -64,7 +66,7 @@ async fn run(
     let records = Records { socket: config.socket.clone() };
     let (inbox, inputs) = Inbox::new();
     let environment =
-        Environment::open(Arc::clone(&fabric), lock_directory, records, inbox.clone())?;
+        Environment::open(Arc::clone(&fabric), lock_directory, holder, records, inbox.clone())?;
     let links = Links::new(Instant::now(), environment)?;
     let (progress, reported) = watch::channel(Progress::default());
     let (change_sender, changes) = mpsc::unbounded_channel();

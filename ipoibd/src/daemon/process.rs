@@ -25,6 +25,7 @@ use crate::control::{Call, Change, ask, late_group};
 use crate::diagnosis::{Diagnosis, STEERING_CURE, no_thread};
 use crate::metrics;
 use crate::service::accounts::{Account, local_group};
+use crate::service::holder::Holder;
 use crate::service::keeper::{self, Role};
 use crate::service::last_settings::{self, Origin};
 use crate::service::privileges::{self, RealUser};
@@ -36,6 +37,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub fn main(source: Source) -> anyhow::Result<()> {
     raise_descriptor_limit();
     let account = Account::wanted()?;
+    let holder = Holder::start(account.as_ref()).context("cannot start the holder")?;
     let role =
         account.as_ref().map(|_| keeper::start()).transpose().context("cannot start the keeper")?;
     let is_successor = matches!(role, Some(Role::Successor));
@@ -66,6 +68,7 @@ pub fn main(source: Source) -> anyhow::Result<()> {
         let setup = Setup {
             fabric: Arc::new(Verbs::default()),
             lock_directory: Some(LOCK_DIRECTORY.into()),
+            holder,
             config: config.clone(),
             settings: Settings::Read(source.clone().into()),
             calls: incoming,

@@ -29,6 +29,8 @@ pub struct InterfaceStatus {
     /// Why it is down or, if it is up, why the first of `unresolved` has no address.
     pub reason: Option<String>,
     pub ifindex: Option<u32>,
+    /// Where it is, if it has been moved to another network namespace. It has no `ifindex` then.
+    pub moved: Option<Moved>,
     pub device: Option<String>,
     pub port: Option<u8>,
     #[serde(with = "plain")]
@@ -93,6 +95,28 @@ pub struct InterfaceStatus {
     pub tentative: Vec<IpAddr>,
     /// Those of its addresses that another node has.
     pub duplicates: Vec<IpAddr>,
+}
+
+/// An interface's place in another network namespace.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Moved {
+    /// Its name there.
+    pub name: String,
+    /// The namespace's name and id, as `ip netns list-id` shows them, if it has any.
+    pub netns: Option<String>,
+    pub netnsid: Option<i32>,
+}
+
+impl std::fmt::Display for Moved {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let namespace = match (&self.netns, self.netnsid) {
+            (Some(name), _) => format!("the network namespace {name}"),
+            (None, Some(id)) => format!("the network namespace with the id {id}"),
+            (None, None) => "another network namespace".into(),
+        };
+        write!(f, "the interface has been moved to {namespace}, where it is {}", self.name)
+    }
 }
 
 impl InterfaceStatus {

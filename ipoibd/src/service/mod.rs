@@ -5,6 +5,7 @@
 
 pub mod accounts;
 mod descriptors;
+pub mod holder;
 pub mod keeper;
 pub mod last_settings;
 pub mod memory;

@@ -69,6 +69,14 @@ fn forbid_new_privileges() -> anyhow::Result<()> {
     Ok(rustix::thread::set_no_new_privs(true)?)
 }
 
+/// Goes on as the service's user if there is one, and with no capability.
+pub fn drop_all(account: Option<&Account>) -> anyhow::Result<()> {
+    forbid_new_privileges()?;
+    account.map_or(Ok(()), |account| change_user(account, RealUser::Account))?;
+    let sets = [CapSet::Inheritable, CapSet::Effective, CapSet::Permitted];
+    Ok(sets.into_iter().try_for_each(|set| caps::clear(None, set))?)
+}
+
 pub fn drop_capabilities() -> anyhow::Result<()> {
     forbid_new_privileges()?;
     let kept = &caps::read(None, CapSet::Permitted)? & &CapsHashSet::from(NEEDED);

@@ -10,6 +10,12 @@ use landlock::{
 
 use super::RUNTIME_DIRECTORY;
 
+/// Keeps the calling thread from writing or running any file.
+pub fn forbid_writes() -> Result<(), RulesetError> {
+    let all = AccessFs::from_write(ABI::V3) | AccessFs::Execute;
+    Ruleset::default().handle_access(all)?.create()?.restrict_self().map(drop)
+}
+
 /// Confines the calling thread and the threads that it starts.
 pub fn confine(socket: &Path) -> Result<(), RulesetError> {
     let writes = AccessFs::from_write(ABI::V3);

@@ -7,6 +7,7 @@ use super::ip_settings::{Ipv4Settings, Ipv6Settings};
 use crate::message::{Attributes, IPV4, IPV6, Message};
 
 const IFLA_GRO_MAX_SIZE: u16 = 58;
+const IFLA_TUN_PERSIST: u16 = 6;
 const IFLA_TUN_NUM_QUEUES: u16 = 8;
 const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
 pub(super) const IFLA_BRPORT_MULTICAST_ROUTER: u16 = 25;
@@ -76,6 +77,11 @@ pub struct Link {
     pub multicast_router: bool,
     /// How many descriptors have a TAP of several queues open. Any other interface has 0.
     pub open_queues: u32,
+    /// Whether it is a TAP that outlives its descriptors.
+    pub is_persistent: bool,
+    /// Whether a program has set it promiscuous for good, as a switch in userspace does with its
+    /// ports. A capture does not count.
+    pub is_promiscuous: bool,
     /// The longest packet that GRO may make on it. Linux before 5.17 does not report this.
     pub gro_max_size: Option<u32>,
     /// Its own IPv4 settings, without those of `all`.
@@ -129,10 +135,9 @@ impl LinkKind {
         }
     }
 
-    /// Whether a master of this kind forwards among its ports. One that we do not know, such as
-    /// Open vSwitch, is taken to do so.
+    /// Whether a master of this kind forwards among its ports, as any does but a bond, a team or a VRF.
     pub fn is_switch(self) -> bool {
-        matches!(self, Self::Bridge | Self::Other)
+        !matches!(self, Self::Bond { .. } | Self::Team { .. } | Self::Vrf { .. })
     }
 }
 
@@ -166,6 +171,8 @@ impl Link {
             multicast_router: master_driver.as_deref() == Some("bridge")
                 && as_port.get(IFLA_BRPORT_MULTICAST_ROUTER) == Some(MDB_RTR_TYPE_PERM),
             open_queues: queues(IFLA_TUN_NUM_QUEUES) + queues(IFLA_TUN_NUM_DISABLED_QUEUES),
+            is_persistent: kind == LinkKind::Tun && options.get(IFLA_TUN_PERSIST) == Some(1_u8),
+            is_promiscuous: header.has_flag(libc::IFF_PROMISC),
             gro_max_size: attributes.get(IFLA_GRO_MAX_SIZE),
             ipv4: Ipv4Settings::parse(families.nested(IPV4.into())),
             ipv6: Ipv6Settings::parse(families.nested(IPV6.into())),

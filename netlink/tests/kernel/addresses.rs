@@ -131,7 +131,7 @@ fn only_chosen_dynamic_neighbours_are_deleted() {
         };
         assert_eq!(listed(near), ["10.0.0.1 1", "10.0.0.2 1", "10.0.0.3 3", "fd00::1 1"]);
         assert_eq!(
-            netlink.delete_neighbours(near, |mac| mac == Mac([2, 0, 0, 0, 0, 1])).unwrap(),
+            netlink.delete_neighbours(Some(near), |mac| mac == Mac([2, 0, 0, 0, 0, 1])).unwrap(),
             2
         );
         assert_eq!(listed(near), ["10.0.0.2 1", "10.0.0.3 3"]);

@@ -45,7 +45,7 @@ fn bond_in_a_bridge_fails_over() {
 fn a_vrf_gives_its_table_and_is_not_the_host() {
     isolated(|netlink| {
         let near = cable();
-        ip("link add blue type vrf table 1000\nlink add br0 master blue type bridge");
+        ip("link add blue type vrf table 1000\nlink add br0 up master blue type bridge");
         for (master, top, table) in [
             ("master blue", near, Some(1000)),
             ("master br0", index_of("br0"), Some(1000)),

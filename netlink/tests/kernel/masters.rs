@@ -21,7 +21,7 @@ fn alone_it_is_the_host() {
 fn in_a_bridge_the_bridge_is_the_host() {
     isolated(|netlink| {
         let near = cable();
-        ip("link add br0 address 02:00:00:00:00:bb type bridge
+        ip("link add br0 up address 02:00:00:00:00:bb type bridge
             link set near master br0
             address add 10.0.0.1/24 dev br0
             address add 10.0.1.1/24 dev near
@@ -33,6 +33,17 @@ fn in_a_bridge_the_bridge_is_the_host() {
         let addresses = stack.links().flat_map(|link| stack.addresses(link));
         let ipv4 = addresses.map(|found| found.cidr).filter(|cidr| cidr.address.is_ipv4());
         assert_eq!(ipv4.collect::<Vec<_>>(), ["10.0.1.1/24", "10.0.0.1/24"].map(cidr));
+    });
+}
+
+#[test]
+fn a_switch_that_is_not_up_is_not_the_host() {
+    isolated(|netlink| {
+        let near = cable();
+        ip("link add br0 type bridge\nlink set near master br0");
+        let stack = stack(&netlink, near).unwrap();
+        assert_eq!((stack.top().index, stack.last().index), (near, index_of("br0")));
+        assert!(stack.is_opaque());
     });
 }
 

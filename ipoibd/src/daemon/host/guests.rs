@@ -1,5 +1,5 @@
 //! Counts the links that would be cut off with a TAP: the macvlans and ipvlans on it, in any
-//! namespace, and the other ports of its bridge.
+//! namespace, the other ports of its switch, and a container that the TAP itself has been moved into.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -8,6 +8,7 @@ use std::net::IpAddr;
 use netlink::{Link, Netlink};
 
 use crate::daemon::environment::Environment;
+use crate::daemon::links::absence;
 
 /// The MAC of the all-hosts group, 224.0.0.1, as procfs prints it.
 const ALL_HOSTS: &str = "01005e000001";
@@ -21,8 +22,8 @@ pub fn count(taps: &[u32], Environment { netlink, observer, .. }: &Environment) 
         let (local, foreign) = (netlink.links()?, netlink.foreign_children()?);
         let tops = stacks.iter().flatten().map(|stack| stack.top().index).collect();
         let listeners = listeners_above(&tops, netlink)?;
-        let count = |stack: Option<netlink::Stack>| {
-            let Some(stack) = stack else { return Ok(0) };
+        let count = |(&tap, stack): (&u32, Option<netlink::Stack>)| {
+            let Some(stack) = stack else { return Ok(absence::is_stand_in(tap).into()) };
             let top = stack.top().index;
             let devices: BTreeSet<_> = stack.links().map(|link| link.index).collect();
             let is_child =
@@ -33,18 +34,24 @@ pub fn count(taps: &[u32], Environment { netlink, observer, .. }: &Environment) 
             children.iter().for_each(|link| _ = macs.remove(&link.mac));
             let uppers =
                 (children.len() + macs.len()).max(listeners.get(&top).copied().unwrap_or(0));
-            let is_bridged = stack.masters.iter().any(|master| master.kind.is_switch());
-            let ports = local.iter().filter(|link| is_bridged && link.master == Some(top));
-            // One of the bridge's ports is the interface itself, or its bond.
-            Ok(uppers + ports.count().saturating_sub(1))
+            let switch = stack.masters.iter().find(|master| master.kind.is_switch());
+            let is_port = |link: &&Link| switch.is_some_and(|own| link.master == Some(own.index));
+            // One of the switch's ports is the interface itself, or its bond.
+            let ports = local.iter().filter(is_port).count().saturating_sub(1);
+            // A switch that is no link of the host's may have ports that are none either.
+            let has_hidden = stack.is_opaque() || (switch.is_none() && stack.base.is_promiscuous);
+            Ok((uppers + ports).max(has_hidden.into()))
         };
-        stacks.into_iter().map(count).collect::<netlink::Result<_>>()
+        taps.iter().zip(stacks).map(count).collect::<netlink::Result<_>>()
     };
     count_all().unwrap_or_else(|_| vec![1; taps.len()])
 }
 
 /// Spares the look into every namespace where a macvlan is up, as on most hosts with guests.
 pub fn exist(tap: u32, environment: &Environment) -> bool {
+    if absence::is_stand_in(tap) {
+        return true;
+    }
     let has_macvlan = environment.netlink.secondary_macs(tap).is_ok_and(|macs| !macs.is_empty());
     has_macvlan || count(&[tap], environment) != [0]
 }

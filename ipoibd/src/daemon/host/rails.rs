@@ -40,7 +40,7 @@ impl RailSurvey {
 
     pub fn of_each(&mut self, interfaces: &Interfaces) -> Vec<Rails> {
         let mut tops = BTreeMap::<_, Vec<&Top>>::new();
-        for interface in interfaces.values().filter(|own| own.has_its_tap()) {
+        for interface in interfaces.values().filter(|own| own.host().departure.is_none()) {
             let pkey = interface.partition().map(|partition| partition.pkey());
             // An interface without a link leaves its addresses to the others.
             tops.entry(pkey).or_default().extend(interface.is_up().then(|| &interface.host().top));
@@ -49,6 +49,9 @@ impl RailSurvey {
             tops.entry(Some(ib.pkey)).or_default().push(&host.top);
         }
         let rails_of = |interface: &Interface| {
+            if interface.host().is_away() {
+                return Rails::default();
+            }
             let (own, pkey) = (&interface.host().top, interface.partition().map(|own| own.pkey()));
             let own_addresses = LazyCell::new(|| own.addresses.iter().collect::<BTreeSet<_>>());
             let others = tops.get(&pkey).into_iter().flatten().filter(|top| top.index != own.index);

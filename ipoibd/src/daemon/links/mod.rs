@@ -4,6 +4,7 @@
 //! towards what should, so a first start, a reregister and a replug are the same code. Nothing here
 //! waits, and each turn does a bounded amount of work.
 
+pub mod absence;
 pub mod alias;
 mod captures;
 mod clients;
@@ -132,13 +133,18 @@ impl Links {
         self.adapters.set_audit_interval(now, interval, &mut self.ports);
     }
 
-    /// Every interface, and every other TAP of ipoibd's in this namespace.
-    pub fn survey(&mut self) -> netlink::Result<Vec<Existing>> {
+    /// Every interface, every other TAP of ipoibd's in this namespace, and those of ours that have left it.
+    pub fn survey(&mut self, now: Instant) -> netlink::Result<Vec<Existing>> {
+        // A TAP that has just come back must not be taken for another's.
+        self.read_host_events(now);
+        let recorded = self.interfaces.values().flat_map(Interface::recorded_indices).collect();
+        let away = absence::survey(&recorded, &self.environment)?;
         let mut links = self.environment.netlink.links()?;
         let running = self.interfaces.values().filter(|own| own.has_its_tap());
         let running: BTreeSet<_> = running.map(|own| own.host().index).collect();
         links.retain(|link| !running.contains(&link.index));
         let others = links.iter().filter_map(|link| Existing::find(link, &self.environment));
+        let others = others.chain(away);
         let all: Vec<_> = self.interfaces.values().map(Interface::existing).chain(others).collect();
         let ours = all.iter().filter(|own| !own.is_reconstructed);
         self.adapters.remember(ours.map(|own| (&own.record.settings, own.record.port)));

@@ -10,13 +10,16 @@ use datapath::LocalAddresses;
 use netlink::Cidr;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
-use wire::{Guid, Mac};
+use wire::ipoib::Partition;
+use wire::{Guid, Mac, PKey};
 
+use super::absence::Absence;
 use crate::config::InterfaceConfig;
 use crate::diagnosis::Diagnosis;
 use crate::plan::Origin;
 use crate::report::plain;
-use crate::state_file::{Format, StateFile, boot_id};
+use crate::service::holder;
+use crate::state_file::{Format, StateFile, boot_id, with_suffix};
 
 /// What was given to a TAP, so that later settings can take it back.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +35,13 @@ pub struct TapRecord {
     #[serde(with = "plain")]
     pub addresses: BTreeSet<Cidr>,
     pub mtus: BTreeSet<u32>,
+    /// These find a TAP that has been in another namespace, where anything may become of its alias.
+    #[serde(default, with = "plain")]
+    pub mac: Option<Mac>,
+    #[serde(default, with = "plain")]
+    pub pkey: Option<PKey>,
+    #[serde(default)]
+    pub absence: Option<Absence>,
 }
 
 impl TapRecord {
@@ -43,7 +53,15 @@ impl TapRecord {
             port,
             addresses: BTreeSet::new(),
             mtus: BTreeSet::new(),
+            mac: None,
+            pkey: None,
+            absence: None,
         }
+    }
+
+    /// The partition that the TAP was last in.
+    pub fn partition(&self) -> Option<Partition> {
+        self.pkey.map(Partition::new)
     }
 }
 
@@ -98,20 +116,42 @@ impl Records {
         self.tap(index).save(record)
     }
 
-    /// A record that cannot be removed is of a TAP that no later run will find.
+    /// Where the descriptors of a TAP in another namespace are held.
+    pub fn holder_socket(&self, stand_in: u32) -> PathBuf {
+        with_suffix(&self.socket, &format!(".{stand_in}.fds"))
+    }
+
+    /// Files a TAP under its new index. The old record stays if the new one cannot be written.
+    pub fn move_tap(&self, old: u32, new: u32, record: &TapRecord) {
+        match self.save_tap(new, record) {
+            Ok(()) => self.forget_tap(old),
+            Err(why) => warn!("{}", Diagnosis::of(&why)),
+        }
+    }
+
     pub fn forget(&self, index: u32, name: &str) {
-        self.tap(index).remove().and(self.guests(name).remove()).ok();
+        self.forget_tap(index);
+        self.guests(name).remove().ok();
+    }
+
+    /// A record that cannot be removed is of a TAP that no later run will find.
+    fn forget_tap(&self, index: u32) {
+        holder::release(&self.holder_socket(index));
+        self.tap(index).remove().ok();
+    }
+
+    /// The indices of the TAPs that have a record.
+    pub fn indices(&self) -> BTreeSet<u32> {
+        let files = fs::read_dir(self.socket.with_file_name(".")).into_iter().flatten().flatten();
+        let index_in = |name: &str| name.strip_suffix(".tap")?.rsplit('.').next()?.parse().ok();
+        let indices = files.filter_map(|file| index_in(file.file_name().to_str()?));
+        // The folder may be another daemon's too.
+        indices.filter(|&index| self.tap(index).exists()).collect()
     }
 
     /// Removes the records of TAPs that were deleted while no daemon ran.
     pub fn forget_taps(&self, is_gone: impl Fn(u32) -> bool) {
-        let files = fs::read_dir(self.socket.with_file_name(".")).into_iter().flatten().flatten();
-        let index_in = |name: &str| name.strip_suffix(".tap")?.rsplit('.').next()?.parse().ok();
-        for index in files.filter_map(|file| index_in(file.file_name().to_str()?)) {
-            if is_gone(index) {
-                self.tap(index).remove().ok();
-            }
-        }
+        self.indices().into_iter().filter(|&tap| is_gone(tap)).for_each(|tap| self.forget_tap(tap));
     }
 
     pub fn has_guests(&self, name: &str) -> bool {
@@ -169,13 +209,18 @@ impl Recorder {
         }
         let failure = records.save_tap(index, &new.1).err();
         let had_failed = std::mem::replace(&mut self.has_failed, failure.is_some());
-        // A TAP that comes back from another namespace may have a new index.
+        // A TAP that leaves for another namespace, or comes back, has a new index.
         if failure.is_none()
             && let Some((old, _)) = self.saved.replace(new).filter(|&(old, _)| old != index)
         {
             records.tap(old).remove().ok();
         }
         failure.filter(|_| !had_failed).map(Diagnosis::from)
+    }
+
+    /// The index that the file has.
+    pub fn index(&self) -> Option<u32> {
+        self.saved.as_ref().map(|&(index, _)| index)
     }
 
     pub fn has_failed(&self) -> bool {

@@ -6,6 +6,7 @@ use netlink::{Link, LinkKind, Netlink};
 use tracing::{info, warn};
 use wire::ipoib::Partition;
 
+use super::absence;
 use super::alias::Alias;
 use super::records::TapRecord;
 use crate::config::{DeviceChoice, InterfaceConfig};
@@ -18,6 +19,7 @@ use crate::plan::Origin;
 #[derive(Clone, Debug)]
 pub struct Existing {
     pub status: TapStatus,
+    /// For one in another namespace, this is a [stand-in](absence).
     pub index: u32,
     /// Its present name, which an administrator may have changed.
     pub link_name: String,
@@ -31,10 +33,12 @@ pub struct Existing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TapStatus {
     Running(InterfaceId),
-    /// The interface runs, but its TAP has been deleted or moved to another namespace.
+    /// The interface runs, but its TAP has been deleted.
     Gone(InterfaceId),
     /// This daemon left it.
     Stopped,
+    /// This daemon left it, and it is in another namespace with no descriptor to open it by.
+    OutOfReach,
     /// It has no record here, so a daemon with another socket may have left it.
     Unrecorded,
     /// Another daemon has it open, or is still closing it.
@@ -50,12 +54,21 @@ impl Existing {
     pub fn interface(&self) -> Option<InterfaceId> {
         match self.status {
             TapStatus::Running(id) | TapStatus::Gone(id) => Some(id),
-            TapStatus::Stopped | TapStatus::Unrecorded | TapStatus::InUse => None,
+            TapStatus::Stopped
+            | TapStatus::OutOfReach
+            | TapStatus::Unrecorded
+            | TapStatus::InUse => None,
         }
     }
 
     pub fn is_ours(&self) -> bool {
-        self.interface().is_some() || self.status == TapStatus::Stopped
+        self.interface().is_some()
+            || matches!(self.status, TapStatus::Stopped | TapStatus::OutOfReach)
+    }
+
+    /// Whether it is in another namespace, or was deleted there.
+    pub fn is_away(&self) -> bool {
+        absence::is_stand_in(self.index)
     }
 
     /// Describes a link that no interface of this daemon has, if it is a TAP of ipoibd's.
@@ -65,8 +78,9 @@ impl Existing {
         let loaded = records.load_tap(link.index);
         let is_damaged =
             loaded.as_ref().inspect_err(|why| warn!("{}", Diagnosis::of(why))).is_err();
-        let record =
-            loaded.ok().flatten().filter(|_| alias.is_some() || macs::is_own_kind(link.mac));
+        let record = loaded.ok().flatten().filter(|record| {
+            alias.is_some() || macs::is_own_kind(link.mac) || record.mac == Some(link.mac)
+        });
         let is_reconstructed = record.is_none();
         let is_ours = !is_reconstructed || is_damaged || records.has_guests(&alias.as_ref()?.name);
         let record = record.or_else(|| Some(reconstruct(link, alias.as_ref()?, environment)))?;
@@ -76,6 +90,7 @@ impl Existing {
             (false, false) => TapStatus::Unrecorded,
         };
         let partition = alias.and_then(|alias| alias.place).map(|(.., partition)| partition);
+        let partition = partition.filter(|_| record.absence.is_none()).or(record.partition());
         Some(Self {
             status,
             index: link.index,
@@ -92,6 +107,11 @@ impl Existing {
         name: &str,
         Environment { netlink, records, .. }: &Environment,
     ) -> Result<()> {
+        if self.is_away() {
+            let old = std::mem::replace(&mut self.record.settings.name, name.into());
+            self.link_name = name.into();
+            return records.save_tap(self.index, &self.record).and(records.move_guests(&old, name));
+        }
         // Only opening a TAP of one queue shows that nobody else has it.
         let _open = self.interface().is_none().then(|| self.attach(netlink)).transpose()?;
         let link = netlink.link_by_index(self.index)?.ok_or(TapError::NameInUse)?;
@@ -119,7 +139,19 @@ impl Existing {
 
     /// Deletes a TAP that no interface has open. One that cannot be opened is another daemon's.
     pub fn discard(&self, environment: &Environment) {
-        if self.attach(&environment.netlink).is_ok_and(|tap| tap.set_persistent(false).is_ok()) {
+        let netlink = &environment.netlink;
+        let is_deleted = if self.status == TapStatus::OutOfReach {
+            let found = absence::find_foreign(&self.record, netlink).ok().flatten();
+            found.is_some_and(|link| netlink.delete_foreign_link(&link).is_ok())
+        } else {
+            let tap = if self.is_away() {
+                absence::borrow(self.index, environment)
+            } else {
+                self.attach(netlink)
+            };
+            tap.is_ok_and(|tap| tap.set_persistent(false).is_ok())
+        };
+        if is_deleted {
             environment.records.forget(self.index, self.name());
             info!("{}: removed", self.link_name);
         }

@@ -30,11 +30,15 @@ pub fn status(links: &Links, progress: &Progress) -> Status {
     let mut interfaces = Vec::new();
     for planned in &plan.interfaces {
         let name = &planned.config.name;
-        let status = planned_status(
+        let mut status = planned_status(
             planned,
             running.remove(name).map(status_of),
             progress.failures.get(name),
         );
+        if let Some(moved) = progress.out_of_reach.get(name) {
+            let cure = "the daemon cannot open it there, so move it back or stop the container";
+            (status.reason, status.moved) = (Some(format!("{moved}; {cure}")), Some(moved.clone()));
+        }
         interfaces.push(with_origin(status, &planned.origin));
     }
     // An optional table with no port stands for no interface.

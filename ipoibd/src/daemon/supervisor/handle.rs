@@ -2,11 +2,13 @@
 //! loop does one short piece of that work in a turn.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use datapath::{Command, TapError};
-use tokio::sync::watch;
+use netlink::ForeignLink;
+use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 use wire::Guid;
@@ -17,9 +19,9 @@ use crate::daemon::host::{NoPort, guests};
 use crate::daemon::inbox::Inbox;
 use crate::daemon::links::interface::{Assignment, Interface};
 use crate::daemon::links::taps::{Existing, TapStatus};
-use crate::daemon::links::{Links, Place};
+use crate::daemon::links::{Links, Place, absence};
 use crate::daemon::reports;
-use crate::report::Status;
+use crate::report::{Moved, Status};
 
 /// A successor needs the old QP's locked memory, but a slow adapter may take long to detach it.
 const QP_PATIENCE: Duration = Duration::from_millis(200);
@@ -40,7 +42,7 @@ pub struct LinksHandle(pub Inbox);
 
 impl LinksHandle {
     pub async fn existing(&self) -> netlink::Result<Vec<Existing>> {
-        self.0.call(|links, _| links.survey()).await
+        self.0.call(|links, now| links.survey(now)).await
     }
 
     /// How many guests each of these TAPs has, by its index. Those with none are left out.
@@ -69,6 +71,24 @@ impl LinksHandle {
             })
         };
         self.0.call(check).await
+    }
+
+    /// Is told when a TAP is back from another namespace, or was deleted there.
+    pub async fn absence_ended(&self) -> Arc<Notify> {
+        self.0.call(|links, _| Arc::clone(&links.environment().absence_ended)).await
+    }
+
+    /// Where a TAP is that is out of reach.
+    pub async fn whereabouts(&self, tap: &Existing) -> Moved {
+        let record = tap.record.clone();
+        let find = move |links: &mut Links, _| {
+            let netlink = &links.environment().netlink;
+            let ForeignLink { namespace, link } =
+                absence::find_foreign(&record, netlink).ok()??;
+            let netns = netlink.namespace_name(namespace);
+            Some(Moved { name: link.name, netns, netnsid: Some(namespace) })
+        };
+        self.0.call(find).await.unwrap_or_default()
     }
 
     pub async fn forget_taps_but(&self, present: HashSet<u32>) {

@@ -35,13 +35,14 @@ use crate::control::{Added, Change, Code, Refusal, Reloaded};
 use crate::diagnosis::Diagnosis;
 use crate::plan::record::RecordFile;
 use crate::plan::{Planned, Planner, system};
+use crate::report::Moved;
 
 /// How long a change waits for the resolver, so that an old address is not removed before the new
 /// one is known.
 const RESOLVER_PATIENCE: Duration = Duration::from_secs(8);
 /// At the start, the name server may lie behind an interface that does not exist yet.
 const RESOLVER_PATIENCE_AT_START: Duration = Duration::from_secs(2);
-/// Nothing tells us when the last guest of a kept interface goes.
+/// Nothing tells us when the last guest of a kept interface goes, or a TAP that is out of reach.
 const GUEST_POLL: Duration = Duration::from_secs(1);
 
 /// What the reports need to know of the supervisor's work, also while a change is under way.
@@ -51,6 +52,7 @@ pub struct Progress {
     /// Why each of these planned interfaces could not be started.
     pub failures: HashMap<String, Diagnosis>,
     pub kept: HashMap<String, Diagnosis>,
+    pub out_of_reach: HashMap<String, Moved>,
     pub reload_failed: bool,
 }
 
@@ -166,18 +168,21 @@ impl Supervisor {
 
     /// Makes each change that is asked for, and follows the host in between.
     pub async fn serve(&mut self, mut changes: mpsc::UnboundedReceiver<Change>) -> Infallible {
+        let absence_ended = self.links.absence_ended().await;
         loop {
-            let must_poll =
-                self.awaits_names_until.is_some() || !self.progress.borrow().kept.is_empty();
+            let is_waiting = self.awaits_names_until.is_some()
+                || !self.progress.borrow().out_of_reach.is_empty();
+            let must_poll = is_waiting || !self.progress.borrow().kept.is_empty();
             tokio::select! {
                 Some(change) = changes.recv() => {
                     self.make(change).await;
                     continue;
                 }
                 () = self.planning.await_change() => {}
+                () = absence_ended.notified() => {}
                 () = tokio::time::sleep(GUEST_POLL), if must_poll => {
                     let kept = self.progress.borrow().kept.keys().cloned().collect();
-                    if self.awaits_names_until.is_none() && self.links.all_have_guests(kept).await {
+                    if !is_waiting && self.links.all_have_guests(kept).await {
                         continue;
                     }
                 }
@@ -242,6 +247,12 @@ impl Supervisor {
                 warn!("{name}: {why}");
             }
             progress.kept.clone_from(&outcome.kept);
+            for (name, moved) in &outcome.out_of_reach {
+                if !progress.out_of_reach.contains_key(name) {
+                    warn!("{name}: {moved}, and cannot be opened before it is back");
+                }
+            }
+            progress.out_of_reach.clone_from(&outcome.out_of_reach);
         });
         Ok(outcome)
     }

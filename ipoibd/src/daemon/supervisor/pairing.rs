@@ -67,7 +67,9 @@ pub fn pair(
     };
     // A TAP with no record may be another daemon's, so it goes to no interface that would delete it.
     let may_rename = |own: Wanted<'_>, tap: &Existing| match tap.status {
-        TapStatus::Running(_) | TapStatus::Stopped => own.keeps_link_of(tap),
+        TapStatus::Running(_) | TapStatus::Stopped | TapStatus::OutOfReach => {
+            own.keeps_link_of(tap)
+        }
         TapStatus::Unrecorded => own.config.persist && own.keeps_link_of(tap),
         TapStatus::InUse | TapStatus::Gone(_) => false,
     };

@@ -15,6 +15,7 @@ use crate::daemon::links::interface::Assignment;
 use crate::daemon::links::taps::{Existing, TapStatus};
 use crate::diagnosis::Diagnosis;
 use crate::plan::{Plan, Planned};
+use crate::report::Moved;
 
 #[derive(Clone, Copy, Default)]
 pub struct Mode {
@@ -31,6 +32,8 @@ pub struct Outcome {
     pub untouched: HashSet<String>,
     /// The interfaces that no settings ask for, and that run on for their guests.
     pub kept: HashMap<String, Diagnosis>,
+    /// The TAPs that cannot be started before they are back from another namespace.
+    pub out_of_reach: HashMap<String, Moved>,
     /// What was done as asked, and may not have been meant.
     pub warnings: Vec<String>,
 }
@@ -78,10 +81,23 @@ impl Rollout {
         let mut due = Vec::new();
         let mut outcome = Outcome::default();
         for (wanted, planned, tap) in pairs {
-            let new = assignment(
+            let mut new = assignment(
                 planned,
                 tap.as_ref().filter(|tap| mode.awaits_names && wanted.keeps_partition_of(tap)),
             );
+            match tap.as_ref().filter(|tap| tap.is_away()) {
+                Some(tap) if tap.status == TapStatus::OutOfReach => {
+                    self.tried.remove(&new.config.name);
+                    outcome.out_of_reach.insert(new.config.name, self.links.whereabouts(tap).await);
+                    continue;
+                }
+                // The end of a namespace deletes a TAP, where it would give an adapter's link back.
+                Some(Existing { status: TapStatus::Gone(_), .. }) => {
+                    self.tried.remove(&new.config.name);
+                }
+                Some(tap) => outcome.warnings.extend(keep_queues(&mut new.config, tap)),
+                None => {}
+            }
             if self.tried.insert(new.config.name.clone(), new.clone()).as_ref() != Some(&new) {
                 due.push((planned, new, tap));
             } else {
@@ -154,7 +170,9 @@ impl Rollout {
             return self.links.remove(&tap).await;
         }
         let kept = for_guests_alone(&tap);
-        if kept.config != tap.record.settings || tap.interface().is_none() {
+        if tap.status == TapStatus::OutOfReach {
+            outcome.out_of_reach.insert(tap.name().into(), self.links.whereabouts(&tap).await);
+        } else if kept.config != tap.record.settings || tap.interface().is_none() {
             let started = self.links.run(kept, Some(tap.clone()), false).await;
             started.unwrap_or_else(|why| warn!("cannot start {name}: {}", Diagnosis::of(&why)));
         }
@@ -227,6 +245,17 @@ fn assignment(planned: &Planned, earlier: Option<&Existing>) -> Assignment {
         config.routes.extend(earlier.routes.iter().filter(|own| !routes.contains(own)));
     }
     Assignment { config, origin: planned.origin.clone() }
+}
+
+/// A TAP in another namespace cannot be opened anew. Returns a warning if the settings need that.
+fn keep_queues(config: &mut InterfaceConfig, tap: &Existing) -> Option<String> {
+    let InterfaceConfig { workers, offload, .. } = tap.record.settings;
+    let differs = (config.workers, config.offload) != (workers, offload);
+    (config.workers, config.offload) = (workers, offload);
+    differs.then(|| {
+        let name = &config.name;
+        format!("{name} keeps its `workers` and `offload` until it is back in this namespace")
+    })
 }
 
 /// What the TAP ran with. It has had its adapter, and so waits for it.

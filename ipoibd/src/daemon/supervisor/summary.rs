@@ -30,7 +30,7 @@ pub fn of_reload(
     for own in status.interfaces.iter().filter(|own| own.source.as_deref() != Some(Origin::ADDED)) {
         if own.device_absent {
             warnings.extend((!own.optional).then(|| own.why_down()));
-        } else if own.ifindex.is_none() {
+        } else if own.ifindex.is_none() && own.moved.is_none() {
             failures.push(own.why_down());
         }
         failures.extend(own.problems.iter().map(|problem| format!("{}: {problem}", own.name)));

@@ -232,21 +232,6 @@ fn a_deleted_interface_is_reported_and_a_reload_makes_it_again() {
 }
 
 #[test]
-fn a_moved_interface_is_reported_and_works_when_it_is_back() {
-    let ([a, b], elsewhere) = (hosts(&Subnet::default()), Namespace::new());
-    a.ip(&format!("link set ipoib0 netns {}", elsewhere.path()));
-    a.await_down("another network namespace");
-    wait_for("the leaves", || a.adapter.memberships().is_empty());
-    elsewhere.ip(&format!("link set ipoib0 netns {}", a.path()));
-    a.ip("link set ipoib0 up");
-    a.await_up();
-    wait_for("the configured addresses", || {
-        [a.ipv4, a.ipv6].iter().all(|address| a.addresses("ipoib0").contains(address))
-    });
-    await_traffic(&a, &b);
-}
-
-#[test]
 fn an_absent_device_is_an_error_unless_it_is_to_be_awaited() {
     let [mut a, b] = hosts(&Subnet::default());
     let mac = a.status().mac;

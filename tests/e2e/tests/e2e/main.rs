@@ -18,6 +18,7 @@ mod guests;
 mod history;
 mod hostile;
 mod lifecycle;
+mod moved;
 mod multicast;
 mod other_fabrics;
 mod reconciling;

@@ -96,7 +96,9 @@ pub fn desired(
     // Its routes would draw traffic from the interface that it gives way to.
     let has_addresses = serves_host && observed.siblings.rival.is_none();
     let link_local = identity.filter(|_| serves_host).map(Identity::link_local);
-    let has_carrier = link.is_some() && is_ready(observed) && (serves_host || host.is_isolated());
+    // A container that has the TAP itself is the guest.
+    let is_isolated = config.guests_only && !host.is_away();
+    let has_carrier = link.is_some() && is_ready(observed) && (!is_isolated || host.is_isolated());
     let (mac, bond_mac) = macs(own_mac, observed);
     Desired {
         partition,
@@ -109,7 +111,7 @@ pub fn desired(
         alias: port
             .zip(observed.entered())
             .map(|(port, own)| Alias::on(&config.name, port.name, own).to_string()),
-        is_isolated: config.guests_only,
+        is_isolated,
         link_local,
         addresses: config.addresses.iter().copied().filter(|_| has_addresses).collect(),
         routes: if has_addresses { routes(config, host) } else { Vec::new() },
@@ -131,7 +133,8 @@ pub fn desired(
         link,
         mtu: observed.tap.ownership.mtu_limit.into_iter().chain(link_mtu).min().or(usual_mtu),
         link_mtu,
-        mbps: info.map(|info| info.mbps).filter(|&mbps| mbps != 0 && link.is_some()),
+        // The speed is set by the TAP's name, which in this namespace may be another link's.
+        mbps: link.and(info).map(|info| info.mbps).filter(|&mbps| mbps != 0 && !host.is_away()),
         has_carrier,
         is_muted: observed.siblings.is_spare,
         is_held_down: observed.tap.lacks_carrier_control
@@ -219,7 +222,8 @@ fn groups(observed: Observed<'_>) -> Option<BTreeMap<IpAddr, Priority>> {
     let listeners = observed.listeners;
     let host = listeners.host.as_ref()?.iter().map(|&(_, group)| group);
     let guests = listeners.guests.union(&observed.siblings.guest_groups).copied();
-    let guests_all_nodes = ALL_NODES.into_iter().filter(|_| guests.clone().next().is_some());
+    let has_guests = observed.host().is_away() || guests.clone().next().is_some();
+    let guests_all_nodes = ALL_NODES.into_iter().filter(|_| has_guests);
     let all = host.chain(guests.clone()).chain(guests_all_nodes).chain(report_groups(observed));
     let mut groups: BTreeMap<_, _> = all.map(|group| (group, Priority::Ordinary)).collect();
 

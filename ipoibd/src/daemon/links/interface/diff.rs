@@ -12,6 +12,7 @@ use netlink::{Cidr, Route};
 use wire::Mac;
 use wire::ipoib::Partition;
 
+use self::AbsenceStep::*;
 use self::PartitionStep::*;
 use self::TapStep::*;
 use self::ThreadStep::*;
@@ -27,9 +28,18 @@ pub enum Step {
     LeavePartition,
     EnterPartition(Partition),
     CreateQueuePair,
+    Absence(AbsenceStep),
     Partition(PartitionStep),
     Tap(TapStep),
     Thread(ThreadStep),
+}
+
+/// For a TAP that is moved to another namespace, and back. The numbers are its stand-ins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AbsenceStep {
+    Hold(u32),
+    Release(u32),
+    Restore,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -86,6 +96,12 @@ impl Hash for ThreadStep {
     }
 }
 
+impl From<AbsenceStep> for Step {
+    fn from(step: AbsenceStep) -> Self {
+        Self::Absence(step)
+    }
+}
+
 impl From<PartitionStep> for Step {
     fn from(step: PartitionStep) -> Self {
         Self::Partition(step)
@@ -112,7 +128,7 @@ impl Step {
 
     /// Whether the kernel must be asked what it has brought about.
     pub fn changes_the_host(&self) -> bool {
-        let Self::Tap(step) = self else { return false };
+        let Self::Tap(step) = self else { return *self == Self::Absence(Restore) };
         !matches!(
             step,
             SetAlias(_) | AddRoute(_) | RemoveRoute(_) | SetSpeed(_) | SetMuted(_) | SetCarrier(_)
@@ -125,6 +141,7 @@ impl Step {
             self,
             Self::EnterPartition(_)
                 | Self::CreateQueuePair
+                | Self::Absence(Restore)
                 | Self::Partition(Lock)
                 | Self::Tap(SetIsolated(true) | SetCarrier(true))
                 | Self::Thread(SetLink(_))
@@ -148,7 +165,8 @@ impl Steps {
 pub fn steps(desired: &Desired, observed: Observed<'_>) -> Vec<Step> {
     let mut steps = Steps::default();
     partition_steps(desired, observed, &mut steps);
-    if observed.host().departure.is_none() {
+    absence_steps(desired, observed, &mut steps);
+    if observed.host().departure.is_none() && observed.tap.absence.is_none() {
         tap_steps(desired, observed, &mut steps);
         if !desired.postpones_addresses {
             address_steps(desired, observed, &mut steps);
@@ -185,6 +203,23 @@ fn partition_steps(desired: &Desired, observed: Observed<'_>, steps: &mut Steps)
     steps.extend(differing(&Some(desired.is_shared), &state.is_shared).map(SetShared));
     if desired.is_member != state.holds_broadcast {
         steps.push(if desired.is_member { HoldBroadcast } else { ReleaseGroups });
+    }
+}
+
+fn absence_steps(desired: &Desired, observed: Observed<'_>, steps: &mut Steps) {
+    let (host, tap) = (observed.host(), observed.tap);
+    if host.departure.is_none() && tap.absence.is_some() {
+        // The host must be shut out before the TAP is set up.
+        if desired.is_isolated && !host.is_isolated() {
+            steps.push(SetIsolated(true));
+        } else if !tap.is_arriving {
+            steps.push(Restore);
+        }
+    }
+    match (tap.held_as, host.is_away().then_some(host.index)) {
+        (None, Some(wanted)) => steps.push(Hold(wanted)),
+        (Some(held), wanted) if Some(held) != wanted => steps.push(Release(held)),
+        _ => {}
     }
 }
 

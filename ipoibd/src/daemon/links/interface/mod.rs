@@ -148,6 +148,9 @@ impl Interface {
             interface.path.install(queue_pair);
             port.sa_mut().reset_attachments(id);
         }
+        if interface.host().is_away() {
+            interface.read_host(now, &News::default(), environment);
+        }
         interface.reconcile(now, port.ok(), environment);
         let guests = environment.records.load_guests(&interface.config().name);
         interface.send(Command::RestoreLocalAddresses(guests));
@@ -175,6 +178,7 @@ impl Interface {
     /// Takes the name that its TAP has just been given. The TAP may have been down for that.
     pub fn handle_rename(&mut self, now: Instant, name: &str, environment: &Environment) {
         self.assignment.config.name = name.into();
+        self.tap.set_name(name);
         let went_down = [self.host().index].into();
         self.read_host(now, &News { went_down, ..News::default() }, environment);
     }
@@ -199,7 +203,7 @@ impl Interface {
             self.name(),
             if keeps_tap { "stopped; the interface stays" } else { "removed" }
         );
-        if !keeps_tap || self.host().departure == Some(Departure::Deleted) {
+        if !keeps_tap || !self.has_its_tap() {
             environment.records.forget(self.host().index, &self.config().name);
         }
         self.path.stop()
@@ -230,8 +234,14 @@ impl Interface {
         self.tap.state().has_carrier
     }
 
+    /// Whether its TAP exists, in this namespace or another.
     pub fn has_its_tap(&self) -> bool {
-        self.host().departure.is_none()
+        self.host().departure != Some(Departure::Deleted)
+    }
+
+    /// Its TAP's index, and the one under which its record may still be.
+    pub fn recorded_indices(&self) -> impl Iterator<Item = u32> {
+        self.recorder.index().into_iter().chain([self.host().index])
     }
 
     pub fn port_guid(&self) -> Option<Guid> {
@@ -301,6 +311,9 @@ impl Interface {
         TapRecord {
             addresses: ownership.addresses.clone(),
             mtus: ownership.mtus.clone(),
+            mac: Some(self.host().mac),
+            pkey: self.tenancy.home.map(|home| home.pkey()),
+            absence: self.tap.state().absence.clone(),
             ..TapRecord::new(config, origin, port)
         }
     }
@@ -382,7 +395,7 @@ impl Interface {
     }
 
     fn read_host(&mut self, now: Instant, news: &News, environment: &Environment) {
-        match self.tap.read(news, self.path.state().link_mtu, environment) {
+        match self.tap.read(now, news, self.path.state().link_mtu, environment) {
             Ok(true) => {
                 self.retries.make_all_due();
                 self.schedule(now);
@@ -518,9 +531,12 @@ impl Interface {
                 self.schedule(now);
             }
             Report::StaleMacs(macs) => {
-                let (macs, top) = (HashSet::<_>::from_iter(macs), self.host().top.index);
-                if let Err(error) =
-                    environment.netlink.delete_neighbours(top, |mac| macs.contains(&mac))
+                let (macs, host) = (HashSet::<_>::from_iter(macs), self.host());
+                // Behind an opaque switch, any of the host's links may have these neighbours.
+                let top = (!host.is_opaque).then_some(host.top.index);
+                if host.departure.is_none()
+                    && let Err(error) =
+                        environment.netlink.delete_neighbours(top, |mac| macs.contains(&mac))
                 {
                     self.warn_of_refusal(now, error);
                 }
@@ -549,6 +565,7 @@ impl Interface {
         }
         if now - self.last_retry >= RETRY_INTERVAL {
             self.last_retry = now;
+            self.tap.retry_search();
             port.iter_mut().for_each(|port| port.sa_mut().retry_attachments(self.id));
             if self.tap.retry_duplicates() || self.recorder.has_failed() {
                 self.schedule(now);

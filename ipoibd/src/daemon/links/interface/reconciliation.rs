@@ -129,6 +129,9 @@ impl Reconciliation<'_> {
                 let partition = own.partition.as_mut().context("it is in no partition")?;
                 partition.apply(now, step, port?, own.path.thread(), environment)?;
             }
+            Step::Absence(step) => {
+                own.tap.apply_absence(step, &own.assignment.config, environment)?
+            }
             Step::Thread(ref step) => own.path.apply(step),
             Step::Tap(ref step) => {
                 own.tap.apply(step, &environment.netlink)?;

@@ -11,17 +11,15 @@ use wire::sa::Status;
 use super::Interface;
 use super::desired::report_groups;
 use super::memberships::Role;
-use super::tap::Departure;
 use crate::daemon::links::port::{KernelUse, Port};
 use crate::diagnosis::STEERING_CURE;
 use crate::diagnosis::{self, Diagnosis};
 use crate::report::{InterfaceStatus, LinkState, Why};
 
 pub const JOINING: &str = "joining the broadcast group";
+const ARRIVING: &str = "the interface is on its way back from another network namespace";
 const DELETED: &str =
     "the interface has been deleted: reload or restart the daemon to make it again";
-const MOVED: &str = "the interface has been moved to another network namespace: move it back, or \
-                     run the daemon there";
 
 /// An interface with its port, if it has one.
 #[derive(Clone, Copy)]
@@ -36,19 +34,19 @@ impl<'a> View<'a> {
         if self.of.is_up() {
             return None;
         }
-        Some(match (self.of.host().departure, self.port) {
-            (Some(Departure::Deleted), _) => DELETED.into(),
-            (Some(Departure::Moved), _) => MOVED.into(),
-            (None, None) => {
+        Some(match self.port {
+            _ if !self.of.has_its_tap() => DELETED.into(),
+            None => {
                 let why =
                     self.of.port.as_ref().err().map(|own| own.why.to_string()).unwrap_or_default();
                 format!("waiting for the device: {why}")
             }
-            (None, Some(_)) if !self.of.host().is_admin_up => format!(
+            Some(_) if self.of.tap.state().is_arriving => ARRIVING.into(),
+            Some(_) if !self.of.host().is_admin_up => format!(
                 "the interface is administratively down: run `ip link set {} up`",
                 self.of.name()
             ),
-            (None, Some(port)) => self.fabric_reason(port),
+            Some(port) => self.fabric_reason(port),
         })
     }
 
@@ -221,6 +219,7 @@ impl<'a> View<'a> {
             tentative: self.tentative().map(|own| own.address).collect(),
             duplicates: self.duplicates().map(|own| own.address).collect(),
             ifindex: host.departure.is_none().then_some(host.index),
+            moved: self.of.tap.moved(),
             device: port.map(|port| port.name().device.clone()),
             port: port.map(|port| port.name().port),
             guid: self.of.port_guid(),

@@ -10,6 +10,7 @@ use wire::{Mac, ipoib};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Departure {
     Deleted,
+    /// It is in another namespace, and works there.
     Moved,
 }
 
@@ -28,7 +29,7 @@ pub struct Bond {
     pub is_team: bool,
 }
 
-/// The device at the top of the stack, which is the TAP itself unless that has a master.
+/// The device at the top of the stack, which is the TAP itself unless the host uses its master.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Top {
     pub index: u32,
@@ -46,6 +47,7 @@ pub struct Top {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HostState {
+    /// While it is in another namespace, this is a [stand-in](crate::daemon::links::absence).
     pub index: u32,
     pub name: String,
     pub mac: Mac,
@@ -70,6 +72,8 @@ pub struct HostState {
     pub is_standby: bool,
     /// Whether a bridge or another switch is above it, so that guests are to be expected.
     pub is_bridged: bool,
+    /// Whether the host may use it through links that are not among `devices`.
+    pub is_opaque: bool,
     /// A bridge's port that gets only the multicast for which the bridge has seen a listener.
     pub snooped_port: Option<u32>,
     pub top: Top,
@@ -80,8 +84,28 @@ pub struct HostState {
 }
 
 impl HostState {
+    /// A TAP in another namespace, of which no more is known. It counts as up, so that the link is
+    /// ready whenever the container sets it so.
+    pub fn away(stand_in: u32, name: String, mac: Mac, mtu: u32) -> Self {
+        Self {
+            index: stand_in,
+            name,
+            mac,
+            mtu,
+            is_admin_up: true,
+            departure: Some(Departure::Moved),
+            is_bridged: true,
+            top: Top { index: stand_in, mac, port_mac: mac, ..Top::default() },
+            ..Self::default()
+        }
+    }
+
+    pub fn is_away(&self) -> bool {
+        self.departure == Some(Departure::Moved)
+    }
+
     pub fn is_up(&self) -> bool {
-        self.departure.is_none() && self.is_admin_up
+        self.departure != Some(Departure::Deleted) && self.is_admin_up
     }
 
     /// The indices of the TAP and of all that is above it, while it is in this namespace.
@@ -144,6 +168,7 @@ impl From<&Stack> for HostState {
             bond: stack.masters.iter().find_map(bond),
             is_standby: stack.trunk().any(|device| device.standby),
             is_bridged: stack.masters.iter().any(|master| master.kind.is_switch()),
+            is_opaque: stack.is_opaque() || (stack.masters.is_empty() && link.is_promiscuous),
             snooped_port: bridge_port
                 .filter(|(port, _)| !port.multicast_router)
                 .map(|(port, _)| port.index),
@@ -181,7 +206,8 @@ fn top(stack: &Stack) -> Top {
     let ipvlans = stack.branches.iter().filter(|branch| branch.mac == link.mac);
     let of_ipvlans = ipvlans.clone().flat_map(|link| stack.addresses(link));
     let addresses = stack.trunk().chain(ipvlans).flat_map(|link| stack.addresses(link));
-    let usable = addresses.filter(|address| !address.tentative && !address.dad_failed);
+    // A switch takes all that its port receives, so an address that is left there is of no use.
+    let usable = addresses.filter(|own| !own.tentative && !own.dad_failed && !stack.is_opaque());
     let bridge_port = stack.trunk().zip(&stack.masters).find(|(_, up)| up.kind == LinkKind::Bridge);
     Top {
         index: link.index,

@@ -3,34 +3,48 @@
 mod host_state;
 mod open;
 mod state;
+mod whereabouts;
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use datapath::{Tap, macs};
 use netlink::{AddrGenMode, Cidr, Netlink, News, Stack};
-use tracing::debug;
-use wire::Guid;
+use tracing::{debug, info};
+use wire::{Guid, Mac};
 
 pub use self::host_state::{Bond, Departure, HostState, Top, subnet};
 pub use self::open::{USUAL_MTU, is_mtu_of_a_link};
 pub use self::state::TapState;
 use self::state::{Duplicates, Ownership};
-use super::diff::TapStep;
+use self::whereabouts::Whereabouts;
+use super::diff::{AbsenceStep, TapStep};
 use super::identity::{Identity, on_link, token};
 use crate::config::InterfaceConfig;
 use crate::daemon::environment::Environment;
+use crate::daemon::links::absence::{self, Absence, Location};
 use crate::daemon::links::taps::Existing;
 use crate::diagnosis::Diagnosis;
+use crate::report::Moved;
+use crate::service::holder;
+
+/// A runtime may move a TAP back under a temporary name, and then take its name from its alias. For
+/// so long the daemon changes neither, unless the TAP has its name or is up.
+const ARRIVAL: Duration = Duration::from_secs(2);
 
 pub struct TapDevice {
     tap: Arc<Tap>,
     is_adopted: bool,
-    /// The last that the kernel said.
-    stack: Stack,
+    /// The name in its settings.
+    name: String,
+    /// The last that the kernel said, unless the TAP is not in this namespace.
+    stack: Option<Stack>,
+    whereabouts: Whereabouts,
+    arrived: Option<Instant>,
     /// Whether the last attempt to read it failed.
     is_unread: bool,
     state: TapState,
@@ -42,15 +56,25 @@ impl TapDevice {
         config: &InterfaceConfig,
         port: Option<Guid>,
         existing: Option<&Existing>,
-        Environment { netlink, observer, .. }: &Environment,
+        environment: &Environment,
     ) -> Result<Self> {
-        let (tap, index, is_adopted) = open::open(config, port, existing, netlink)?;
-        let stack = observer.stack(netlink, index)?.context(open::GONE)?;
-        netlink.delete_neighbours(stack.top().index, macs::is_peer_kind)?;
-        let host = HostState::from(&stack);
+        let Environment { netlink, observer, .. } = environment;
+        let away = existing.filter(|own| own.is_away()).map(|own| own.index);
+        let (tap, stack, host, is_adopted);
+        if let Some(stand_in) = away {
+            tap = absence::borrow(stand_in, environment)?;
+            host = HostState::away(stand_in, config.name.clone(), tap.mac()?, USUAL_MTU);
+            (stack, is_adopted) = (None, true);
+        } else {
+            let index;
+            (tap, index, is_adopted) = open::open(config, port, existing, netlink)?;
+            let here = observer.stack(netlink, index)?.context(open::GONE)?;
+            netlink.delete_neighbours(Some(here.top().index), macs::is_peer_kind)?;
+            (host, stack) = (HostState::from(&here), Some(here));
+        }
         let mut ownership = Ownership::default();
-        if is_adopted {
-            ownership = find_ownership(&stack, &host, existing, netlink)?;
+        if let Some(stack) = stack.as_ref().filter(|_| is_adopted) {
+            ownership = find_ownership(stack, &host, existing, netlink)?;
         }
         ownership.renew(config);
         let state = TapState {
@@ -59,9 +83,20 @@ impl TapDevice {
             ownership,
             lacks_carrier_control: !tap.has_carrier_control(),
             placeholder: open::placeholder(config),
+            absence: existing.filter(|_| is_adopted).and_then(|own| own.record.absence.clone()),
+            held_as: away,
             ..TapState::default()
         };
-        let device = Self { tap: Arc::new(tap), is_adopted, stack, is_unread: false, state };
+        let device = Self {
+            tap: Arc::new(tap),
+            is_adopted,
+            name: config.name.clone(),
+            stack,
+            whereabouts: Whereabouts::default(),
+            arrived: None,
+            is_unread: false,
+            state,
+        };
         device.follow_gro();
         Ok(device)
     }
@@ -79,9 +114,24 @@ impl TapDevice {
         self.is_adopted
     }
 
+    pub fn moved(&self) -> Option<Moved> {
+        self.state.host.is_away().then(|| self.whereabouts.report())
+    }
+
     /// Whether it must be read at each tick, because no event would say that it has changed.
     pub fn needs_polling(&self) -> bool {
-        self.is_unread || self.state.host.bond.as_ref().is_some_and(|bond| bond.is_team)
+        let TapState { host, is_arriving, .. } = &self.state;
+        let is_in_team = host.bond.as_ref().is_some_and(|bond| bond.is_team);
+        self.is_unread || is_in_team || host.is_away() || *is_arriving
+    }
+
+    /// Has the next reading look for a TAP whose namespace is not known.
+    pub fn retry_search(&mut self) {
+        self.whereabouts.allow_search();
+    }
+
+    pub fn set_name(&mut self, name: &str) {
+        self.name = name.into();
     }
 
     pub fn renew(&mut self, config: &InterfaceConfig) {
@@ -108,7 +158,8 @@ impl TapDevice {
 
     /// The daemon merges in place of the kernel's GRO, and so obeys its settings.
     fn follow_gro(&self) {
-        let longest = self.stack.base.gro_max_size.map_or(usize::MAX, |bytes| bytes as usize);
+        let Some(stack) = &self.stack else { return };
+        let longest = stack.base.gro_max_size.map_or(usize::MAX, |bytes| bytes as usize);
         self.tap.set_merge_limit(if self.tap.wants_gro().unwrap_or(true) { longest } else { 0 });
     }
 
@@ -116,40 +167,40 @@ impl TapDevice {
     pub fn is_touched_by(&self, news: &News) -> bool {
         // An interface that comes back need not have the index that it left with.
         (self.state.host.departure.is_some() && news.links)
-            || self.stack.links().any(|link| news.touches(link.index))
+            || self.stack.iter().flat_map(Stack::links).any(|link| news.touches(link.index))
     }
 
     /// Reads the TAP and its masters again, and those devices above them that `news` touches.
     /// Returns whether anything differs.
     pub fn read(
         &mut self,
+        now: Instant,
         news: &News,
         link_mtu: Option<u32>,
-        Environment { netlink, observer, .. }: &Environment,
+        environment: &Environment,
     ) -> netlink::Result<bool> {
-        let old = &self.state.host;
-        let has_moved = news.moved.contains(&old.index);
-        let has_left = has_moved || old.departure.is_some();
-        self.is_unread = true;
-        let index = if has_left { self.find_again(netlink)? } else { Some(old.index) };
-        let read = |index| observer.stack_again(netlink, index, &self.stack, news);
-        let found = index.map(read).transpose()?.flatten();
-        self.is_unread = false;
-        let departure = match found {
-            Some(stack) => {
-                self.stack = stack;
-                None
-            }
-            None if has_moved => Some(Departure::Moved),
-            None => old.departure.or(Some(Departure::Deleted)),
-        };
-        self.follow_gro();
-        let new = HostState { departure, ..HostState::from(&self.stack) };
-        let (differs, had_carrier) = (new != *old, old.top.has_carrier);
+        let netlink = &environment.netlink;
+        let has_moved = news.moved.contains(&self.state.host.index);
         if has_moved {
             // It may have been away and have come back between two readings.
-            self.state.host.departure = Some(Departure::Moved);
+            self.note_leaving();
         }
+        self.is_unread = true;
+        let new = self.find(environment, news)?;
+        self.is_unread = false;
+        self.follow_gro();
+        let old = &self.state.host;
+        if old.is_away() && new.departure == Some(Departure::Deleted) {
+            info!("{}: deleted in its network namespace, or with it", self.name);
+            environment.absence_ended.notify_one();
+        }
+        let is_back = self.state.absence.is_some() && new.departure.is_none();
+        self.arrived = is_back.then(|| self.arrived.unwrap_or(now));
+        let is_arriving = self.arrived.is_some_and(|since| now - since < ARRIVAL)
+            && !(new.is_admin_up || new.name == self.name);
+        let differs = new != *old || is_arriving != self.state.is_arriving;
+        let had_carrier = old.top.has_carrier;
+        self.state.is_arriving = is_arriving;
         let was_down = news.overflowed || news.went_down.contains(&new.index);
         self.state.set_host(new, was_down, link_mtu);
         let TapState { host, ownership, .. } = &mut self.state;
@@ -164,10 +215,102 @@ impl TapDevice {
         Ok(differs)
     }
 
-    fn find_again(&self, netlink: &Netlink) -> netlink::Result<Option<u32>> {
-        let Ok(name) = self.tap.name() else { return Ok(None) };
-        let link = netlink.link_by_name(&name)?;
-        Ok(link.filter(|link| link.mac == self.stack.base.mac).map(|link| link.index))
+    fn note_leaving(&mut self) {
+        let TapState { host, ownership, absence, .. } = &mut self.state;
+        let (name, mtu_limit) = (self.name.clone(), ownership.mtu_limit);
+        absence.get_or_insert(Absence { name, mac: host.mac, mtu_limit });
+        ownership.isolation = false;
+        (self.stack, self.arrived) = (None, None);
+    }
+
+    /// Reads the TAP, wherever it is.
+    fn find(&mut self, environment: &Environment, news: &News) -> netlink::Result<HostState> {
+        let Environment { netlink, observer, .. } = environment;
+        let (index, mut stack) = (self.state.host.index, None);
+        if let Some(earlier) = &self.stack {
+            // Another link may have its index, if the event of its leaving is unread or was lost.
+            stack = observer.stack_again(netlink, index, earlier, news)?;
+            stack.take_if(|stack| !self.tap.name().is_ok_and(|name| name == stack.base.name));
+        }
+        // A TAP that has just been found may be gone again before it is read.
+        for _ in 0..2 {
+            if let Some(stack) = stack {
+                return Ok(HostState::from(&*self.stack.insert(stack)));
+            }
+            let likely = self.stack.is_some().then_some(index);
+            stack = match absence::locate(&self.tap, likely, netlink)? {
+                Location::Here(index) => observer.stack(netlink, index)?,
+                Location::Elsewhere { name, mac } => return Ok(self.follow(name, mac, netlink)),
+                Location::Deleted => {
+                    self.stack = None;
+                    let departure = Some(Departure::Deleted);
+                    return Ok(HostState { departure, ..self.state.host.clone() });
+                }
+            };
+        }
+        Ok(self.state.host.clone())
+    }
+
+    fn follow(&mut self, name: String, mac: Mac, netlink: &Netlink) -> HostState {
+        self.note_leaving();
+        let old = &self.state.host;
+        let stand_in = if old.is_away() { old.index } else { absence::new_stand_in() };
+        let mtu = self.whereabouts.follow(name, mac, netlink).map_or(old.mtu, |link| link.mtu);
+        if !old.is_away() {
+            info!("{}: {}", self.name, self.whereabouts.report());
+        }
+        HostState::away(stand_in, self.name.clone(), mac, mtu)
+    }
+
+    pub fn apply_absence(
+        &mut self,
+        step: AbsenceStep,
+        config: &InterfaceConfig,
+        environment: &Environment,
+    ) -> Result<()> {
+        let socket = |stand_in| environment.records.holder_socket(stand_in);
+        match step {
+            AbsenceStep::Hold(stand_in) => {
+                environment.holder.hold(&socket(stand_in), self.tap.descriptors()).map_err(
+                    |why| {
+                        let cause =
+                            format!("the interface would not outlast a restart there: {why}");
+                        Diagnosis::new(cause, "move it back, and restart the daemon")
+                    },
+                )?;
+                self.state.held_as = Some(stand_in);
+            }
+            AbsenceStep::Release(stand_in) => {
+                holder::release(&socket(stand_in));
+                self.state.held_as = None;
+            }
+            AbsenceStep::Restore => {
+                self.restore(config, &environment.netlink)?;
+                info!("{}: back from another network namespace", self.state.host.name);
+                environment.absence_ended.notify_one();
+            }
+        }
+        Ok(())
+    }
+
+    /// Undoes what a stay in another namespace has done, and what was done to the TAP there.
+    fn restore(&mut self, config: &InterfaceConfig, netlink: &Netlink) -> Result<()> {
+        let state = &mut self.state;
+        let (stack, left) = self.stack.as_ref().zip(state.absence.as_ref()).context(open::GONE)?;
+        let link = &stack.base;
+        if link.name == left.name && link.name != config.name {
+            netlink.set_name(link, &config.name)?;
+        }
+        if link.mac != left.mac && !macs::is_own_kind(link.mac) && link.master.is_none() {
+            netlink.set_mac(link.index, left.mac)?;
+        }
+        open::set_up(link.index, netlink)?;
+        // The kernel has made this address if the TAP was set up with its carrier still on.
+        state.ownership.addresses.insert(on_link(macs::link_local(link.mac)));
+        state.ownership.mtu_limit = left.mtu_limit.filter(|&limit| limit == link.mtu);
+        state.ownership.renew(config);
+        (state.absence, state.mac, state.alias, state.mbps) = (None, None, None, None);
+        Ok(())
     }
 
     /// Takes one step, and records it only once it has succeeded.
@@ -193,7 +336,7 @@ impl TapDevice {
                 self.state.alias = Some(alias.clone());
             }
             TapStep::SetIsolated(on) => {
-                netlink.set_isolated(&self.stack.base, on)?;
+                netlink.set_isolated(&self.stack.as_ref().context(open::GONE)?.base, on)?;
                 self.state.ownership.isolation = on;
                 self.claim_generated_link_local();
             }

@@ -45,17 +45,20 @@ pub fn open(
     if is_new {
         netlink.set_mac(index, own_mac.unwrap_or_else(|| placeholder(config)))?;
         netlink.set_alias(index, &Alias::new(&config.name).to_string())?;
-    }
-    if link.ipv6.is_some() {
-        netlink.set_addr_gen_mode(index, AddrGenMode::None)?;
-    }
-    if is_new {
         netlink.set_mtu(index, config.mtu.map_or(USUAL_MTU, u32::from))?;
     }
-    netlink.promote_secondaries(index)?;
     netlink.set_gso_max_segs(index, datapath::MAX_SEGMENTS.try_into()?)?;
-    netlink.set_up(index, true)?;
+    set_up(index, netlink)?;
     Ok((tap, index, !is_new))
+}
+
+/// Gives a TAP the settings that it loses with its namespace, and sets it up.
+pub fn set_up(index: u32, netlink: &Netlink) -> netlink::Result<()> {
+    if netlink.link_by_index(index)?.is_some_and(|link| link.ipv6.is_some()) {
+        netlink.set_addr_gen_mode(index, AddrGenMode::None)?;
+    }
+    netlink.promote_secondaries(index)?;
+    netlink.set_up(index, true)
 }
 
 /// `None` asks for a TAP of one queue.

@@ -7,6 +7,7 @@ use wire::Mac;
 
 use super::host_state::HostState;
 use crate::config::InterfaceConfig;
+use crate::daemon::links::absence::Absence;
 
 #[derive(Clone, Debug, Default)]
 pub struct TapState {
@@ -26,6 +27,12 @@ pub struct TapState {
     pub is_held_down: bool,
     /// The MAC that the TAP has while its port is unknown.
     pub placeholder: Mac,
+    /// From its leaving for another namespace until it has been restored here.
+    pub absence: Option<Absence>,
+    /// Whether whoever has moved it back may still have to rename it, for which it must be down.
+    pub is_arriving: bool,
+    /// The stand-in under which the holder has its descriptors.
+    pub held_as: Option<u32>,
 }
 
 /// The IPv6 addresses that another node has. The kernel never tries such an address again.

@@ -49,6 +49,14 @@ fn route<'a>(
     only: Option<&'a Interface>,
     steps: &mut Steps,
 ) -> Result<Way<'a>, Refusal> {
+    if let Some(own) = only.filter(|own| own.host().is_away() || own.host().is_opaque) {
+        let note = format!(
+            "the routes above {} are not known, so {ip} is taken to be on its link",
+            own.name()
+        );
+        steps.push(Finding::note("route", note));
+        return Ok(Ok((own, Target::Address(ip))));
+    }
     let netlink = &links.environment().netlink;
     let hop = netlink.next_hop(ip, only.map(|own| own.host().top.index));
     let hop = hop.map_err(|error| Refusal::new(Code::Failed, error))?;
@@ -73,7 +81,9 @@ fn route<'a>(
         only.or(below.min_by_key(|own| (!own.is_up(), own.observed().is_standby())))
     else {
         let cause = format!("the host routes {ip} through {device}, which is not ipoibd's");
-        return no_way(cause, &route_cure(links));
+        let opaque = links.interfaces().values().find(|own| own.host().is_opaque);
+        let cure = opaque.map(|own| format!("if it is above {0}, use --interface {0}", own.name()));
+        return no_way(cause, &cure.unwrap_or_else(|| route_cure(links)));
     };
     steps.push(match gateway {
         None => Finding::ok("route", format!("{ip} is on the link of {device}")),

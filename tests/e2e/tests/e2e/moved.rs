@@ -92,14 +92,19 @@ fn a_link_that_takes_its_name_index_and_mac_is_left_alone() {
     a.ip(&format!("link add ipoib0 index {index} type bridge"));
     a.ip("tuntap add eth1 mode tap");
     a.ip("link set eth1 address 02:00:00:00:00:21");
-    let before = a.ip("-d address");
+    let essence = |host: &Host| {
+        ["ipoib0", "eth1"].map(|name| {
+            let link = host.link(name);
+            ["ifindex", "address", "mtu", "ifalias", "flags", "addr_info"]
+                .map(|key| link[key].clone())
+        })
+    };
+    let before = essence(&a);
     assert_eq!(a.daemon().reload(a.config.clone()).unwrap().failures, [""; 0]);
     a.kill();
     a.start();
     await_container(&container, &b);
-    let steady = |text: String| text.split("gc_timer").next().map(String::from);
-    assert_eq!(steady(a.ip("-d address")), steady(before));
-    assert_eq!((a.addresses("eth1"), &a.link("eth1")["ifalias"]), (vec![], &json!(null)));
+    assert_eq!(essence(&a), before);
     assert!(a.status().moved.is_some());
 }
 

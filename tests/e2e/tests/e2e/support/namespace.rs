@@ -75,7 +75,7 @@ impl Namespace {
 
     /// The kernel's view of an interface with its addresses; null if there is none.
     pub fn link(&self, name: &str) -> Value {
-        let mut links: Vec<Value> = serde_json::from_str(&self.ip("-j -s -s address")).unwrap();
+        let mut links: Vec<Value> = serde_json::from_str(&self.ip("-j -d -s -s address")).unwrap();
         links.retain(|link| link["ifname"] == name);
         links.pop().unwrap_or_default()
     }

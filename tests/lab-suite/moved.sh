@@ -80,6 +80,7 @@ test_the_host_device_plugin_takes_it_and_gives_it_back() {
 
 test_it_comes_back_when_its_container_ends() {
     host_device ADD
+    wait_for 30 status_is 2 moved.netns host21
     ipoibd_stop 2 KILL
     ipoibd_up 2
     same "$(status 2 moved.netns)" host21

@@ -18,7 +18,7 @@ set_up() {
     ovsdb-tool create "$SCRATCH/conf.db" "$TOOLS/usr/share/openvswitch/vswitch.ovsschema"
     ovsdb-server --detach --no-chdir --remote="punix:$SCRATCH/db.sock" "$SCRATCH/conf.db" 2>/dev/null
     ovs-vsctl --no-wait init
-    ip netns exec host2 "$TOOLS/usr/lib/openvswitch-switch/ovs-vswitchd" &>"$SCRATCH/vswitchd.log" &
+    ip netns exec host2 "$TOOLS/usr/lib/openvswitch-switch/ovs-vswitchd" -vconsole:warn &>"$SCRATCH/vswitchd.log" &
 }
 
 # switch_up [SETTING...]: these are the bridge's.

@@ -36,6 +36,9 @@ pub enum Command {
     /// Marks every path as stale, so that the SA is asked again at its next use. It stays in use
     /// meanwhile.
     RefreshPaths,
+    /// Says that those who listened behind the TAP may have gone. A group is left unless it is soon
+    /// reported again.
+    RecheckListeners,
     /// Takes in the addresses that a bond's other port or an earlier run knew. Each is announced
     /// once its owner has answered an ARP request or a solicitation for it.
     RestoreLocalAddresses(LocalAddresses),

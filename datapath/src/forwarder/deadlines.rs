@@ -43,6 +43,12 @@ impl<K: Copy + Hash + Ord> Deadlines<K> {
         self.in_order.insert((deadline, key));
     }
 
+    /// Moves each timer that would end after `deadline` to that time.
+    pub fn shorten_all(&mut self, deadline: Instant) {
+        self.by_key.values_mut().for_each(|own| *own = deadline.min(*own));
+        self.in_order = self.by_key.iter().map(|(&key, &own)| (own, key)).collect();
+    }
+
     pub fn remove(&mut self, key: K) {
         if let Some(old) = self.by_key.remove(&key) {
             self.in_order.remove(&(old, key));

@@ -293,6 +293,10 @@ impl Forwarder {
         self.claims.handle_new_qp(now, guest);
     }
 
+    pub fn recheck_listeners(&mut self, now: Instant) {
+        self.claims.stations.listeners.querier.recheck(now);
+    }
+
     pub fn set_guests_only(&mut self, guests_only: bool) {
         self.claims.stations.guests_only = guests_only;
     }

@@ -76,6 +76,7 @@ impl Dispatcher {
             Command::GroupRoute(mgid, vector) => forwarder.handle_group_route(now, mgid, vector),
             Command::ForgetGroup(mgid) => forwarder.forget_group(mgid),
             Command::Path(peer, outcome) => forwarder.handle_path(now, peer, outcome),
+            Command::RecheckListeners => forwarder.recheck_listeners(now),
             Command::RefreshPaths => forwarder.refresh_paths(),
             Command::RestoreLocalAddresses(local_addresses) => {
                 forwarder.restore(now, local_addresses)

@@ -86,6 +86,13 @@ impl Querier {
         self.awaits_first_answer = true;
     }
 
+    /// Ends each group that the start-up queries do not find again.
+    pub fn recheck(&mut self, now: Instant) {
+        self.solicited.shorten_all(now + TENTATIVE_LIFETIME);
+        self.others.shorten_all(now + TENTATIVE_LIFETIME);
+        self.restart(now);
+    }
+
     /// Notes an ARP reply or an advertisement from behind the TAP. The first shows that frames get
     /// through, which the earlier queries may not have, so they are repeated.
     pub fn handle_answer(&mut self, now: Instant) {

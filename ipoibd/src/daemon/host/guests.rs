@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::net::IpAddr;
 
-use netlink::{Link, Netlink};
+use netlink::{Link, LinkKind, Netlink};
 
 use crate::daemon::environment::Environment;
 use crate::daemon::links::absence;
@@ -38,8 +38,10 @@ pub fn count(taps: &[u32], Environment { netlink, observer, .. }: &Environment) 
             let is_port = |link: &&Link| switch.is_some_and(|own| link.master == Some(own.index));
             // One of the switch's ports is the interface itself, or its bond.
             let ports = local.iter().filter(is_port).count().saturating_sub(1);
-            // A switch that is no link of the host's may have ports that are none either.
-            let has_hidden = stack.is_opaque() || (switch.is_none() && stack.base.is_promiscuous);
+            // A switch of a kind that we do not know, or one in userspace, may have ports that do
+            // not name it as their master.
+            let has_hidden =
+                switch.map_or(stack.base.is_promiscuous, |own| own.kind == LinkKind::Other);
             Ok((uppers + ports).max(has_hidden.into()))
         };
         taps.iter().zip(stacks).map(count).collect::<netlink::Result<_>>()

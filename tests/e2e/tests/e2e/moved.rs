@@ -82,6 +82,7 @@ fn it_works_in_a_container_and_on_its_return() {
     move_out(&container, &a);
     await_home(&a, &b, &before);
     assert_eq!(a.status().qpn, qpn);
+    wait_for("the end of the container's group", || !a.is_attached(mgid(ip("239.4.5.6"))));
 }
 
 #[test]

@@ -5,12 +5,13 @@ use std::collections::HashSet;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
+use datapath::Command;
 use netlink::News;
 use tracing::debug;
 
 use super::Interface;
 use super::desired::{PortView, configured_partition, desired};
-use super::diff::{Step, TapStep, ThreadStep, steps};
+use super::diff::{AbsenceStep, Step, TapStep, ThreadStep, steps};
 use super::partition::Partition;
 use crate::daemon::environment::Environment;
 use crate::daemon::links::port::Port;
@@ -130,7 +131,11 @@ impl Reconciliation<'_> {
                 partition.apply(now, step, port?, own.path.thread(), environment)?;
             }
             Step::Absence(step) => {
-                own.tap.apply_absence(step, &own.assignment.config, environment)?
+                own.tap.apply_absence(step, &own.assignment.config, environment)?;
+                if step == AbsenceStep::Restore {
+                    // The container could not say that it has left its groups.
+                    own.send(Command::RecheckListeners);
+                }
             }
             Step::Thread(ref step) => own.path.apply(step),
             Step::Tap(ref step) => {

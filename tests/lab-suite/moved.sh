@@ -52,6 +52,7 @@ test_the_host_device_plugin_takes_it_and_gives_it_back() {
     printf '#!/bin/sh\n[ "$1" != bound ] || ip address add "$ip/24" dev net1\n' >"$SCRATCH/hook"
     chmod +x "$SCRATCH/hook"
     on 21 busybox udhcpc -f -q -n -t 30 -T 1 -i net1 -s "$SCRATCH/hook" &>"$SCRATCH/udhcpc.log"
+    on 21 sysctl -qw net.ipv6.conf.net1.dad_transmits=10
     ip -n host21 -batch - <<<$'address add fd00::21/64 dev net1\naddress add fd00::1/128 dev net1'
     wait_for 30 has_address fd00::1/128 dadfailed
     wait_for 30 has_address fd01:: -tentative

@@ -140,12 +140,20 @@ impl Tap {
         tap.prepare(offload).map_err(TapError::System)
     }
 
-    /// Takes over the [descriptors](Tap::descriptors) of an earlier owner, in whichever namespace the
-    /// interface is, and turns its carrier off.
-    pub fn from_queues(queues: Vec<OwnedFd>) -> io::Result<Self> {
+    /// Takes over the [descriptors](Tap::descriptors) of an earlier owner that had so many `readers`,
+    /// in whichever namespace the interface is, and turns its carrier off.
+    pub fn from_queues(queues: Vec<OwnedFd>, readers: usize) -> io::Result<Self> {
         let mut queues = queues.into_iter();
         let mut tap = Self::from_fd(queues.next().ok_or(Errno::BADF)?, Offloads::Off);
         tap.queues.extend(queues);
+        tap.lanes_per_reader = (tap.queues.len() / readers.max(1)).max(1);
+        // The earlier program does not know the host's MAC, but stays if its layout is another.
+        let layout = Layout::for_workers(readers);
+        if let Ok(steering) = Steering::get()
+            && tap.lanes_per_reader == layout.lanes() as usize
+        {
+            tap.steer_by(steering.program(layout))?;
+        }
         // SAFETY: the request fills in an ifreq's flags, and any bits are a value of theirs.
         let flags = unsafe { tap.describe(libc::TUNGETIFF)?.ifr_ifru.ifru_flags };
         tap.prepare(c_int::from(flags) & libc::IFF_VNET_HDR != 0)

@@ -69,9 +69,10 @@ pub fn locate(tap: &Tap, likely: Option<u32>, netlink: &Netlink) -> netlink::Res
 }
 
 /// Opens the TAP with this stand-in through its holder.
-pub fn borrow(stand_in: u32, environment: &Environment) -> Result<Tap> {
+pub fn borrow(stand_in: u32, record: &TapRecord, environment: &Environment) -> Result<Tap> {
     let queues = holder::borrow(&environment.records.holder_socket(stand_in));
-    queues.and_then(Tap::from_queues).context("cannot open it in its network namespace")
+    let tap = queues.and_then(|queues| Tap::from_queues(queues, record.settings.workers));
+    tap.context("cannot open it in its network namespace")
 }
 
 /// Finds a TAP that no program has open, in another namespace, by its record.
@@ -122,7 +123,7 @@ fn trace(
     environment: &Environment,
 ) -> netlink::Result<Option<(u32, TapStatus)>> {
     let Environment { netlink, records, .. } = environment;
-    if let Ok(tap) = borrow(old, environment) {
+    if let Ok(tap) = borrow(old, record, environment) {
         return Ok(match locate(&tap, None, netlink)? {
             Location::Elsewhere { .. } => Some((old, TapStatus::Stopped)),
             Location::Here(index) => {

@@ -145,7 +145,7 @@ impl Existing {
             found.is_some_and(|link| netlink.delete_foreign_link(&link).is_ok())
         } else {
             let tap = if self.is_away() {
-                absence::borrow(self.index, environment)
+                absence::borrow(self.index, &self.record, environment)
             } else {
                 self.attach(netlink)
             };

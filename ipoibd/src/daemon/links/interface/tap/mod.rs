@@ -59,10 +59,10 @@ impl TapDevice {
         environment: &Environment,
     ) -> Result<Self> {
         let Environment { netlink, observer, .. } = environment;
-        let away = existing.filter(|own| own.is_away()).map(|own| own.index);
+        let away = existing.filter(|own| own.is_away());
         let (tap, stack, host, is_adopted);
-        if let Some(stand_in) = away {
-            tap = absence::borrow(stand_in, environment)?;
+        if let Some(&Existing { index: stand_in, ref record, .. }) = away {
+            tap = absence::borrow(stand_in, record, environment)?;
             host = HostState::away(stand_in, config.name.clone(), tap.mac()?, USUAL_MTU);
             (stack, is_adopted) = (None, true);
         } else {
@@ -84,7 +84,7 @@ impl TapDevice {
             lacks_carrier_control: !tap.has_carrier_control(),
             placeholder: open::placeholder(config),
             absence: existing.filter(|_| is_adopted).and_then(|own| own.record.absence.clone()),
-            held_as: away,
+            held_as: away.map(|own| own.index),
             ..TapState::default()
         };
         let device = Self {

@@ -106,7 +106,7 @@ test_a_container_that_has_the_interface_keeps_its_link_through_a_restart() {
     contains "$(grep -E '^(Uid|CapPrm)' "/proc/$(pgrep -o -x ipoibd-holder)/status" | xargs)" \
         "^Uid:( $(id -u ipoibd)){4} CapPrm: 0+$"
     ip netns delete host21
-    wait_reaches 1 10.0.0.2
+    wait_for 90 reaches 1 10.0.0.2 || { show_log; booted ipoibd status >&2; false; }
 }
 
 test_a_shutdown_writes_the_data_of_a_job_that_outlives_its_unit() {

@@ -33,6 +33,11 @@ pub fn is_peer_kind(mac: Mac) -> bool {
     mac.0[0] == PEER
 }
 
+/// The MAC that a peer has, unless another has taken it.
+pub(crate) fn peer(address: LinkAddr) -> Mac {
+    hashed(PEER, address.gid.guid(), address.qpn.0.into())
+}
+
 /// The MACs for a peer, best first. The subnet prefix has no part in them.
 pub(crate) fn peer_candidates(peer: LinkAddr) -> impl Iterator<Item = Mac> + Clone {
     (0..PEER_CANDIDATES)

@@ -28,6 +28,9 @@ route add 192.0.2.0/24 via 10.0.0.2
 END
     peer_reaches_both 21
     for address in 10.9.0.{5,77} fd09::5; do reaches 1 $address -W10; done
+    # Nor does the host forward a broadcast for a subnet that only the guest is in.
+    ip -n host21 address add 10.0.1.21/24 dev eth0
+    on 21 socat -u - UDP-DATAGRAM:10.0.1.255:9,broadcast <<<local
     tcp_is_exact 1 21 10.9.0.9 1
     same "$(on 2 nstat -asz IpForwDatagrams | awk 'NR == 2 { print $2 }')" 0
 
@@ -134,6 +137,7 @@ test_a_pod_and_its_host_reach_each_other() {
     silence 21
     guest_groups add 21 $GROUP6
     listen 2 $GROUP
+    wait_reaches 21 10.0.0.255 -b -L
     wait_group_answers 2 $GROUP6
     wait_reaches 21 $GROUP -L -I eth0
     # Nobody hears anything twice.

@@ -23,7 +23,7 @@ use crate::{LinkConfig, macs};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Verdict {
     pub is_for_fabric: bool,
-    pub hairpin: Option<Mac>,
+    pub hairpin: Option<ethernet::Header>,
 }
 
 pub struct Admission<'a> {
@@ -62,22 +62,26 @@ impl Admission<'_> {
             Some((Kind::NeighbourDiscovery, _)) => self.snoop_ndp(header, sender, packet)?,
             None => header.ether_type == ethernet::ARP && self.snoop_arp(header, packet)?,
         };
-        let stations = &self.claims.stations;
-        Ok(if is_for_us {
-            Verdict::default()
-        } else if header.destination.is_multicast() {
-            let hairpin = self.hairpin.multicast(self.now, frame, bytes, stations, self.out);
-            Verdict { is_for_fabric: true, hairpin }
+        if is_for_us {
+            return Ok(Verdict::default());
+        }
+        let (stations, is_multicast) = (&self.claims.stations, header.destination.is_multicast());
+        let local = if is_multicast {
+            self.hairpin.multicast(self.now, frame, bytes, stations, self.out)
         } else {
-            let hairpin = hairpin::receiver(self.link, frame, stations, self.peers);
-            Verdict { is_for_fabric: hairpin.is_none(), hairpin }
-        })
+            hairpin::receiver(self.link, header, stations, self.peers)?
+        };
+        let hairpin = local.map(|station| hairpin::header(frame, station));
+        Ok(Verdict { is_for_fabric: is_multicast || local.is_none(), hairpin })
     }
 
+    /// Another port of the partition shows what we have sent with our own MACs as peers.
     #[inline]
     fn came_from_fabric(&self, source: Mac) -> bool {
         macs::is_peer_kind(source)
-            && (source == macs::UNKNOWN_SENDER || self.peers.get(source).is_some())
+            && (source == macs::UNKNOWN_SENDER
+                || self.peers.get(source).is_some()
+                || self.claims.stations.seen_as(self.link, source).is_some())
     }
 
     #[inline]
@@ -106,13 +110,14 @@ impl Admission<'_> {
             return Ok(false);
         }
         let is_answer = arp.operation == Operation::Reply;
-        // Our own probes are in the name of the station that we ask, or of the daemon.
-        let answers_anothers_probe = arp.target_ip.is_unspecified()
-            && header.destination != self.out.daemon.mac
-            && !(station == Station::Host && stations.is_host(header.destination));
+        let requester = arp.target.unwrap_or(header.destination);
+        // We ask from the daemon's MAC or a peer's, and probe the host from its own.
         let is_for_us = is_answer
-            && !answers_anothers_probe
-            && self.claims.requests.is_reply_to_us(arp.sender_ip, arp.target_ip);
+            && (requester == self.out.daemon.mac
+                || self.claims.requests.was_ours(arp.sender_ip, (arp.target_ip, requester))
+                || arp.target_ip.is_unspecified()
+                    && station == Station::Host
+                    && stations.is_host(requester));
         if station != Station::Host || !stations.is_on_another_rail(ip) {
             let was_a_peers = self.peers.last_heard_at(ip).is_some();
             let claim = Claim { ip, station, is_answer, is_router: None, is_for_us, was_a_peers };

@@ -11,6 +11,7 @@ use translate::{FlaggedLinkAddr, Origin, ethernet, ndp};
 use wire::Mac;
 
 use super::local::claims::Claims;
+use super::local::copies;
 use super::local::requests::DUMMY_ADDRESS;
 use super::local::stations::Stations;
 use super::outbox::Outbox;
@@ -20,7 +21,7 @@ use super::peers::waiting::Awaited;
 use crate::Counter::{
     self, RxGuestsOnly, RxMacCollision, RxMalformed, RxNoGuest, RxStandby, RxUnsupported,
 };
-use crate::packets::{Inbound, ReceiveInfo, frame_head};
+use crate::packets::{Inbound, ReceiveInfo};
 use crate::{LinkConfig, ProbeReply, macs};
 
 /// The header for a packet, or `None` if the packet goes no further.
@@ -121,7 +122,7 @@ impl Ingress<'_> {
     fn copy_to_guests(&mut self, header: ethernet::Header, group: IpAddr, packet: &[u8]) {
         let receivers = self.claims.stations.guests_that_hear(Some(group));
         self.out.counters[RxGuestsOnly] += u64::from(receivers.is_empty());
-        let frame = [&frame_head(VnetHeader::default(), header), packet].concat();
+        let frame = copies::frame(VnetHeader::default(), header, packet);
         self.out.copy_to(self.now, frame, receivers);
     }
 

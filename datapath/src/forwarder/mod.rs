@@ -43,7 +43,6 @@ pub use inbound::Shield;
 use local::claims::Claims;
 use local::dad::DadProbes;
 use local::hairpin::Hairpin;
-pub use local::hairpin::head as hairpin_head;
 use local::port_claims::PortClaims;
 use outbound::Egress;
 pub use outbound::{FrameOrigin, Transmission};
@@ -59,8 +58,8 @@ use throttle::Throttle;
 #[derive(Debug, Default)]
 pub struct Routing<'a> {
     pub fabric: Option<Transmission<'a>>,
-    /// The station behind the TAP to which it is turned back. Such a packet is never translated.
-    pub hairpin: Option<Mac>,
+    /// The header with which it is turned back to the TAP. Such a packet is never translated.
+    pub hairpin: Option<ethernet::Header>,
 }
 
 #[derive(Default)]
@@ -288,6 +287,8 @@ impl Forwarder {
 
     /// Takes the answer to [`Output::AddGuest`].
     pub fn handle_guest_qp(&mut self, now: Instant, guest: Mac, outcome: fabric::Result<Qpn>) {
+        let gid = self.last_link.map(|link| link.address.gid).unwrap_or_default();
+        let outcome = outcome.map(|qpn| LinkAddr { qpn, gid });
         self.claims.stations.guests.handle_qp(now, guest, outcome, &mut self.out);
         self.router.waiting.release(Awaited::QueuePair(guest));
         self.claims.handle_new_qp(now, guest);

@@ -28,6 +28,16 @@ impl<K: Eq + Hash> Throttle<K> {
         }
         self.admitted.len() < limits::SEARCHES_PER_SECOND && self.admitted.insert(key)
     }
+
+    /// Admits `key` unless it is a repeat. A full table is emptied, so a flood keeps no key out.
+    pub fn admit_new(&mut self, now: Instant, key: K) -> bool {
+        self.until.take_if(|_| self.admitted.len() >= limits::SEARCHES_PER_SECOND);
+        self.admit(now, key)
+    }
+
+    pub fn forget(&mut self, key: &K) {
+        self.admitted.remove(key);
+    }
 }
 
 #[cfg(test)]

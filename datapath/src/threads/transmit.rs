@@ -15,9 +15,9 @@ use super::jobs::Epoch;
 use super::observers::Observers;
 use super::shared::Shared;
 use crate::Counter::{self, TxMalformed};
-use crate::forwarder::{FrameOrigin, Routing, Transmission, hairpin_head};
+use crate::forwarder::{FrameOrigin, Routing, Transmission};
 use crate::limits::{FRAME_BYTES, MAX_SEGMENTS};
-use crate::packets::{Outbound, PACKET_START};
+use crate::packets::{Outbound, PACKET_START, frame_head};
 use crate::{Counters, Datagram};
 
 const DATAGRAM_START: usize = PACKET_START - ipoib::HEADER_LEN;
@@ -86,8 +86,8 @@ pub fn send_frame(
             drop(state);
         }
     }
-    if let Some(station) = hairpin {
-        let head = hairpin_head(&frame, station);
+    if let Some(header) = hairpin {
+        let head = frame_head(frame.offloads, header);
         let packet = &space.bytes()[PACKET_START..][..frame.len];
         let written = shared.tap.write_parts(&mut [IoSlice::new(&head), IoSlice::new(packet)]);
         counters[written.map_or(Counter::RxTapRefused, |()| Counter::HairpinFrames)] += 1;

@@ -120,6 +120,20 @@ impl<'a> V4<'a> {
     }
 }
 
+/// Gives an IPv4 packet for a subnet's broadcast address a time to live of 1, and leaves any other
+/// broadcast or multicast alone.
+///
+/// A router outside that subnet would forward the packet if it came in a unicast frame.
+pub fn confine_broadcast(packet: &mut [u8]) {
+    let Ok(V4 { destination, header, payload, .. }) = V4::parse(packet) else { return };
+    let len = header.len() + payload.len();
+    let is_intact = checksum::verify(checksum::plain(header)).is_ok();
+    if is_intact && !destination.is_multicast() && !destination.is_broadcast() {
+        packet[8] = 1;
+        V4::finish(&mut packet[..len]);
+    }
+}
+
 /// An IPv6 packet whose length holds.
 pub(crate) struct V6<'a> {
     pub source: Ipv6Addr,

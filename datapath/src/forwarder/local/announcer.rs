@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use crate::forwarder::deadlines::Deadlines;
-use crate::forwarder::deadlines::earliest;
+use crate::forwarder::deadlines::{Deadlines, earliest};
 use crate::limits;
 
 /// The milliseconds to wait after each request. The carrier comes on a moment after the link, a
@@ -39,6 +38,8 @@ pub enum AnnouncerAction {
 #[derive(Debug, Default)]
 pub struct Announcer {
     requests: Repeater,
+    /// A guest can provoke any number of these, so they do not share the others' queue.
+    brief_requests: Repeater,
     announcements: Repeater,
     /// Until when announcements are repeated as for a new GID.
     gid_is_new_until: Option<Instant>,
@@ -53,7 +54,7 @@ impl Announcer {
 
     /// Begins to send a few requests for `ip` at `start`.
     pub fn ask_briefly(&mut self, start: Instant, ip: IpAddr) {
-        self.requests.start(start, ip, FEW_REQUESTS);
+        self.brief_requests.start(start, ip, FEW_REQUESTS);
     }
 
     pub fn note_new_gid(&mut self, now: Instant) {
@@ -62,7 +63,7 @@ impl Announcer {
 
     /// Takes the owner's answer for `ip`, and starts the announcements if we were asking for it.
     pub fn handle_answer(&mut self, now: Instant, ip: IpAddr) {
-        if self.requests.stop(ip) {
+        if self.requests.stop(ip) | self.brief_requests.stop(ip) {
             self.announce(now, ip);
         }
     }
@@ -76,21 +77,25 @@ impl Announcer {
 
     pub fn stop(&mut self, ip: IpAddr) {
         self.requests.stop(ip);
+        self.brief_requests.stop(ip);
         self.announcements.stop(ip);
     }
 
     pub fn stop_all(&mut self) {
-        self.requests = Repeater::default();
-        self.announcements = Repeater::default();
+        *self = Self { gid_is_new_until: self.gid_is_new_until, ..Self::default() };
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        earliest([self.requests.next_deadline(), self.announcements.next_deadline()])
+        earliest(
+            [&self.requests, &self.brief_requests, &self.announcements]
+                .map(Repeater::next_deadline),
+        )
     }
 
     pub fn poll(&mut self, now: Instant) -> Option<AnnouncerAction> {
         let announcement = self.announcements.poll(now).map(AnnouncerAction::Announce);
-        announcement.or_else(|| self.requests.poll(now).map(AnnouncerAction::Ask))
+        let mut request = || self.requests.poll(now).or_else(|| self.brief_requests.poll(now));
+        announcement.or_else(|| request().map(AnnouncerAction::Ask))
     }
 }
 

@@ -50,6 +50,9 @@ pub struct Claims {
     has_link: bool,
     announcer: Announcer,
     conflicts: Conflicts,
+    /// The claims that we have asked about, and had no answer for. The claimant may be another
+    /// daemon on the same bridge, to which our request is a claim in turn.
+    unanswered: Throttle<(IpAddr, Mac)>,
     reannouncements: Throttle<IpAddr>,
     /// A search may be repeated within a second, so its time is a part of the key.
     searches: Throttle<(IpAddr, Instant)>,
@@ -256,7 +259,9 @@ impl Claims {
         }
         let is_admitted = owner == Station::Host || self.stations.guests.contains(mac);
         if !is_for_us {
-            self.requests.ask(now, (ip, Some(mac)), &self.stations, out);
+            if self.unanswered.admit_new(now, (ip, mac)) {
+                self.requests.ask(now, (ip, Some(mac)), &self.stations, out);
+            }
             let claimed = Entry { state: State::Claimed, ..confirmed };
             let is_new = known.is_none() && is_admitted && self.stations.addresses.set(ip, claimed);
             if is_new && self.is_active() {
@@ -264,6 +269,7 @@ impl Claims {
             }
             return false;
         }
+        self.unanswered.forget(&(ip, mac));
         if !is_admitted || !self.stations.addresses.set(ip, confirmed) {
             return false;
         }
@@ -330,7 +336,7 @@ impl Claims {
     }
 
     /// Asks everybody behind the TAP for the addresses of a guest that has gone, and returns the
-    /// same requests for the fabric. Whoever answers is announced by the daemon in front of it.
+    /// same requests for the fabric. A guest that answers is announced by its own daemon.
     fn search(&mut self, now: Instant, guest: Mac, out: &mut Outbox) -> Vec<Vec<u8>> {
         let addresses = self.stations.addresses.of(Station::Guest(guest));
         let is_active = self.is_active();

@@ -6,9 +6,20 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use offload::VnetHeader;
+use translate::{ethernet, ip};
 use wire::Mac;
 
+use crate::packets::{PACKET_START, frame_head};
 use crate::{Counter, limits};
+
+/// The frame in which a broadcast or multicast `packet` can go to one station's own MAC.
+pub fn frame(offloads: VnetHeader, header: ethernet::Header, packet: &[u8]) -> Vec<u8> {
+    let mut frame = [&frame_head(offloads, header), packet].concat();
+    if header.ether_type == ethernet::IPV4 {
+        ip::confine_broadcast(&mut frame[PACKET_START..]);
+    }
+    frame
+}
 
 #[derive(Debug)]
 struct Pending {

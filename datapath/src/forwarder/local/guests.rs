@@ -7,12 +7,12 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use wire::{Mac, Qpn};
+use wire::{LinkAddr, Mac, Qpn};
 
 use super::addresses::FORGET_AFTER;
 use crate::forwarder::deadlines::{Deadlines, earliest};
 use crate::forwarder::outbox::{Outbox, Output};
-use crate::{Counter, Report, limits};
+use crate::{Counter, Report, limits, macs};
 
 /// How long a guest may be silent after a packet for it, and again after a request of ours.
 const PATIENCE: Duration = Duration::from_millis(400);
@@ -26,7 +26,7 @@ enum Qp {
     },
     Wanted,
     Requested,
-    Ready(Qpn),
+    Ready(LinkAddr),
 }
 
 #[derive(Debug)]
@@ -57,6 +57,8 @@ pub enum Silence {
 pub struct Guests {
     by_mac: HashMap<Mac, Guest>,
     by_qpn: HashMap<Qpn, Mac>,
+    /// By the MAC that other daemons derive from the guest's link address.
+    by_peer_mac: HashMap<Mac, Mac>,
     strangers: usize,
     /// The order in which QPs are requested. An entry is void unless its guest still wants one.
     wanted: VecDeque<Mac>,
@@ -90,7 +92,7 @@ impl Guests {
 
     pub fn qpn(&self, mac: Mac) -> Option<Qpn> {
         match self.by_mac.get(&mac)?.qp {
-            Qp::Ready(qpn) => Some(qpn),
+            Qp::Ready(address) => Some(address.qpn),
             _ => None,
         }
     }
@@ -101,6 +103,10 @@ impl Guests {
 
     pub fn mac(&self, qpn: Qpn) -> Option<Mac> {
         self.by_qpn.get(&qpn).copied()
+    }
+
+    pub fn seen_as(&self, peer_mac: Mac) -> Option<Mac> {
+        self.by_peer_mac.get(&peer_mac).copied()
     }
 
     /// The guest that a datagram is for, from which a frame is then expected.
@@ -189,14 +195,15 @@ impl Guests {
         &mut self,
         now: Instant,
         mac: Mac,
-        outcome: fabric::Result<Qpn>,
+        outcome: fabric::Result<LinkAddr>,
         out: &mut Outbox,
     ) {
         self.requested = self.requested.saturating_sub(1);
         match (self.by_mac.get_mut(&mac).filter(|guest| guest.qp == Qp::Requested), outcome) {
-            (Some(guest), Ok(qpn)) => {
-                guest.qp = Qp::Ready(qpn);
-                self.by_qpn.insert(qpn, mac);
+            (Some(guest), Ok(address)) => {
+                guest.qp = Qp::Ready(address);
+                self.by_qpn.insert(address.qpn, mac);
+                self.by_peer_mac.insert(macs::peer(address), mac);
                 self.has_reported_refusal = false;
             }
             (Some(guest), Err(cause)) => {
@@ -209,7 +216,7 @@ impl Guests {
                     out.report(Report::GuestRefused(mac, cause));
                 }
             }
-            (None, Ok(qpn)) => out.outputs.push_back(Output::RemoveGuest(qpn)),
+            (None, Ok(address)) => out.outputs.push_back(Output::RemoveGuest(address.qpn)),
             (None, Err(_)) => {}
         }
         self.request_qps(out);
@@ -229,9 +236,10 @@ impl Guests {
         let Some(guest) = self.by_mac.remove(&mac) else { return false };
         self.strangers -= usize::from(guest.is_stranger);
         self.checks.remove(mac);
-        if let Qp::Ready(qpn) = guest.qp {
-            self.by_qpn.remove(&qpn);
-            out.outputs.push_back(Output::RemoveGuest(qpn));
+        if let Qp::Ready(address) = guest.qp {
+            self.by_qpn.remove(&address.qpn);
+            self.by_peer_mac.remove(&macs::peer(address));
+            out.outputs.push_back(Output::RemoveGuest(address.qpn));
         }
         true
     }
@@ -240,6 +248,7 @@ impl Guests {
     pub fn lose_qps(&mut self) {
         self.by_mac.values_mut().for_each(|guest| guest.qp = Qp::Absent { retry: None });
         self.by_qpn.clear();
+        self.by_peer_mac.clear();
         self.wanted.clear();
         self.requested = 0;
     }

@@ -14,11 +14,12 @@ use translate::{ethernet, ndp};
 use wire::Mac;
 
 use super::addresses::Station;
+use super::copies;
 use super::stations::Stations;
 use crate::forwarder::outbox::Outbox;
 use crate::forwarder::peers::table::Peers;
-use crate::packets::{Outbound, PACKET_START, frame_head};
-use crate::{LinkConfig, limits, macs};
+use crate::packets::{Outbound, PACKET_START};
+use crate::{Counter, LinkConfig, limits, macs};
 
 /// A peer or a known guest has answered by then.
 const ANSWER_TIME: Duration = Duration::from_millis(100);
@@ -55,9 +56,9 @@ impl Hairpin {
             return None;
         }
         let is_from_host = stations.is_host(frame.header.source);
-        match frame.ip.map(|ip| ip.kind) {
-            Some(Kind::Membership) => {}
-            Some(Kind::Data) if !is_from_host => return Some(host),
+        match frame.ip.map(|ip| (ip.kind, ip.destination)) {
+            Some((Kind::Membership, _)) => {}
+            Some((Kind::Data, to)) if !is_from_host && to.is_multicast() => return Some(host),
             _ if !is_from_host => out.write_to_host(turned(frame, host, packet)),
             _ => self.pass_to_guests(now, frame, packet, stations, out),
         }
@@ -114,43 +115,37 @@ impl Hairpin {
     }
 }
 
-/// The station behind the TAP to which a unicast frame is turned back, if any.
+/// The station behind the TAP to which a unicast frame is turned back, or `None` if the frame is for
+/// the fabric.
 #[inline]
 pub fn receiver(
     link: &LinkConfig,
-    frame: &Outbound,
+    ethernet::Header { destination, source, .. }: ethernet::Header,
     stations: &Stations,
     peers: &Peers,
-) -> Option<Mac> {
-    let ethernet::Header { destination, source, .. } = frame.header;
-    if destination == stations.host.mac {
-        return stations.needs_hairpin().then_some(destination);
-    }
-    if stations.guests.len() == 0 || peers.get(destination).is_some() {
-        return None;
-    }
-    if stations.guests.contains(destination) {
-        return (stations.needs_hairpin() && stations.is_host(source)).then_some(destination);
-    }
-    // A machine that has migrated here still knows its new neighbours by their MACs as peers.
-    let owner = frame.ip.and_then(|ip| stations.owner(ip.destination));
-    let is_meant = |station: &Station| {
-        let address = stations.link_address(link, *station);
-        address.and_then(|address| macs::peer_candidates(address).next()) == Some(destination)
+) -> Result<Option<Mac>, Counter> {
+    let (station, is_turned_back) = if destination == stations.host.mac {
+        (destination, stations.needs_hairpin())
+    } else if stations.guests.len() == 0 || peers.get(destination).is_some() {
+        return Ok(None);
+    } else if stations.guests.contains(destination) {
+        (destination, stations.needs_hairpin() && stations.is_host(source))
+    } else {
+        // A machine that has migrated here still knows its new neighbours by their MACs as peers.
+        let Some(station) = stations.seen_as(link, destination) else { return Ok(None) };
+        (station, !(stations.guests_only && stations.is_host(station)))
     };
-    let station = owner.into_iter().chain([Station::Host]).find(is_meant)?;
-    (station != Station::Host || !stations.guests_only).then(|| stations.mac(station))
+    if is_turned_back { Ok(Some(station)) } else { Err(Counter::TxNotForFabric) }
 }
 
-/// The headers of `frame` on its way back to the TAP.
+/// The Ethernet header of `frame` on its way back to the TAP.
 #[inline]
-pub fn head(frame: &Outbound, destination: Mac) -> [u8; PACKET_START] {
-    let header = ethernet::Header { destination, source: macs::UNKNOWN_SENDER, ..frame.header };
-    frame_head(frame.offloads, header)
+pub fn header(frame: &Outbound, destination: Mac) -> ethernet::Header {
+    ethernet::Header { destination, source: macs::UNKNOWN_SENDER, ..frame.header }
 }
 
 fn turned(frame: &Outbound, destination: Mac, packet: &[u8]) -> Vec<u8> {
-    [&head(frame, destination), packet].concat()
+    copies::frame(frame.offloads, header(frame, destination), packet)
 }
 
 /// What an ARP request or a solicitation asks for.

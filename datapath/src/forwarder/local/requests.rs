@@ -28,8 +28,8 @@ pub struct Requests {
     /// The confirmed addresses behind the TAP, which serve as senders of requests to the fabric.
     pub locals: SubnetSamples,
     pub probes: Probes,
-    /// For each target that we have asked about with a peer as the sender, that peer's address.
-    pending: HashMap<Ipv4Addr, Ipv4Addr>,
+    /// For each target that we have asked about with a peer as the sender, that peer.
+    pending: HashMap<Ipv4Addr, (Ipv4Addr, Mac)>,
 }
 
 impl Requests {
@@ -89,20 +89,18 @@ impl Requests {
             // A reply that is then passed on to the peer does no harm, since it is correct.
             self.pending.clear();
         }
-        self.pending.insert(target, peer.0);
+        self.pending.insert(target, peer);
         Some(peer)
     }
 
-    /// Whether a reply about `ip` that goes to `requester` answers a request of ours.
-    pub fn is_reply_to_us(&self, ip: Ipv4Addr, requester: Ipv4Addr) -> bool {
-        requester.is_unspecified()
-            || requester == DUMMY_ADDRESS
-            || self.pending.get(&ip) == Some(&requester)
+    /// Whether it was we who asked for `ip` in the name of `requester`.
+    pub fn was_ours(&self, ip: Ipv4Addr, requester: (Ipv4Addr, Mac)) -> bool {
+        self.pending.get(&ip) == Some(&requester)
     }
 
     /// Notes that a peer itself asks about `ip`, so that it must get the reply.
     pub fn handle_peer_request(&mut self, ip: Ipv4Addr, peer: Ipv4Addr) {
-        if self.pending.get(&ip) == Some(&peer) {
+        if self.pending.get(&ip).is_some_and(|&(sender, _)| sender == peer) {
             self.pending.remove(&ip);
         }
     }

@@ -12,7 +12,7 @@ use super::addresses::{Addresses, Station};
 use super::guests::Guests;
 use super::listeners::{Evidence, Listeners};
 use crate::forwarder::outbox::Outbox;
-use crate::{Host, LinkConfig, Neighbour, NeighbourKind};
+use crate::{Host, LinkConfig, Neighbour, NeighbourKind, macs};
 
 #[derive(Default)]
 pub struct Stations {
@@ -57,6 +57,11 @@ impl Stations {
     pub fn mac_at(&self, link: &LinkConfig, address: LinkAddr) -> Option<Mac> {
         let host = (address.qpn == link.address.qpn).then_some(self.host.mac);
         host.or_else(|| self.guests.mac(address.qpn)).filter(|_| address.gid == link.address.gid)
+    }
+
+    /// The MAC of the station that other daemons know as the peer `mac`.
+    pub fn seen_as(&self, link: &LinkConfig, mac: Mac) -> Option<Mac> {
+        if macs::peer(link.address) == mac { Some(self.host.mac) } else { self.guests.seen_as(mac) }
     }
 
     /// The MAC for a unicast datagram that the QP `qpn` has received.

@@ -1,6 +1,6 @@
 //! Each guest has a QP, which alone decides what the guest gets.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use translate::{ethernet, ndp};
 use wire::{LinkAddr, Mac};
@@ -178,4 +178,29 @@ fn the_hosts_frames_have_room_to_wait_however_much_a_guest_sends() {
         rig.host_sends([HOST_MAC, to], ethernet::IPV4, &packet);
         assert_eq!(rig.to_fabric.pop().unwrap().1, packet);
     }
+}
+
+#[test]
+fn a_flood_of_probes_does_not_hold_up_the_hosts_announcements() {
+    let mut rig = Rig::new();
+    for number in 0..5000 {
+        let (ip, mut probe) = (Ipv6Addr::new(0xfd00, 0, 0, 0, 0, number, 0, 7), Vec::new());
+        let group = ndp::solicitation(Ipv6Addr::UNSPECIFIED, ip, GUEST_MAC, &mut probe);
+        rig.host_sends([GUEST_MAC, Mac::of_group(group.into())], ethernet::IPV6, &probe);
+    }
+    rig.advance(1101);
+    let new = IpAddr::from([10, 0, 0, 99]);
+    rig.answering.push((new, HOST_MAC));
+    rig.set_addresses(&[new]);
+    rig.advance(0);
+    assert_eq!(rig.take_announced(), [new]);
+}
+
+#[test]
+fn a_guest_whose_mac_looks_like_a_peers_is_not_looked_for_on_the_fabric() {
+    let (mut rig, mac) = (Rig::new(), Mac([0xb6, 1, 2, 3, 4, 5]));
+    let own = rig.add_guest(mac, GUEST_IP);
+    assert_eq!(rig.receiver(own, GUEST_IP), Some(mac));
+    rig.host_sends([guest(8), mac], ethernet::IPV4, &udp([[10, 0, 0, 8], GUEST_IP], [1, 2], b""));
+    assert_eq!((rig.to_fabric.len(), rig.count("tx_not_for_fabric")), (0, 1));
 }

@@ -51,6 +51,11 @@ fn a_host_that_does_not_filter_is_shown_no_multicast_at_all() {
     rig.host_sends([guest(7), Mac::of_group(group.into())], ethernet::IPV4, &report);
     assert_eq!(receivers(&mut rig, [PEER_IP, [255; 4]], [1, 2]), [guest(7), guest(8)]);
     assert_eq!(receivers(&mut rig, [PEER_IP, group], [1, 2]), [guest(7)]);
+
+    let to_subnet = udp([PEER_IP, [10, 0, 0, 255]], [1, 2], b"");
+    assert_eq!(rig.peer_sends(PEER, true, ethernet::IPV4, &to_subnet), None);
+    rig.advance(0);
+    assert_eq!(rig.take_receivers(&with_one_hop(&to_subnet)), [guest(7), guest(8)]);
 }
 
 #[test]

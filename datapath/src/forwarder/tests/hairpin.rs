@@ -48,6 +48,19 @@ fn data_is_turned_back_between_the_host_and_a_guest_and_never_to_its_sender() {
     }
 }
 
+/// Linux forwards what comes to its own MAC, and a subnet's broadcast address looks like any other.
+#[test]
+fn a_subnets_broadcast_that_is_turned_back_cannot_be_forwarded() {
+    let mut rig = with_guests(Host::default());
+    for (sender, copies) in [(guest(7), 1), (HOST_MAC, 2)] {
+        let packet = udp([[10, 0, 1, 9], [10, 0, 1, 255]], [1, 2], b"");
+        rig.host_sends([sender, Mac::BROADCAST], ethernet::IPV4, &packet);
+        rig.advance(0);
+        assert_eq!(rig.to_fabric.pop().unwrap().1, packet);
+        assert_eq!(rig.take_receivers(&with_one_hop(&packet)).len(), copies);
+    }
+}
+
 #[test]
 fn a_switch_above_gets_nothing_back() {
     let mut rig = with_guests(Host { is_bridged: true, ..Host::default() });
@@ -94,11 +107,9 @@ fn the_host_defends_its_address_against_a_guests_probe() {
 fn a_migrated_guest_reaches_its_new_neighbours_at_their_macs_as_peers() {
     let mut rig = with_guests(Host { is_bridged: true, ..Host::default() });
     let neighbour = rig.add_guest(guest(9), [10, 0, 0, 9]);
-    for (address, ip, receiver) in
-        [(OWN, [192, 0, 2, 1], HOST_MAC), (neighbour, [10, 0, 0, 9], guest(9))]
-    {
-        let macs = [guest(7), macs::peer_candidates(address).next().unwrap()];
-        let packet = udp([GUEST_IP, ip], [1, 2], b"");
+    for (address, receiver) in [(OWN, HOST_MAC), (neighbour, guest(9))] {
+        let macs = [guest(7), macs::peer(address)];
+        let packet = udp([GUEST_IP, [192, 0, 2, 1]], [1, 2], b"");
         assert_eq!(outcome(&mut rig, macs, ethernet::IPV4, &packet), (vec![receiver], false));
     }
 }

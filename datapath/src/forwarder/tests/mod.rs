@@ -10,6 +10,7 @@ mod guests;
 mod guests_only;
 mod hairpin;
 mod listening;
+mod loops;
 mod moving;
 mod own_requests;
 mod port_claims;

@@ -84,3 +84,15 @@ fn a_reverse_arp_crosses_the_fabric_and_the_old_host_asks_for_the_machines_addre
     old_host.advance(0);
     assert_eq!(old_host.take_announced(), [IpAddr::from(HOST_IP)]);
 }
+
+#[test]
+fn an_address_that_moves_back_at_once_is_announced_where_it_is() {
+    let mut rig = Rig::new();
+    let first = rig.add_guest(guest(1), [10, 0, 0, 11]);
+    for mac in [guest(1), guest(2), guest(1)] {
+        rig.answering = vec![(GUEST_IP.into(), mac)];
+        rig.host_sends([mac, Mac::BROADCAST], ethernet::ARP, &arp_request(mac, GUEST_IP, GUEST_IP));
+    }
+    rig.advance(5000);
+    assert_eq!(rig.take_announcements().pop(), Some((GUEST_IP.into(), first)));
+}

@@ -106,3 +106,23 @@ fn an_address_that_is_not_on_the_interface_is_announced_by_the_next_run_if_it_is
     rig.learn_peer(PEER, ALIAS);
     assert_eq!(rig.forwarder.local_addresses(), LocalAddresses::default());
 }
+
+#[test]
+fn an_answer_is_ours_only_if_it_goes_to_the_mac_that_we_asked_from() {
+    let mut rig = Rig::new();
+    rig.learn_peer(PEER, PEER_IP);
+    rig.add_guest(GUEST_MAC, GUEST_IP);
+    // The guest was asked in the name of an address that now fails over to the host.
+    rig.set_addresses(&[PEER_IP.into()]);
+    let request = arp_request(HOST_MAC, PEER_IP, GUEST_IP);
+    rig.host_sends([HOST_MAC, Mac::BROADCAST], ethernet::ARP, &request);
+    assert_eq!(rig.take_receivers(&arp_reply(GUEST_MAC, GUEST_IP, HOST_MAC, PEER_IP)), [HOST_MAC]);
+
+    // Another daemon that has no address asks in the same nobody's name as we do.
+    let (nobody, other) = ([192, 0, 0, 8], address(3, 0x48));
+    let asked = rig.peer_sends(other, true, ethernet::ARP, &arp_request(other, nobody, GUEST_IP));
+    let daemon = asked.unwrap().0.source;
+    let reply = arp_reply(GUEST_MAC, GUEST_IP, daemon, nobody);
+    rig.host_sends([GUEST_MAC, daemon], ethernet::ARP, &reply);
+    assert_eq!(rig.take_arp().pop().unwrap().0, other);
+}

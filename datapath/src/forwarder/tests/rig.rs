@@ -12,7 +12,7 @@ use wire::ipoib::{self, Partition};
 use wire::{AddressVector, Gid, Guid, Lid, LinkAddr, Mac, PKey, Qpn};
 
 use crate::clock::at;
-use crate::forwarder::{Forwarder, FrameOrigin, Output, hairpin_head};
+use crate::forwarder::{Forwarder, FrameOrigin, Output};
 use crate::packets::{Inbound, Outbound, PACKET_START, ReceiveInfo, frame_head};
 use crate::{Host, LinkConfig, LocalAddresses, PacketOptions, PathOutcome, ProbeReply, Report};
 
@@ -185,9 +185,7 @@ impl Rig {
         if let Some(to) = routing.fabric {
             self.to_fabric.push((to.remote, buffer[PACKET_START..][..to.len].to_vec()));
         }
-        if let Some(station) = routing.hairpin {
-            let head = hairpin_head(&frame, station);
-            let header = ethernet::Header::parse(&head[VnetHeader::LEN..]).unwrap();
+        if let Some(header) = routing.hairpin {
             self.to_host.push((header, buffer[PACKET_START..][..frame.len].to_vec()));
         }
     }
@@ -312,6 +310,14 @@ pub fn udp([from, to]: [[u8; 4]; 2], ports: [u16; 2], payload: &[u8]) -> Vec<u8>
     let mut packet = Vec::new();
     PacketBuilder::ipv4(from, to, 64).udp(ports[0], ports[1]).write(&mut packet, payload).unwrap();
     packet
+}
+
+/// An IPv4 packet with its time to live set to 1.
+pub fn with_one_hop(packet: &[u8]) -> Vec<u8> {
+    let (mut header, payload) = etherparse::Ipv4Header::from_slice(packet).unwrap();
+    header.time_to_live = 1;
+    header.header_checksum = header.calc_header_checksum();
+    [&header.to_bytes(), payload].concat()
 }
 
 /// The address that an ARP request or a solicitation asks for.

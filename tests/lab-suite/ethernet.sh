@@ -27,7 +27,7 @@ route add fd09::/64 via fd00::21
 route add 192.0.2.0/24 via 10.0.0.2
 END
     peer_reaches_both 21
-    for address in 10.9.0.{5,77} fd09::5; do reaches 1 $address -W10; done
+    for address in 10.9.0.{5,77} fd09::5; do reaches 1 "$address" -W10; done
     # Nor does the host forward a broadcast for a subnet that only the guest is in.
     ip -n host21 address add 10.0.1.21/24 dev eth0
     on 21 socat -u - UDP-DATAGRAM:10.0.1.255:9,broadcast <<<local
@@ -146,16 +146,17 @@ test_a_pod_and_its_host_reach_each_other() {
     wait_for 30 has_address 21 'fd00::2/64 scope global dadfailed'
 }
 
+spray_is_refused() {
+    on 22 /usr/bin/python3 "$FRAMES" spray eth0 4500
+    report_has 2 stats '.interfaces[0].counters.guests_refused > 0'
+}
+
 test_a_spray_of_macs_cuts_nobody_off() {
     bridge_up 2
     add_veth 2 21
     add_veth 2 22
     peer_reaches_both 21
-    spray() {
-        on 22 /usr/bin/python3 "$FRAMES" spray eth0 4500
-        report_has 2 stats '.interfaces[0].counters.guests_refused > 0'
-    }
-    wait_for 200 spray
+    wait_for 200 spray_is_refused
     report_has 2 stats '.interfaces[0].gauges.guests | . >= 4096 and . < 4110'
     add_veth 2 23
     for address in 2 21 23; do peer_reaches_both $address; done

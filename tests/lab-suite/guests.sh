@@ -96,15 +96,17 @@ add_silent_guests() {
 test_silent_guests_outlast_the_daemon() {
     add_silent_guests
     outlasts_restart 2 21 TERM
-    # The row of a peer's earlier QPN goes as soon as the new one is announced.
+    # The rows of a peer's earlier QPNs go as soon as the new ones are announced.
     wait_reaches 2 10.0.0.3
     outlasts_restart 3 31 KILL
-    report_has 2 neighbours "[.neighbours[] | select(.lid == $(port_lid 3))] |
-        length == 1 and .[0].qpn == $(status 3 qpn) and .[0].last_heard_seconds < 300"
+    report_has 2 neighbours "[.neighbours[] | select(.lid == $(port_lid 3)) | .qpn] |
+        sort == ([$(status 3 qpn), $(guest_qpn 3 31)] | sort)"
 }
 
+has_two_sockets() { [[ $(on "$1" ss -Hlun 'sport = 7000' | wc -l) == 2 ]]; }
+
 test_the_host_is_unreachable_with_guests_only() {
-    local address own
+    local address own socket
     ipoibd_start 2 --guests-only
     wait_up 2
     add_macvlan 2 21
@@ -112,7 +114,7 @@ test_the_host_is_unreachable_with_guests_only() {
     peer_reaches_both 21
     same "$(ip -n host2 -o address show ipoib0)" ''
 
-    # The host has addresses elsewhere, and a socket that takes whatever reaches it.
+    # The host has addresses elsewhere, and sockets that take whatever reaches them.
     ip -n host2 -batch - <<END
 link add other up type veth peer other-end
 link set other-end up
@@ -121,8 +123,11 @@ address add fd00::99/64 dev other nodad
 END
     on 2 sysctl -qw net.ipv4.icmp_echo_ignore_broadcasts=0
     for address in 2 21; do
-        ip netns exec host$address socat -u UDP6-RECV:7000 "CREATE:$SCRATCH/heard$address.log" &
-        wait_for 30 test -e "$SCRATCH/heard$address.log"
+        # An IPv6 socket would get no IPv4 multicast without a join.
+        for socket in UDP4-RECV:7000 UDP6-RECV:7000,ipv6only; do
+            ip netns exec host$address socat -u $socket - >>"$SCRATCH/heard$address.log" &
+        done
+        wait_for 30 has_two_sockets $address
     done
     fails reaches 1 10.0.0.99
     fails reaches 1 fd00::99

@@ -48,7 +48,7 @@ fn status_as_json_has_numbers_and_nulls() {
         "device_absent": false, "unresolved": [], "warnings": [], "workers": null,
         "tap_queues": null, "nice": null, "rx_buffers": null, "tx_buffers": null,
         "tentative": [], "duplicates": [], "checksum_offload": [],
-        "problem_details": [], "warning_details": [],
+        "problem_details": [], "warning_details": [], "moved": null,
     });
     assert_eq!(status["interfaces"][0], expected);
     assert_eq!(status["interfaces"][1]["state"], "down");

@@ -219,3 +219,6 @@ impl ControlThread {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -88,6 +88,8 @@ test_gro_off_ends_the_merging() {
 }
 
 test_four_workers_share_one_qp_through_its_faults() {
+    # A reset then leaves the QP's completions in the CQ, among those of the guest.
+    queues_as_on 2 hfi1
     fabric_up 0
     kernel_up 3
     subject_up --workers 4

@@ -82,6 +82,7 @@ test_full_send_queue_and_qp_errors() {
     host_is_intact
     repaired_after qp_fatal 2
     host_is_intact
+    guest_is_intact
     fill_send_queue
     repaired_after qp_fatal 2
     tx_release 2
@@ -107,14 +108,22 @@ kernel_peer_up() {
     kernel_peer_learns
 }
 
+guest_is_recorded() { grep -qsF "${GUEST_ADDRESSES[1]}" "$SCRATCH"/*.guests; }
+
 kernel_peer_learns() {
     local address
-    for address in "${QUIET_ADDRESSES[@]}"; do wait_reaches 3 "$address"; done
+    for address in "${QUIET_ADDRESSES[@]}" "${GUEST_ADDRESSES[@]}"; do
+        wait_reaches 3 "$address"
+    done
+    # A daemon that is killed leaves only what it has recorded.
+    wait_for 30 guest_is_recorded
 }
 
 kernel_knows_qpn() {
     [[ $(ip -n host3 neigh show "$1") == *"lladdr "??":${2:2:2}:${2:4:2}:${2:6:2}:"* ]]
 }
+
+kernel_knows_guests_qpn() { local qpn; qpn=$(guest_qpn) && kernel_knows_qpn "$1" "$qpn"; }
 
 new_qpn_is_announced() {
     local address qpn
@@ -124,7 +133,10 @@ new_qpn_is_announced() {
     for address in "${QUIET_ADDRESSES[@]}" 10.0.0.2; do
         wait_for 30 kernel_knows_qpn "$address" "$qpn"
     done
-    old_qpn=$qpn
+    for address in "${GUEST_ADDRESSES[@]}"; do
+        wait_for 30 kernel_knows_guests_qpn "$address"
+    done
+    old_qpn=$qpn old_guest_qpn=$(guest_qpn)
 }
 
 test_adapter_vanishes_and_returns() {
@@ -167,6 +179,7 @@ test_a_renamed_adapter() {
     wait_for 30 status_is 2 device ibp1s0
     host_is_intact
     wait_for 60 resolves 1
+    peer_reaches_guest
     # The settings still have the old name.
     ipoibd_stop 2 KILL
     ipoibd_up 2

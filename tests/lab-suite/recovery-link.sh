@@ -69,6 +69,8 @@ test_a_peers_lid_changes_in_silence() {
     move_lid 3 43
     host_is_intact
     same "$(qpn_of 2) $(stat_of 2 '.ports[0].events | add')" "$old_qpn 0"
+    # The SA has forgotten our groups, so no solicitation could find the guest.
+    same "$(guest_qpn)" "$old_guest_qpn"
 }
 
 kernel_address() { on 3 cat /sys/class/net/ib0/address; }
@@ -169,7 +171,8 @@ test_index_0_changes() {
     kernel_up 3
     ipoibd_up 1
     subject_up
-    remember 1
+    # A guest would keep the interface in its partition.
+    remember_host 1
     wait_reaches 2 10.0.0.3
 
     second_partition ,indx0 1 2

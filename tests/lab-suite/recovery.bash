@@ -7,6 +7,8 @@ DEFAULT_PARTITION='Default=0x7fff,ipoib:ALL=full;'
 GROUP_COUNT=6
 # No traffic uses these, so only an announcement can update a peer's entry for them.
 QUIET_ADDRESSES=(10.0.0.102 fd00::102)
+# The IPv6 address ends as the host's does, so the guest needs no group of its own.
+GUEST_ADDRESSES=(10.0.0.20 fd00::20:0:2)
 
 # --- OpenSM ---
 
@@ -44,6 +46,8 @@ user_qp() {
 }
 
 qpn_of() { local qp; qp=$(user_qp "$1") && echo "${qp:3:8}"; }
+guest_qp() { grep ' user .* srq ' "$VIB/vib2/qps"; }
+guest_qpn() { guest_qp | cut -d' ' -f2; }
 qp_matches() { [[ $(user_qp "$1") =~ $2 ]]; }
 
 # attachments I: "MGID MLID" for each group of the daemon's QP.
@@ -126,8 +130,8 @@ tcp_echoes() {
     wait_for 60 tcp_has_echoed "$word"
 }
 
-# remember PEER: notes what must remain, and opens the one TCP connection that PEER will accept.
-remember() {
+# remember_host PEER: notes what must remain, and opens the one TCP connection that PEER will accept.
+remember_host() {
     peer=$1
     ip netns exec "host$peer" socat TCP-LISTEN:7001 PIPE &
     : >"$SCRATCH/echoed"
@@ -139,6 +143,37 @@ remember() {
     old_carrier_changes=$(link_file 2 carrier_changes)
 }
 
+peer_reaches_guest() {
+    local address
+    for address in "${GUEST_ADDRESSES[@]}"; do wait_reaches "$peer" "$address"; done
+}
+
+# remember PEER: the same, and gives host 2 a guest that speaks only when it is spoken to.
+remember() {
+    modprobe macvlan
+    host_add 20
+    ip -n host2 link add link ipoib0 name eth0 netns host20 type macvlan mode bridge
+    ip -n host20 -batch - <<END
+link set eth0 addrgenmode none
+link set eth0 up
+address add ${GUEST_ADDRESSES[0]}/24 dev eth0
+address add ${GUEST_ADDRESSES[1]}/64 dev eth0 nodad
+END
+    remember_host "$1"
+    peer_reaches_guest
+    old_guest_qpn=$(guest_qpn)
+}
+
+# The guest is reached, and has lost no buffer. It keeps its QPN for as long as the host does.
+guest_is_intact() {
+    [[ -v old_guest_qpn ]] || return 0
+    peer_reaches_guest
+    wait_for 30 guest_has_all_buffers
+    [[ $(qpn_of 2) != "$old_qpn" ]] || same "$(guest_qpn)" "$old_guest_qpn"
+}
+
+guest_has_all_buffers() { [[ $(guest_qp) =~ srq\ ([0-9]+)/([0-9]+)$ && ${BASH_REMATCH[1]} == "${BASH_REMATCH[2]}" ]]; }
+
 # The connection comes first, since it must resume with no help from the checks.
 host_is_intact() {
     tcp_echoes
@@ -147,6 +182,7 @@ host_is_intact() {
 
 recovered_with_any_qpn() {
     host_is_intact
+    guest_is_intact
     wait_for 60 sa_agrees 2
     wait_for 60 resolves "$peer"
 }

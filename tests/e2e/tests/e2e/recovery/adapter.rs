@@ -13,6 +13,7 @@ use crate::support::*;
 fn assert_no_slot_leaked(scene: &Scene, buffers: usize) {
     let qp = || scene.a.adapter.qps()[0];
     wait_for("every receive buffer", || qp().empty_buffers >= buffers);
+    wait_for("every buffer of the guests", || scene.srq().empty_buffers >= buffers);
     assert_eq!(qp().state, QpState::Rts);
     scene.connections[0].exchange(4 << 20);
 }
@@ -54,6 +55,13 @@ fn send_errors_and_qp_errors_are_repaired_in_place() {
     });
     assert!(scene.a.count("tx_adapter_error") >= 5);
     assert_no_slot_leaked(&scene, buffers);
+}
+
+#[test]
+fn the_host_does_not_notice_the_failure_of_a_guests_qp() {
+    let scene = Scene::new();
+    scene.assert_seamless(|_| scene.a.adapter.fail_qp(scene.srq().qps[0].qpn));
+    assert_eq!(scene.a.count("qp_repairs"), 1);
 }
 
 #[test]
@@ -130,4 +138,9 @@ fn an_adapter_that_returns_at_once_is_opened_again() {
 #[test]
 fn a_cq_error_gives_a_new_qp() {
     assert_peer_follows_new_qp(|host| host.adapter.fail_cqs());
+}
+
+#[test]
+fn an_srq_error_gives_new_qps() {
+    assert_peer_follows_new_qp(|host| host.adapter.fail_srqs());
 }

@@ -53,6 +53,7 @@ fn the_qp_follows_its_key_to_another_index() {
     let table = vec![PKey::DEFAULT, PKey(0x8002), PKey(0x8003), STORAGE];
     scene.assert_survives(|| scene.a.adapter.set_pkeys(Some(table)));
     assert_eq!(scene.a.adapter.qps()[0].pkey_index, 3);
+    assert_eq!(scene.srq().qps[0].pkey_index, 3);
     assert_only_in(&scene.a, STORAGE);
 }
 
@@ -65,7 +66,8 @@ fn a_change_elsewhere_in_the_table_loses_nothing() {
 
 #[test]
 fn every_group_follows_index_0() {
-    let scene = Scene::of(hosts(&subnet_with(two_partitions())));
+    // A guest would keep the interface in its partition.
+    let scene = Scene::without_guest(hosts(&subnet_with(two_partitions())));
     for table in [[STORAGE, PKey::DEFAULT], [PKey::DEFAULT, STORAGE]] {
         scene.assert_survives(|| {
             for host in scene.hosts() {

@@ -145,3 +145,23 @@ fn silent_guests_are_reachable_after_a_restart() {
     host.start();
     reach();
 }
+
+#[test]
+fn a_guest_is_a_gateway_for_a_peer_and_a_neighbour_of_its_host() {
+    let [host, peer] = hosts(&Subnet::default());
+    let (own, routed) = ([ip("10.77.1.1"), ip("fd77::1:1")], [ip("10.9.0.1"), ip("fd09::1")]);
+    let guest = macvlan_guest(&host, &own);
+    configure(&guest, "lo", &routed);
+    let (on_peer, on_host) = ([peer.ipv4, peer.ipv6], [host.ipv4, host.ipv6]);
+    for family in 0..2 {
+        peer.ip(&format!("route add {} via {}", routed[family], own[family]));
+        await_reachable((&peer, on_peer[family]), (&guest, routed[family]));
+        Connection::open(&peer, &guest, routed[family]).exchange(1 << 20);
+        await_reachable((&host, on_host[family]), (&guest, own[family]));
+        Connection::open(&guest, &host, on_host[family]).exchange(1 << 20);
+    }
+    let rows = |node: &Host| node.daemon().neighbours().unwrap().neighbours.into_iter();
+    let [here, there] =
+        [&host, &peer].map(|node| rows(node).find(|row| row.ips.contains(&own[0])).unwrap().qpn);
+    assert!(here == there && ![None, host.status().qpn].contains(&here), "{here:?} {there:?}");
+}

@@ -61,6 +61,8 @@ pub(crate) const GUEST_QP_REQUESTS: usize = 16;
 pub(crate) const STATION_ADDRESSES: usize = 8192;
 pub(crate) const LOCAL_ADDRESSES: usize = 4 * STATION_ADDRESSES;
 pub(crate) const GUEST_GROUPS: usize = 4096;
+/// A guest that has answered gets this many groups from a reserve, if others have filled the table.
+pub(crate) const FEW_GROUPS: usize = 32;
 /// The pairs of a group and a guest that listens to it.
 pub(crate) const GUEST_MEMBERSHIPS: usize = 65_536;
 pub(crate) const SAMPLED_SUBNETS: usize = 64;

@@ -346,7 +346,7 @@ impl Forwarder {
         for frame in self.claims.handle_timeout(now, out) {
             router.send(frame, out);
         }
-        self.hairpin.handle_timeout(now, &self.claims.stations, &router.peers, out);
+        self.hairpin.handle_timeout(now, &self.claims, &router.peers, out);
         let copies = std::iter::from_fn(|| out.copies.pop()).take(ITEMS_PER_TURN);
         out.outputs.extend(copies.map(Output::ToHost));
         for frame in std::iter::from_fn(|| self.dad_probes.poll(now)).take(ITEMS_PER_TURN) {

@@ -280,13 +280,15 @@ impl Claims {
         self.address_reports.note_change(now);
         if let IpAddr::V6(ip) = ip {
             let membership = (solicited_node(ip).into(), mac);
-            self.stations.listeners.handle_join(now, membership, Evidence::Address, out);
+            self.stations.listeners.handle_join(now, membership, Evidence::Trusted, out);
         }
-        let is_first = own.is_none_or(|own| own.state == State::Claimed);
-        if is_first && (claim.was_a_peers || known.is_some() && own.is_none()) {
-            // The other stations behind the TAP know the address by its former MAC too.
-            let host = (!self.stations.guests_only).then_some(self.stations.host.mac);
-            let others = self.stations.guests.macs().chain(host).filter(|&other| other != mac);
+        if own.is_none_or(|own| own.state == State::Claimed) {
+            // The host may be asking for it, and the guests may know it by a former MAC.
+            let Stations { host, guests, guests_only, .. } = &self.stations;
+            let has_moved = claim.was_a_peers || known.is_some() && own.is_none();
+            let guests = has_moved.then(|| guests.macs()).into_iter().flatten();
+            let is_told = !guests_only && (has_moved || !host.is_bridged);
+            let others = guests.chain(is_told.then_some(host.mac)).filter(|&other| other != mac);
             out.copy_to(now, out.daemon.announcement(ip, mac, is_router), others.collect());
         }
         true

@@ -82,6 +82,10 @@ impl Guests {
         self.by_mac.contains_key(&mac)
     }
 
+    pub fn has_answered(&self, mac: Mac) -> bool {
+        self.by_mac.get(&mac).is_some_and(|guest| !guest.is_stranger)
+    }
+
     pub fn macs(&self) -> impl Iterator<Item = Mac> {
         self.by_mac.keys().copied()
     }

@@ -14,6 +14,7 @@ use translate::{ethernet, ndp};
 use wire::Mac;
 
 use super::addresses::Station;
+use super::claims::Claims;
 use super::copies;
 use super::stations::Stations;
 use crate::forwarder::outbox::Outbox;
@@ -24,19 +25,11 @@ use crate::{Counter, LinkConfig, limits, macs};
 /// A peer or a known guest has answered by then.
 const ANSWER_TIME: Duration = Duration::from_millis(100);
 
-/// An ARP request or a solicitation of the host's.
-#[derive(Debug)]
-struct Request {
-    sent: Instant,
-    target: IpAddr,
-    frame: Vec<u8>,
-}
-
-/// Keeps the host's requests for a moment, since one that nobody answers may be for a guest that
-/// has never spoken.
 #[derive(Debug, Default)]
 pub struct Hairpin {
-    requests: VecDeque<Request>,
+    /// What the host has just asked for, and when. If nobody answers, the address may belong to a
+    /// guest that has never spoken.
+    requests: VecDeque<(Instant, IpAddr)>,
 }
 
 impl Hairpin {
@@ -80,36 +73,43 @@ impl Hairpin {
             }
             return;
         };
-        if let Some(Station::Guest(owner)) = stations.owner(target) {
-            out.write_to_host(turned(frame, owner, packet));
+        match stations.owner(target) {
+            Some(Station::Guest(owner)) => out.write_to_host(turned(frame, owner, packet)),
+            // The host and an ipvlan share a MAC. The kernel picks between them by the target of
+            // ARP, but not by that of a solicitation.
+            Some(Station::Host) if !is_probe => {
+                let to =
+                    if target.is_ipv4() { stations.host.mac } else { frame.header.destination };
+                return out.write_to_host(turned(frame, to, packet));
+            }
+            Some(Station::Host) | None => {}
         }
-        // The host would take its own probe for a rival's, and a bond's ARP monitor would take its
-        // own request for a sign that the link works.
+        // A bond's ARP monitor would take what we then write for a sign that the link works.
         if !is_probe && !stations.host.is_bonded && self.requests.len() < limits::WAITING_REQUESTS {
-            let frame = turned(frame, frame.header.destination, packet);
-            self.requests.push_back(Request { sent: now, target, frame });
+            self.requests.push_back((now, target));
         }
     }
 
     #[inline]
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.requests.front().map(|request| request.sent + ANSWER_TIME)
+        self.requests.front().map(|&(sent, _)| sent + ANSWER_TIME)
     }
 
-    /// Shows every guest the requests that nobody has answered.
+    /// Looks behind the TAP for what nobody has answered for. The host's own request cannot be shown
+    /// to all, since the host would hear it too, and log it as a martian.
     pub fn handle_timeout(
         &mut self,
         now: Instant,
-        stations: &Stations,
+        claims: &Claims,
         peers: &Peers,
         out: &mut Outbox,
     ) {
         while self.next_deadline().is_some_and(|due| due <= now)
-            && let Some(Request { sent, target, frame }) = self.requests.pop_front()
+            && let Some((sent, target)) = self.requests.pop_front()
         {
-            let local = stations.addresses.get(target).map(|entry| entry.last_claimed);
+            let local = claims.stations.addresses.get(target).map(|entry| entry.last_claimed);
             if local.max(peers.last_heard_at(target)) < Some(sent) {
-                out.write_to_host(frame);
+                claims.requests.probe(now, target, out);
             }
         }
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use wire::Mac;
 
 use super::guests::Guests;
@@ -22,6 +23,8 @@ pub struct Listeners {
     /// Who has reported each of the querier's groups. An entry has no timer, since with the older
     /// protocols only one listener answers a query.
     members: BTreeSet<(IpAddr, Mac)>,
+    /// How many entries each listener had at the last general query, and has gained since.
+    counts: HashMap<Mac, usize>,
     host_groups_due: Option<Instant>,
 }
 
@@ -41,9 +44,14 @@ impl Listeners {
         if self.querier.handle_report(now, group, evidence) {
             out.report(Report::GuestJoined(group));
         }
-        if self.querier.has(group) && self.members.len() < limits::GUEST_MEMBERSHIPS {
-            self.members.insert((group, listener));
+        let has_room = self.querier.has(group) && self.members.len() < limits::GUEST_MEMBERSHIPS;
+        if has_room && self.members.insert((group, listener)) {
+            *self.counts.entry(listener).or_default() += 1;
         }
+    }
+
+    pub fn has_few(&self, listener: Mac) -> bool {
+        self.counts.get(&listener).is_none_or(|&count| count < limits::FEW_GROUPS)
     }
 
     pub fn handle_leave(
@@ -82,6 +90,10 @@ impl Listeners {
             match self.querier.poll(now, expects_guests) {
                 Some(QuerierAction::Query(timing)) if has_link => {
                     self.members.retain(|&(_, mac)| mac == host.mac || guests.contains(mac));
+                    self.counts.clear();
+                    for &(_, mac) in &self.members {
+                        *self.counts.entry(mac).or_default() += 1;
+                    }
                     out.write_to_host(out.daemon.igmp_query(None, timing));
                     out.write_to_host(out.daemon.mld_query(None, timing));
                 }

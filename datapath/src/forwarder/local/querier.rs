@@ -38,8 +38,9 @@ pub enum Evidence {
     /// A report from the host's MAC and no address, which may be the host's own. Its sender repeats
     /// it from a real address once it has one (RFC 3810, 5.2.13).
     Tentative,
-    /// A station has answered for an address of which this is the solicited-node group.
-    Address,
+    /// The solicited-node group of an address that is answered for, or one of the first few groups of
+    /// a guest that has answered.
+    Trusted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,8 +115,8 @@ impl Querier {
             self.keep_querying(now);
         }
         let (table, capacity) = self.table_for(group);
-        // No flood of reports takes the room that real addresses need.
-        let reserve = if evidence == Evidence::Address { limits::LOCAL_ADDRESSES } else { 0 };
+        // No guest's flood of reports takes the room that the others need.
+        let reserve = if evidence == Evidence::Trusted { capacity } else { 0 };
         let expiry = table.get(group);
         if expiry.is_none() && table.len() >= capacity + reserve {
             return false;

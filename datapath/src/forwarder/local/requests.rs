@@ -1,8 +1,8 @@
 //! The daemon's own ARP requests and solicitations, and the sender addresses that they need.
 //!
 //! A probe needs no sender address, but a station that is checking the target for conflicts takes
-//! it for a competing probe (RFC 5227, 2.1.1). So only the host is probed, from its own MAC, which
-//! it ignores there. Any other request has the address of a real station on the far side, so that
+//! it for a competing probe (RFC 5227, 2.1.1). So the host is probed from its own MAC, which
+//! it ignores there. A request to a guest has the address of a real station on the far side, so that
 //! it passes a reverse-path filter and puts nothing false into an ARP table.
 
 use std::net::{IpAddr, Ipv4Addr};
@@ -69,6 +69,18 @@ impl Requests {
             // the group.
             IpAddr::V6(v6) => daemon.solicitation(v6, to.filter(|&mac| mac != host.mac)),
         });
+    }
+
+    /// Asks everybody behind the TAP for `ip` in nobody's name, which passes every filter and which
+    /// no proxy answers. It does nothing while a station is checking the address for conflicts.
+    pub fn probe(&self, now: Instant, ip: IpAddr, out: &mut Outbox) {
+        let daemon = out.daemon;
+        if self.probes.prober(now, ip).is_none() {
+            out.write_to_host(match ip {
+                IpAddr::V4(ip) => daemon.arp_request((Ipv4Addr::UNSPECIFIED, daemon.mac), ip, None),
+                IpAddr::V6(ip) => daemon.solicitation(ip, None),
+            });
+        }
     }
 
     /// A frame that asks the fabric for `ip`, at the MAC `to` or else at the usual group.

@@ -124,6 +124,9 @@ impl Stations {
         out: &mut Outbox,
     ) {
         let evidence = match listener {
+            Station::Guest(mac) if self.guests.has_answered(mac) && self.listeners.has_few(mac) => {
+                Some(Evidence::Trusted)
+            }
             Station::Guest(mac) => self.guests.contains(mac).then_some(Evidence::Report),
             Station::Host => {
                 self.listeners.handle_host_report(now);

@@ -71,19 +71,32 @@ fn a_switch_above_gets_nothing_back() {
 }
 
 #[test]
-fn the_hosts_request_goes_to_the_owner_and_to_all_only_if_nobody_answers() {
-    for (is_bonded, from, about, receivers) in [
-        (false, HOST_IP, GUEST_IP, vec![guest(7)]),
-        (false, HOST_IP, [10, 0, 0, 9], vec![Mac::BROADCAST]),
-        (false, [0; 4], GUEST_IP, vec![guest(7)]),
-        (false, [0; 4], [10, 0, 0, 9], vec![]),
-        (true, HOST_IP, [10, 0, 0, 9], vec![]),
+fn the_hosts_request_goes_to_the_owner_and_a_probe_to_all_if_nobody_answers() {
+    for (is_bonded, from, about, receivers, probes) in [
+        (false, HOST_IP, GUEST_IP, vec![guest(7)], 0),
+        (false, HOST_IP, [10, 0, 0, 9], vec![], 1),
+        (false, [0; 4], GUEST_IP, vec![guest(7)], 0),
+        (false, [0; 4], [10, 0, 0, 9], vec![], 0),
+        (true, HOST_IP, [10, 0, 0, 9], vec![], 0),
     ] {
         let mut rig = with_guests(Host { is_bonded, ..Host::default() });
         let request = arp_request(HOST_MAC, from, about);
-        let outcome = outcome(&mut rig, [HOST_MAC, Mac::BROADCAST], ethernet::ARP, &request);
-        assert_eq!(outcome, (receivers, true), "{from:?} asks about {about:?}");
+        rig.host_sends([HOST_MAC, Mac::BROADCAST], ethernet::ARP, &request);
+        rig.advance(200);
+        let probe = arp_request(macs::daemon(OWN), [0; 4], about);
+        assert_eq!(rig.to_host.iter().filter(|(_, written)| *written == probe).count(), probes);
+        assert_eq!(rig.take_receivers(&request), receivers, "{from:?} asks about {about:?}");
     }
+}
+
+#[test]
+fn the_host_is_told_of_a_silent_guest_that_it_has_asked_for() {
+    let mut rig = Rig::new();
+    rig.answering.push((GUEST_IP.into(), GUEST_MAC));
+    let request = arp_request(HOST_MAC, HOST_IP, GUEST_IP);
+    rig.host_sends([HOST_MAC, Mac::BROADCAST], ethernet::ARP, &request);
+    rig.advance(100);
+    assert_eq!(rig.take_receivers(&arp_request(GUEST_MAC, GUEST_IP, GUEST_IP)), [HOST_MAC]);
 }
 
 #[test]

@@ -34,6 +34,21 @@ fn a_report_counts_unless_it_is_from_an_address_of_the_hosts() {
 }
 
 #[test]
+fn a_guest_that_joins_every_group_leaves_room_for_the_others() {
+    let mut rig = Rig::new();
+    let mut join = |number: u8, groups: u16| {
+        let ip = [10, 0, 0, number];
+        rig.add_guest(guest(number.into()), ip);
+        for group in (0..groups).map(u16::to_be_bytes).map(|[high, low]| [239, number, high, low]) {
+            let macs = [guest(number.into()), Mac::of_group(group.into())];
+            rig.host_sends(macs, ethernet::IPV4, &igmp(ip, group, true));
+        }
+        take_changes(&mut rig).len()
+    };
+    assert_eq!([join(7, 5000), join(8, 100)], [4096, 32]);
+}
+
+#[test]
 fn a_probe_joins_its_group_for_good_only_if_the_address_is_not_the_hosts() {
     let (ip, group) = ("fd00::7".parse().unwrap(), "ff02::1:ff00:7".parse().unwrap());
     for is_the_hosts in [false, true] {

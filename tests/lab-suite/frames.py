@@ -34,7 +34,13 @@ def spray(interface, count):
     for number in range(int(count)):
         mac = struct.pack("!HI", 0x0299, number)
         sender = mac + struct.pack("!HH", 0x0A09, number)
-        request = ETHERNET_AND_IPV4 + b"\0\1" + sender + bytes(6) + socket.inet_aton("10.9.255.254")
+        request = (
+            ETHERNET_AND_IPV4
+            + b"\0\1"
+            + sender
+            + bytes(6)
+            + socket.inet_aton("10.9.255.254")
+        )
         link.send(BROADCAST + mac + b"\x08\x06" + request)
         time.sleep(0.002)
 
@@ -48,9 +54,28 @@ def without_source(interface, port, *addresses):
     for address in addresses:
         text = f"from nobody to {address}\n".encode()
         udp = struct.pack("!4H", 9, int(port), 8 + len(text), 0) + text
-        header = struct.pack("!BBHIBBH4x4s", 0x45, 0, 20 + len(udp), 0, 1, 17, 0, socket.inet_aton(address))
+        header = struct.pack(
+            "!BBHIBBH4x4s",
+            0x45,
+            0,
+            20 + len(udp),
+            0,
+            1,
+            17,
+            0,
+            socket.inet_aton(address),
+        )
         checksum = 0xFFFF - sum(struct.unpack("!10H", header)) % 0xFFFF
-        link.send(group + b"\x08\0\0\0" + header[:10] + struct.pack("!H", checksum) + header[12:] + udp)
+        link.send(
+            group
+            + b"\x08\0\0\0"
+            + header[:10]
+            + struct.pack("!H", checksum)
+            + header[12:]
+            + udp
+        )
 
 
-{"reverse-arp": reverse_arp, "spray": spray, "without-source": without_source}[sys.argv[1]](*sys.argv[2:])
+{"reverse-arp": reverse_arp, "spray": spray, "without-source": without_source}[
+    sys.argv[1]
+](*sys.argv[2:])

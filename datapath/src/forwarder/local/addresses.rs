@@ -15,6 +15,8 @@ use crate::limits;
 
 /// An address that has not been claimed for this long is asked for.
 const ASK_AFTER: Duration = Duration::from_secs(240);
+/// A request may come so much earlier, so that a worker wakes once for many.
+const SLACK: Duration = Duration::from_secs(15);
 const ASK_INTERVAL: Duration = Duration::from_secs(20);
 pub const FORGET_AFTER: Duration = Duration::from_secs(300);
 
@@ -55,6 +57,7 @@ pub struct Addresses {
     by_owner: HashMap<Station, BTreeSet<IpAddr>>,
     /// When to check how old each claim is. Claims do not move these timers.
     checks: Deadlines<IpAddr>,
+    last_check: Option<Instant>,
 }
 
 impl Addresses {
@@ -98,9 +101,15 @@ impl Addresses {
         if has_room {
             self.by_ip.insert(ip, entry);
             self.by_owner.entry(entry.owner).or_default().insert(ip);
-            self.checks.set(ip, entry.last_claimed + ASK_AFTER);
+            self.schedule(ip, entry.last_claimed);
         }
         has_room
+    }
+
+    fn schedule(&mut self, ip: IpAddr, last_claimed: Instant) {
+        let latest = last_claimed + ASK_AFTER;
+        let shared = self.last_check.filter(|check| (latest - SLACK..latest).contains(check));
+        self.checks.set(ip, *self.last_check.insert(shared.unwrap_or(latest)));
     }
 
     /// Doubts every confirmation, and gives each owner its full time to answer.
@@ -131,11 +140,11 @@ impl Addresses {
             if now - last_claimed >= FORGET_AFTER {
                 self.forget(ip);
                 return Some(AddressTimeout::Forgotten(ip));
-            } else if now - last_claimed >= ASK_AFTER {
+            } else if now - last_claimed >= ASK_AFTER - SLACK {
                 self.checks.set(ip, now + ASK_INTERVAL);
                 return Some(AddressTimeout::Ask(ip));
             }
-            self.checks.set(ip, last_claimed + ASK_AFTER);
+            self.schedule(ip, last_claimed);
         }
         None
     }
@@ -170,6 +179,16 @@ mod tests {
         );
         assert_eq!(steps[3..], [(400_000, AddressTimeout::Forgotten(ip(1)))]);
         assert_eq!((addresses.by_owner.len(), addresses.next_deadline()), (0, None));
+    }
+
+    #[test]
+    fn claims_that_are_close_in_time_are_asked_about_together() {
+        let mut addresses = Addresses::default();
+        for (number, time) in [(1, 0), (2, 15_000), (3, 16_000)] {
+            addresses.set(ip(number), entry(time, 1, State::Confirmed));
+        }
+        let steps = clock::run(&mut addresses, 259_000, Addresses::next_deadline, Addresses::poll);
+        assert!(steps.iter().map(|&(time, _)| time).eq([240_000, 240_000, 256_000]));
     }
 
     #[test]

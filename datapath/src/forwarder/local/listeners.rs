@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use translate::membership::Timing;
 use wire::Mac;
 
 use super::guests::Guests;
@@ -16,6 +17,10 @@ use crate::{Host, Report, limits};
 
 /// The kernel's list of groups is read once for a burst of the host's membership reports.
 const HOST_GROUPS_DELAY: Duration = Duration::from_millis(10);
+/// Waking costs a worker more than a report does. So the answers to a query get only the time that
+/// keeps them from filling a queue of the TAP, in IGMP's unit.
+const RESPONSE_STEP: Duration = Duration::from_millis(100);
+const ANSWERS_PER_STEP: usize = 512;
 
 #[derive(Default)]
 pub struct Listeners {
@@ -94,6 +99,13 @@ impl Listeners {
                     for &(_, mac) in &self.members {
                         *self.counts.entry(mac).or_default() += 1;
                     }
+                    let steps = u32::try_from(1 + self.members.len() / ANSWERS_PER_STEP);
+                    let enough = RESPONSE_STEP.saturating_mul(steps.unwrap_or(u32::MAX));
+                    // The number of listeners is unknown during the first queries.
+                    let is_periodic = timing == querier::TIMING;
+                    let max_response = timing.max_response.min(enough);
+                    let timing =
+                        if is_periodic { Timing { max_response, ..timing } } else { timing };
                     out.write_to_host(out.daemon.igmp_query(None, timing));
                     out.write_to_host(out.daemon.mld_query(None, timing));
                 }

@@ -49,6 +49,22 @@ fn a_guest_that_joins_every_group_leaves_room_for_the_others() {
 }
 
 #[test]
+fn the_time_for_answering_a_query_grows_with_the_number_of_answers() {
+    for (groups, tenths) in [(1_u16, 1), (1500, 3)] {
+        let mut rig = Rig::new();
+        for group in (0..groups).map(u16::to_be_bytes).map(|[high, low]| [239, 1, high, low]) {
+            let macs = [GUEST_MAC, Mac::of_group(group.into())];
+            rig.host_sends(macs, ethernet::IPV4, &igmp(GUEST_IP, group, true));
+        }
+        rig.advance(55_000);
+        let (_, query) =
+            rig.to_host.iter().find(|(to, _)| to.ether_type == ethernet::IPV4).unwrap();
+        // The type and the Max Resp Code follow a header with a router alert (RFC 3376, 4).
+        assert_eq!(query[24..26], [0x11, tenths]);
+    }
+}
+
+#[test]
 fn a_probe_joins_its_group_for_good_only_if_the_address_is_not_the_hosts() {
     let (ip, group) = ("fd00::7".parse().unwrap(), "ff02::1:ff00:7".parse().unwrap());
     for is_the_hosts in [false, true] {

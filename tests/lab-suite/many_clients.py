@@ -1,6 +1,6 @@
 """Loads a daemon's control socket, and prints what that costs it as JSON.
 
-Usage: many_clients.py SOCKET PID listings DEVICE   8,192 guests speak on DEVICE, and then
+Usage: many_clients.py SOCKET PID listings DEVICE   4,096 guests claim addresses on DEVICE, and
                                                     250 clients ask for them and do not read
        many_clients.py SOCKET PID memberships       250 clients ask for 1,024 groups each, and exit
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 CLIENTS = 250
-GUESTS = 8192
+ADDRESSES = 8192
 PATH = sys.argv[1]
 
 
@@ -42,10 +42,10 @@ def ask(op: str) -> dict[str, Any]:
 def introduce_guests(device: str) -> None:
     wire = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
     wire.bind((device, 0))
-    while ask("stats")["interfaces"][0]["gauges"]["guest_addresses"] < GUESTS:
-        for number in range(GUESTS):
+    while ask("stats")["interfaces"][0]["gauges"]["guest_addresses"] < ADDRESSES:
+        for number in range(ADDRESSES):
             mac, ip = (
-                struct.pack("!HI", 0x0200, number),
+                struct.pack("!HI", 0x0200, number // 2),
                 struct.pack("!BBH", 10, 9, number + 1),
             )
             arp = struct.pack("!HHBBH", 1, 0x0800, 6, 4, 1) + mac + ip + bytes(6) + ip

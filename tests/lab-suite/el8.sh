@@ -16,7 +16,7 @@ OF_RHEL_8_0+='|rpmlib\((CompressedFileNames|FileDigests|PayloadFilesHavePrefix|P
 OF_SYSTEMD_239=(
     After Also Before CapabilityBoundingSet ConditionCapability DefaultDependencies Description
     DeviceAllow DevicePolicy Documentation Environment ExecReload ExecStart IgnoreOnIsolate LimitCORE
-    LimitNICE LockPersonality MemoryDenyWriteExecute NoNewPrivileges OOMScoreAdjust
+    KillMode LimitNICE LockPersonality MemoryDenyWriteExecute NoNewPrivileges OOMScoreAdjust
     ProtectControlGroups ProtectKernelTunables ReadWritePaths RemainAfterExit Requires Restart
     RestartSec RestrictAddressFamilies RestrictNamespaces RestrictRealtime StartLimitIntervalSec
     SystemCallArchitectures SystemCallErrorNumber SystemCallFilter Type WantedBy Wants WatchdogSec

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use translate::arp::{Arp, Operation};
-use translate::ip::Kind;
-use translate::membership::{self, Interest};
+use translate::membership::{Interest, Purpose, Report};
 use translate::{ethernet, ndp};
 use wire::Mac;
 
@@ -15,8 +14,8 @@ use super::local::claims::{Claim, Claims};
 use super::local::hairpin::{self, Hairpin};
 use super::outbox::Outbox;
 use super::peers::table::Peers;
-use crate::Counter::{self, TxGuestsOnly, TxMalformed, TxReflected};
-use crate::packets::{Outbound, PACKET_START};
+use super::tap_frame::{Content, TapFrame};
+use crate::Counter::{self, TxGuestsOnly, TxReflected};
 use crate::{LinkConfig, macs};
 
 /// Who gets a frame. Nobody does if it answers a request of the daemon's.
@@ -37,13 +36,8 @@ pub struct Admission<'a> {
 
 impl Admission<'_> {
     #[inline]
-    pub fn admit(
-        &mut self,
-        frame: &Outbound,
-        bytes: &[u8],
-        has_waited: bool,
-    ) -> Result<Verdict, Counter> {
-        let (header, packet) = (frame.header, &bytes[PACKET_START..]);
+    pub fn admit(&mut self, frame: &TapFrame<'_>, has_waited: bool) -> Result<Verdict, Counter> {
+        let header = frame.header();
         if self.came_from_fabric(header.source) {
             return Err(TxReflected);
         }
@@ -53,21 +47,19 @@ impl Admission<'_> {
         if has_waited {
             return Ok(Verdict { is_for_fabric: true, hairpin: None });
         }
-        let sender = self.hear(header.source);
-        let is_for_us = match frame.ip.map(|ip| (ip.kind, ip.source)) {
-            Some((Kind::Data | Kind::Dhcp, _)) => false,
-            Some((Kind::Membership, ip)) => {
-                self.snoop_groups((sender, ip), packet).map(|()| false)?
-            }
-            Some((Kind::NeighbourDiscovery, _)) => self.snoop_ndp(header, sender, packet)?,
-            None => header.ether_type == ethernet::ARP && self.snoop_arp(header, packet)?,
+        self.claims.stations.hear(self.now, frame.sender, self.out);
+        let answers_us = match &frame.content {
+            Content::Data(_) | Content::Dhcp(_) | Content::ReverseArp => false,
+            Content::Membership(ip, report) => self.snoop_groups((frame.sender, ip.source), report),
+            Content::NeighbourDiscovery(message) => self.snoop_ndp(frame, message),
+            Content::Arp(arp) => self.snoop_arp(frame, arp),
         };
-        if is_for_us {
+        if answers_us {
             return Ok(Verdict::default());
         }
         let (stations, is_multicast) = (&self.claims.stations, header.destination.is_multicast());
         let local = if is_multicast {
-            self.hairpin.multicast(self.now, frame, bytes, stations, self.out)
+            self.hairpin.multicast(self.now, frame, stations, self.out)
         } else {
             hairpin::receiver(self.link, header, stations, self.peers)?
         };
@@ -84,33 +76,27 @@ impl Admission<'_> {
                 || self.claims.stations.seen_as(self.link, source).is_some())
     }
 
-    #[inline]
-    fn hear(&mut self, mac: Mac) -> Station {
-        let station = self.claims.stations.station(mac, self.out);
-        self.claims.stations.hear(self.now, station, self.out);
-        station
-    }
-
+    /// Returns whether the report answers a query of ours, and nobody else's.
     #[cold]
-    fn snoop_groups(&mut self, listener: (Station, IpAddr), packet: &[u8]) -> Result<(), Counter> {
-        for record in membership::parse(packet).map_err(|_| TxMalformed)? {
-            self.claims.stations.handle_interest(self.now, listener, record, self.out);
+    fn snoop_groups(&mut self, listener: (Station, IpAddr), report: &Report<'_>) -> bool {
+        let stations = &mut self.claims.stations;
+        for record in report.clone() {
+            stations.handle_interest(self.now, listener, record, self.out);
         }
-        Ok(())
+        report.purpose() == Purpose::Answer && stations.listeners.querier.alone_has_asked(self.now)
     }
 
     /// Returns whether the packet answers a request of ours.
     #[cold]
-    fn snoop_arp(&mut self, header: ethernet::Header, packet: &[u8]) -> Result<bool, Counter> {
-        let arp = Arp::<Mac>::parse(packet).map_err(|_| TxMalformed)?;
-        let (ip, station) = (arp.sender_ip.into(), self.hear_claimant(header, arp.sender));
+    fn snoop_arp(&mut self, frame: &TapFrame<'_>, arp: &Arp<Mac>) -> bool {
+        let (ip, station) = (arp.sender_ip.into(), self.hear_claimant(frame, arp.sender));
         let stations = &self.claims.stations;
         if arp.sender_ip.is_unspecified() {
             self.claims.handle_probe(self.now, arp.target_ip.into(), station);
-            return Ok(false);
+            return false;
         }
         let is_answer = arp.operation == Operation::Reply;
-        let requester = arp.target.unwrap_or(header.destination);
+        let requester = arp.target.unwrap_or(frame.header().destination);
         // We ask from the daemon's MAC or a peer's, and probe the host from its own.
         let is_for_us = is_answer
             && (requester == self.out.daemon.mac
@@ -119,30 +105,22 @@ impl Admission<'_> {
                     && station == Station::Host
                     && stations.is_host(requester));
         if station != Station::Host || !stations.is_on_another_rail(ip) {
-            let was_a_peers = self.peers.last_heard_at(ip).is_some();
-            let claim = Claim { ip, station, is_answer, is_router: None, is_for_us, was_a_peers };
-            self.claims.handle_claim(self.now, claim, self.out);
+            let claim = Claim { ip, station, is_answer, is_router: None, is_for_us };
+            self.claims.handle_claim(self.now, claim, self.peers, self.out);
         }
-        Ok(is_for_us)
+        is_for_us
     }
 
     /// Returns whether the packet answers a request of ours.
     #[cold]
-    fn snoop_ndp(
-        &mut self,
-        header: ethernet::Header,
-        sender: Station,
-        packet: &[u8],
-    ) -> Result<bool, Counter> {
-        let message = ndp::Message::<Mac>::parse(packet, None).map_err(|_| TxMalformed)?;
-        let is_for_us = header.destination == self.out.daemon.mac;
+    fn snoop_ndp(&mut self, frame: &TapFrame<'_>, message: &ndp::Message<'_, Mac>) -> bool {
         let (ip, is_router) = match (message.kind, message.target) {
             (_, Some(target)) if message.is_dad_probe() => {
-                self.claims.handle_probe(self.now, target.into(), sender);
-                let listener = (sender, message.source.into());
+                self.claims.handle_probe(self.now, target.into(), frame.sender);
+                let listener = (frame.sender, message.source.into());
                 let record = (message.destination.into(), Interest::Listening);
                 self.claims.stations.handle_interest(self.now, listener, record, self.out);
-                return Ok(false);
+                return false;
             }
             (ndp::Kind::NeighbourAdvertisement, Some(target)) => {
                 (target.into(), Some(message.is_from_router()))
@@ -150,26 +128,21 @@ impl Admission<'_> {
             _ => (message.source.into(), None),
         };
         let named = message.address.filter(|_| message.kind != ndp::Kind::Redirect);
-        let station = named.map_or(sender, |mac| self.hear_claimant(header, mac));
-        let (is_answer, was_a_peers) =
-            (is_router.is_some(), self.peers.last_heard_at(ip).is_some());
-        let claim = Claim {
-            ip,
-            station,
-            is_answer,
-            is_router,
-            is_for_us: is_for_us && is_answer,
-            was_a_peers,
-        };
-        self.claims.handle_claim(self.now, claim, self.out);
-        Ok(is_for_us)
+        let station = named.map_or(frame.sender, |mac| self.hear_claimant(frame, mac));
+        let is_to_us = frame.header().destination == self.out.daemon.mac;
+        let is_answer = is_router.is_some();
+        let claim = Claim { ip, station, is_answer, is_router, is_for_us: is_to_us && is_answer };
+        self.claims.handle_claim(self.now, claim, self.peers, self.out);
+        is_to_us
     }
 
-    fn hear_claimant(&mut self, header: ethernet::Header, named: Mac) -> Station {
-        match claimant(header, named, self.peers) {
-            mac if mac == header.source => self.claims.stations.station(mac, self.out),
-            mac => self.hear(mac),
+    fn hear_claimant(&mut self, frame: &TapFrame<'_>, named: Mac) -> Station {
+        let stations = &mut self.claims.stations;
+        let station = stations.station(claimant(frame.header(), named, self.peers), self.out);
+        if station != frame.sender {
+            stations.hear(self.now, station, self.out);
         }
+        station
     }
 }
 

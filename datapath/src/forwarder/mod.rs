@@ -16,6 +16,7 @@ mod local;
 mod outbound;
 mod outbox;
 mod peers;
+mod tap_frame;
 #[cfg(test)]
 mod tests;
 mod throttle;
@@ -25,7 +26,7 @@ use std::time::Instant;
 
 use fabric::Address;
 use translate::ip::Kind;
-use translate::membership::{self, Interest};
+use translate::membership::{self, Interest, Purpose};
 use translate::{dhcp, ethernet};
 use wire::{AddressVector, Lid, LinkAddr, Mac, Mgid, Qpn};
 
@@ -52,6 +53,7 @@ use peers::prober::{ProbeAction, Prober};
 use peers::router::Router;
 pub use peers::table::Peers;
 use peers::waiting::Awaited;
+use tap_frame::TapFrame;
 use throttle::Throttle;
 
 /// Where the packet at [`PACKET_START`] goes.
@@ -94,7 +96,7 @@ impl Forwarder {
         &mut self,
         now: Instant,
         from: FrameOrigin,
-        frame: &Outbound,
+        outbound: &Outbound,
         buffer: &mut [u8],
     ) -> Routing<'_> {
         let Self {
@@ -103,11 +105,11 @@ impl Forwarder {
         let Some(link) = out.counters.count(self.link.as_ref().ok_or(Counter::TxNoLink)) else {
             return Routing::default();
         };
-        let admitted = Admission { now, link, peers: &router.peers, claims, hairpin, out }.admit(
-            frame,
-            &buffer[..PACKET_START + frame.len],
-            from.has_waited,
-        );
+        let sender = claims.stations.station(outbound.header.source, out);
+        let parsed = TapFrame::parse(outbound, buffer, sender).map_err(|_| Counter::TxMalformed);
+        let Some(frame) = out.counters.count(parsed) else { return Routing::default() };
+        let mut admission = Admission { now, link, peers: &router.peers, claims, hairpin, out };
+        let admitted = admission.admit(&frame, from.has_waited);
         let Verdict { is_for_fabric, hairpin } = out.counters.count(admitted).unwrap_or_default();
         let egress = Egress {
             now,
@@ -121,7 +123,11 @@ impl Forwarder {
             translated,
             out,
         };
-        Routing { fabric: is_for_fabric.then(|| egress.route(frame, buffer)).flatten(), hairpin }
+        let (fabric, translation) = is_for_fabric.then(|| egress.route(&frame)).flatten().unzip();
+        if let Some(packet) = translation.flatten() {
+            buffer[PACKET_START..][..packet.len()].copy_from_slice(packet);
+        }
+        Routing { fabric, hairpin }
     }
 
     /// The next frame that is to be routed ahead of what the TAP's `queue` has. The forwarder's
@@ -148,19 +154,23 @@ impl Forwarder {
         packets: usize,
     ) -> Option<ethernet::Header> {
         if inbound.ip.is_some_and(|ip| ip.kind == Kind::Membership) {
-            self.snoop_port_leaves(now, info, inbound.packet);
+            self.snoop_membership(now, info, inbound.packet);
         }
         self.ingress(now, info)?.header_for(inbound, packets)
     }
 
-    /// Reports the groups that another QP of our port leaves, which ends our membership too. The SA
-    /// does not report that, but the leaver's IGMP or MLD shows it.
+    /// Notes a router's query, and reports the groups that another QP of our port leaves. That ends
+    /// our membership too, and only the leaver's IGMP or MLD shows it.
     #[cold]
-    fn snoop_port_leaves(&mut self, now: Instant, info: &ReceiveInfo, report: &[u8]) {
+    fn snoop_membership(&mut self, now: Instant, info: &ReceiveInfo, packet: &[u8]) {
+        let Ok(report) = membership::parse(packet) else { return };
+        if report.purpose() == Purpose::Query {
+            self.claims.stations.listeners.querier.handle_other_query(now);
+        }
         let is_own_port =
             |(gid, link): (wire::Gid, LinkConfig)| gid.guid() == link.address.gid.guid();
         if info.sender.zip(self.link).is_some_and(is_own_port) {
-            for (group, interest) in membership::parse(report).into_iter().flatten() {
+            for (group, interest) in report {
                 if interest == Interest::MaybeLeft && self.port_leaves.admit(now, group) {
                     self.out.report(Report::PortLeaves(group));
                 }

@@ -6,8 +6,7 @@ use std::time::Instant;
 use fabric::Address;
 use translate::arp::{self, Arp, Operation};
 use translate::dhcp::{self, ToFabric};
-use translate::ip::Kind;
-use translate::{FlaggedLinkAddr, ethernet, ndp};
+use translate::{FlaggedLinkAddr, ndp};
 use wire::ipoib::{self, ALL_NODES};
 use wire::{LinkAddr, Mac};
 
@@ -22,9 +21,9 @@ use super::outbox::{Destination, Outbox};
 use super::peers::groups::Quota;
 use super::peers::router::{RouteRequest, Router};
 use super::peers::waiting::{Awaited, Frame};
+use super::tap_frame::{Content, TapFrame};
 use crate::Counter::{self, TxMalformed, TxNoGuestQp, TxNotForFabric, TxOverMtu, TxUnsupported};
 use crate::limits::{Pool, Priority};
-use crate::packets::{Outbound, PACKET_START};
 use crate::{LinkConfig, Report, macs};
 
 /// Where a frame comes from.
@@ -36,7 +35,7 @@ pub struct FrameOrigin {
     pub has_waited: bool,
 }
 
-/// Where the packet at [`PACKET_START`] is to be sent.
+/// Where a frame's packet is to be sent.
 #[derive(Debug)]
 pub struct Transmission<'a> {
     pub address: &'a Address,
@@ -71,41 +70,40 @@ pub struct Egress<'a> {
 }
 
 impl<'a> Egress<'a> {
+    /// Gives the frame's destination, and the packet that replaces its own if it was translated.
     #[inline]
-    pub fn route(mut self, frame: &Outbound, buffer: &mut [u8]) -> Option<Transmission<'a>> {
-        let request = self.route_request(frame, &buffer[..PACKET_START + frame.len]);
+    pub fn route(mut self, frame: &TapFrame<'_>) -> Option<(Transmission<'a>, Option<&'a [u8]>)> {
+        let request = self.route_request(frame);
         let (request, is_translated) = self.out.counters.count(request)??;
         let routed = self.router.route(self.now, &request, &self.claims.requests, self.out);
         let (address, remote) = self.out.counters.count(routed)??;
-        let mut len = frame.len;
-        if is_translated {
-            len = self.translated.len();
-            buffer[PACKET_START..][..len].copy_from_slice(self.translated);
-        }
-        Some(Transmission { address, source: self.link.address, remote, len })
+        let translation = is_translated.then_some(self.translated.as_slice());
+        let len = translation.map_or(frame.outbound.len, <[u8]>::len);
+        Some((Transmission { address, source: self.link.address, remote, len }, translation))
     }
 
     #[inline]
     fn route_request<'f>(
         &mut self,
-        frame: &Outbound,
-        bytes: &'f [u8],
+        frame: &TapFrame<'f>,
     ) -> Result<Option<(RouteRequest<'f>, bool)>, Counter> {
-        let priority = match frame.ip {
-            Some(ip) if ip.kind == Kind::NeighbourDiscovery => Priority::Essential,
-            Some(ip) if ip.destination.is_multicast() => Priority::Multicast,
-            Some(_) => Priority::Ordinary,
-            None => Priority::Essential,
+        let TapFrame { outbound, bytes, .. } = *frame;
+        let priority = match frame.content {
+            Content::NeighbourDiscovery(_) | Content::Arp(_) | Content::ReverseArp => {
+                Priority::Essential
+            }
+            _ if outbound.ip.is_some_and(|ip| ip.destination.is_multicast()) => Priority::Multicast,
+            _ => Priority::Ordinary,
         };
         let (link, FrameOrigin { queue, has_waited }) = (self.link, self.from);
-        let is_for_guests = self.station(frame.header.source) != Station::Host;
+        let is_for_guests = frame.sender != Station::Host;
         let pool = Pool { priority, is_for_guests };
         if !has_waited && priority != Priority::Essential && self.router.waiting.has_ready(queue) {
             // Another worker has released earlier frames since this one was read.
             let frame = Frame { queue, pool, bytes: bytes.to_vec() };
             return self.router.waiting.push_back(frame).map(|()| None);
         }
-        let Some(target) = self.resolve(frame, bytes)? else { return Ok(None) };
+        let Some(target) = self.resolve(frame)? else { return Ok(None) };
         let (destination, quota) = if macs::is_peer_kind(target.mac) {
             (Destination::Peer(target.mac), Quota::Common)
         } else if target.mac.is_multicast() && target.ip.is_multicast() {
@@ -124,12 +122,12 @@ impl<'a> Egress<'a> {
         } else {
             return Err(TxNotForFabric);
         };
-        let largest = if target.is_translated { self.translated.len() } else { frame.largest };
+        let largest = if target.is_translated { self.translated.len() } else { outbound.largest };
         if largest > link.mtu {
             let fragments =
-                if target.is_translated { None } else { fragments::of(frame, bytes, link.mtu) };
+                if target.is_translated { None } else { fragments::of(outbound, bytes, link.mtu) };
             let Some(fragments) = fragments else {
-                return Err(self.reject_over_mtu(frame, bytes));
+                return Err(self.reject_over_mtu(frame));
             };
             let mut frames = fragments.into_iter().map(|bytes| Frame { queue, pool, bytes }).rev();
             return frames
@@ -142,37 +140,32 @@ impl<'a> Egress<'a> {
     }
 
     #[cold]
-    fn reject_over_mtu(&mut self, frame: &Outbound, bytes: &[u8]) -> Counter {
-        let packet = &bytes[PACKET_START..];
-        if let Some(reply) = self.out.daemon.too_big(frame.header, packet, self.link.mtu) {
+    fn reject_over_mtu(&mut self, frame: &TapFrame<'_>) -> Counter {
+        if let Some(reply) = self.out.daemon.too_big(frame.header(), frame.packet(), self.link.mtu)
+        {
             self.out.write_to_host(reply);
         }
         TxOverMtu
     }
 
     #[inline]
-    fn station(&self, mac: Mac) -> Station {
-        self.claims.stations.station(mac, self.out)
-    }
-
-    #[inline]
-    fn resolve(&mut self, frame: &Outbound, bytes: &[u8]) -> Resolution {
-        let header = frame.header;
-        match frame.ip.map(|ip| (ip.kind, ip.destination)) {
-            None if header.ether_type == ethernet::RARP => self.resolve_rarp(header),
-            None => self.resolve_arp(header, bytes),
-            Some((Kind::NeighbourDiscovery, _)) => self.resolve_ndp(header, bytes),
-            Some((Kind::Dhcp, ip)) => self.resolve_dhcp(header, ip, &bytes[PACKET_START..]),
-            Some((Kind::Data | Kind::Membership, ip)) => {
-                Ok(Some(Target { mac: header.destination, ip, is_translated: false }))
+    fn resolve(&mut self, frame: &TapFrame<'_>) -> Resolution {
+        match &frame.content {
+            Content::ReverseArp => self.resolve_rarp(frame.sender),
+            Content::Arp(arp) => self.resolve_arp(frame, arp),
+            Content::NeighbourDiscovery(message) => self.resolve_ndp(frame, message),
+            Content::Dhcp(ip) => self.resolve_dhcp(frame, ip.destination),
+            Content::Data(ip) | Content::Membership(ip, _) => {
+                let mac = frame.header().destination;
+                Ok(Some(Target { mac, ip: ip.destination, is_translated: false }))
             }
         }
     }
 
     /// Tells a machine's old host that it has come here.
     #[cold]
-    fn resolve_rarp(&mut self, header: ethernet::Header) -> Resolution {
-        let Station::Guest(mac) = self.station(header.source) else { return Err(TxUnsupported) };
+    fn resolve_rarp(&mut self, sender: Station) -> Resolution {
+        let Station::Guest(mac) = sender else { return Err(TxUnsupported) };
         self.claims.handle_arrival(self.now);
         self.translated.clear();
         arp::write_reverse_request(mac, self.translated);
@@ -184,13 +177,11 @@ impl<'a> Egress<'a> {
     }
 
     #[cold]
-    fn resolve_arp(&mut self, header: ethernet::Header, frame: &[u8]) -> Resolution {
-        let arp = Arp::<Mac>::parse(&frame[PACKET_START..]).map_err(|_| TxMalformed)?;
-        let Arp { operation, target_ip, .. } = arp;
-        let station = self.named_station(header, arp.sender);
+    fn resolve_arp(&mut self, frame: &TapFrame<'_>, arp: &Arp<Mac>) -> Resolution {
+        let (header, &Arp { operation, target_ip, .. }) = (frame.header(), arp);
         let is_hosts = self.claims.stations.is_host(header.source);
-        let sender_ip = if is_hosts { self.host_sender_ip(&arp)? } else { arp.sender_ip };
-        let Some(sender) = self.own_address(station, frame)? else { return Ok(None) };
+        let sender_ip = if is_hosts { self.host_sender_ip(arp)? } else { arp.sender_ip };
+        let Some(sender) = self.own_address(frame, arp.sender)? else { return Ok(None) };
         match operation {
             Operation::Request => self.note_probe_of(header.destination),
             Operation::Reply if is_hosts && !self.from.has_waited => {
@@ -234,23 +225,22 @@ impl<'a> Egress<'a> {
     }
 
     #[cold]
-    fn resolve_ndp(&mut self, header: ethernet::Header, frame: &[u8]) -> Resolution {
-        let message =
-            ndp::Message::<Mac>::parse(&frame[PACKET_START..], None).map_err(|_| TxMalformed)?;
+    fn resolve_ndp(&mut self, frame: &TapFrame<'_>, message: &ndp::Message<'_, Mac>) -> Resolution {
         let (link, group) = (self.link, message.destination.into());
+        let (to, fits) = (frame.header().destination, frame.outbound.len <= link.mtu);
         if message.is_dad_probe() && !self.from.has_waited {
-            if frame.len() > PACKET_START + link.mtu {
+            if !fits {
                 return Err(TxOverMtu);
             }
             let groups = [group, ALL_NODES.into()].map(|group| link.partition.group(group));
-            return self.dad_probes.hold(self.now, groups, frame).map(|()| None);
+            return self.dad_probes.hold(self.now, groups, frame.bytes).map(|()| None);
         }
         if let Some(target) = message.target
-            && claims_port_address(link, &message)
-            && frame.len() <= PACKET_START + link.mtu
+            && claims_port_address(link, message)
+            && fits
             && !self.port_claims.take_released(target)
         {
-            if self.port_claims.hold(target, frame)? {
+            if self.port_claims.hold(target, frame.bytes)? {
                 self.out.report(Report::PortClaimsHeld);
             }
             return Ok(None);
@@ -260,26 +250,27 @@ impl<'a> Egress<'a> {
             Some(mac) if message.kind == ndp::Kind::Redirect || self.is_peer(mac) => {
                 self.address_on_fabric(mac)
             }
-            Some(mac) => match self.own_address(self.named_station(header, mac), frame)? {
+            Some(mac) => match self.own_address(frame, mac)? {
                 None => return Ok(None),
                 address => address,
             },
             None => None,
         };
         if message.kind == ndp::Kind::NeighbourSolicitation {
-            self.note_probe_of(header.destination);
+            self.note_probe_of(to);
         }
         self.translated.clear();
         message.rewrite(address, link.mtu, self.translated);
-        Ok(Some(Target { mac: header.destination, ip: group, is_translated: true }))
+        Ok(Some(Target { mac: to, ip: group, is_translated: true }))
     }
 
     #[cold]
-    fn resolve_dhcp(&mut self, header: ethernet::Header, ip: IpAddr, packet: &[u8]) -> Resolution {
+    fn resolve_dhcp(&mut self, frame: &TapFrame<'_>, ip: IpAddr) -> Resolution {
+        let (header, packet) = (frame.header(), frame.packet());
         // A client behind a router names neither the router's MAC nor one of its addresses.
         let is_routed = dhcp::client_of_request(packet).is_some_and(|(address, mac)| {
             let owner = self.claims.stations.owner(address.into());
-            mac != Some(header.source) && owner != Some(self.station(header.source))
+            mac != Some(header.source) && owner != Some(frame.sender)
         });
         if is_routed {
             return Ok(Some(Target { mac: header.destination, ip, is_translated: false }));
@@ -297,24 +288,22 @@ impl<'a> Egress<'a> {
         self.router.peers.get(mac).is_some()
     }
 
-    fn named_station(&self, header: ethernet::Header, named: Mac) -> Station {
-        self.station(claimant(header, named, &self.router.peers))
-    }
-
     /// The link address of the station that `frame` names. Gives `None` if the frame now waits for
     /// that station's QP.
     fn own_address(
         &mut self,
-        station: Station,
-        frame: &[u8],
+        frame: &TapFrame<'_>,
+        named: Mac,
     ) -> Result<Option<FlaggedLinkAddr>, Counter> {
         let stations = &self.claims.stations;
+        let station =
+            stations.station(claimant(frame.header(), named, &self.router.peers), self.out);
         match (stations.link_address(self.link, station), station) {
             (Some(address), _) => Ok(Some(address.into())),
             (None, Station::Guest(mac)) if stations.guests.awaits_qp(mac) => {
                 let pool = Pool { priority: Priority::Essential, is_for_guests: true };
                 let awaited = Awaited::QueuePair(mac);
-                self.router.waiting.hold(self.now, awaited, self.from.queue, pool, frame)?;
+                self.router.waiting.hold(self.now, awaited, self.from.queue, pool, frame.bytes)?;
                 Ok(None)
             }
             (None, _) => Err(TxNoGuestQp),
@@ -323,9 +312,12 @@ impl<'a> Egress<'a> {
 
     /// What another's MAC inside a packet stands for: a peer, or a station behind the TAP.
     fn address_on_fabric(&self, mac: Mac) -> Option<FlaggedLinkAddr> {
+        let stations = &self.claims.stations;
         match self.router.peers.get(mac) {
             Some(peer) => Some(FlaggedLinkAddr { flags: peer.flags, address: peer.address }),
-            None => self.claims.stations.link_address(self.link, self.station(mac)).map(Into::into),
+            None => {
+                stations.link_address(self.link, stations.station(mac, self.out)).map(Into::into)
+            }
         }
     }
 

@@ -41,6 +41,17 @@ pub enum Interest {
     MaybeLeft,
 }
 
+/// Why a message was sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// It asks who listens.
+    Query,
+    /// It may answer a query. Before IGMPv3 and MLDv2, the report of a join looks the same.
+    Answer,
+    /// It tells of a change, or is of another type.
+    Other,
+}
+
 /// The groups that a packet of [`Kind::Membership`] reports. A query reports none.
 pub fn parse(packet: &[u8]) -> Result<Report<'_>, Malformed> {
     let [first] = field(packet, 0)?;
@@ -55,6 +66,7 @@ fn parse_igmp(packet: &[u8]) -> Result<Report<'_>, Malformed> {
     match message_type {
         IGMP_V1_REPORT | IGMP_V2_REPORT => single(Interest::Listening),
         IGMP_V2_LEAVE => single(Interest::MaybeLeft),
+        IGMP_QUERY => Ok(Report::QUERY),
         IGMP_V3_REPORT => Report::of_records(Family::V4, message),
         _ => Ok(Report::EMPTY),
     }
@@ -69,6 +81,7 @@ fn parse_mld(packet: &[u8]) -> Result<Report<'_>, Malformed> {
     match message_type {
         MLD_V1_REPORT => single(Interest::Listening),
         MLD_V1_DONE => single(Interest::MaybeLeft),
+        MLD_QUERY => Ok(Report::QUERY),
         MLD_V2_REPORT => Report::of_records(Family::V6, message),
         _ => Ok(Report::EMPTY),
     }
@@ -77,6 +90,7 @@ fn parse_mld(packet: &[u8]) -> Result<Report<'_>, Malformed> {
 /// Yields each multicast group of a report, and the sender's interest in it.
 #[derive(Clone, Debug)]
 pub struct Report<'a> {
+    purpose: Purpose,
     /// The one group of a message from before IGMPv3 and MLDv2.
     single: Option<(IpAddr, Interest)>,
     family: Family,
@@ -85,18 +99,33 @@ pub struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    const EMPTY: Self = Self { single: None, family: Family::V4, records: &[], count: 0 };
+    const EMPTY: Self =
+        Self { purpose: Purpose::Other, single: None, family: Family::V4, records: &[], count: 0 };
+    const QUERY: Self = Self { purpose: Purpose::Query, ..Self::EMPTY };
+
+    /// Why it was sent.
+    pub fn purpose(&self) -> Purpose {
+        self.purpose
+    }
 
     fn single(group: IpAddr, interest: Interest) -> Self {
-        Self { single: group.is_multicast().then_some((group, interest)), ..Self::EMPTY }
+        let purpose =
+            if interest == Interest::Listening { Purpose::Answer } else { Purpose::Other };
+        Self { purpose, single: group.is_multicast().then_some((group, interest)), ..Self::EMPTY }
     }
 
     /// Checks every record first, so that a bad report changes nothing.
     fn of_records(family: Family, message: &'a [u8]) -> Result<Self, Malformed> {
         let count = word(message, 6)?;
-        let report = Self { single: None, family, records: &message[8..], count };
+        let mut report =
+            Self { purpose: Purpose::Answer, single: None, family, records: &message[8..], count };
         let mut trial = report.clone();
-        (0..count).try_for_each(|_| trial.take_record().map(drop))?;
+        for _ in 0..count {
+            if !matches!(trial.records, [MODE_IS_INCLUDE | MODE_IS_EXCLUDE, ..]) {
+                report.purpose = Purpose::Other;
+            }
+            trial.take_record()?;
+        }
         Ok(report)
     }
 

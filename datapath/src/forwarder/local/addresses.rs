@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use wire::Mac;
 
+use super::pacer::Pacer;
 use crate::forwarder::deadlines::Deadlines;
 use crate::limits;
 
@@ -44,6 +45,12 @@ pub struct Entry {
     pub last_claimed: Instant,
 }
 
+impl Entry {
+    fn was_confirmed(&self) -> bool {
+        self.state != State::Claimed
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AddressTimeout {
     /// Ask the owner whether it still has the address.
@@ -58,6 +65,8 @@ pub struct Addresses {
     /// When to check how old each claim is. Claims do not move these timers.
     checks: Deadlines<IpAddr>,
     last_check: Option<Instant>,
+    /// When [`Addresses::once_confirmed`] is to be recorded again.
+    pub reports: Pacer,
 }
 
 impl Addresses {
@@ -74,6 +83,10 @@ impl Addresses {
         self.by_ip.get(&ip).copied()
     }
 
+    pub fn is_confirmed(&self, ip: IpAddr) -> bool {
+        self.get(ip).is_some_and(|entry| entry.state == State::Confirmed)
+    }
+
     pub fn of(&self, owner: Station) -> impl ExactSizeIterator<Item = IpAddr> {
         static NONE: BTreeSet<IpAddr> = BTreeSet::new();
         self.by_owner.get(&owner).unwrap_or(&NONE).iter().copied()
@@ -81,17 +94,21 @@ impl Addresses {
 
     /// The addresses that are worth asking for after a restart.
     pub fn once_confirmed(&self) -> impl Iterator<Item = (IpAddr, Station)> {
-        let entries = self.by_ip.iter().filter(|(_, entry)| entry.state != State::Claimed);
+        let entries = self.by_ip.iter().filter(|(_, entry)| entry.was_confirmed());
         entries.map(|(&ip, entry)| (ip, entry.owner))
     }
 
     /// Returns whether there was room. Neither mere claims nor one owner can fill the table.
     pub fn set(&mut self, ip: IpAddr, entry: Entry) -> bool {
+        let now = entry.last_claimed;
         if let Some(known) = self.by_ip.get_mut(&ip).filter(|known| known.owner == entry.owner) {
+            if known.was_confirmed() != entry.was_confirmed() {
+                self.reports.note_change(now);
+            }
             *known = entry;
             return true;
         }
-        self.forget(ip);
+        self.forget(now, ip);
         let capacity = match entry.state {
             State::Claimed => limits::STATION_ADDRESSES,
             State::Stale | State::Confirmed => limits::LOCAL_ADDRESSES,
@@ -101,7 +118,10 @@ impl Addresses {
         if has_room {
             self.by_ip.insert(ip, entry);
             self.by_owner.entry(entry.owner).or_default().insert(ip);
-            self.schedule(ip, entry.last_claimed);
+            self.schedule(ip, now);
+            if entry.was_confirmed() {
+                self.reports.note_change(now);
+            }
         }
         has_room
     }
@@ -114,15 +134,18 @@ impl Addresses {
 
     /// Doubts every confirmation, and gives each owner its full time to answer.
     pub fn mark_all_stale(&mut self, now: Instant) {
-        for entry in self.by_ip.values_mut().filter(|entry| entry.state != State::Claimed) {
+        for entry in self.by_ip.values_mut().filter(|entry| entry.was_confirmed()) {
             entry.state = State::Stale;
             entry.last_claimed = now;
         }
     }
 
     /// Returns whether the address was known.
-    pub fn forget(&mut self, ip: IpAddr) -> bool {
-        let Some(Entry { owner, .. }) = self.by_ip.remove(&ip) else { return false };
+    pub fn forget(&mut self, now: Instant, ip: IpAddr) -> bool {
+        let Some(entry @ Entry { owner, .. }) = self.by_ip.remove(&ip) else { return false };
+        if entry.was_confirmed() {
+            self.reports.note_change(now);
+        }
         self.checks.remove(ip);
         if self.by_owner.get_mut(&owner).is_some_and(|own| own.remove(&ip) && own.is_empty()) {
             self.by_owner.remove(&owner);
@@ -138,7 +161,7 @@ impl Addresses {
         while let Some(ip) = self.checks.pop_due(now) {
             let Entry { last_claimed, .. } = self.get(ip)?;
             if now - last_claimed >= FORGET_AFTER {
-                self.forget(ip);
+                self.forget(now, ip);
                 return Some(AddressTimeout::Forgotten(ip));
             } else if now - last_claimed >= ASK_AFTER - SLACK {
                 self.checks.set(ip, now + ASK_INTERVAL);

@@ -37,6 +37,8 @@ pub enum AnnouncerAction {
 
 #[derive(Debug, Default)]
 pub struct Announcer {
+    /// It may speak only while there is a link, and a bond does not keep the interface on standby.
+    is_active: bool,
     requests: Repeater,
     /// A guest can provoke any number of these, so they do not share the others' queue.
     brief_requests: Repeater,
@@ -46,15 +48,31 @@ pub struct Announcer {
 }
 
 impl Announcer {
+    pub fn is_active(&self) -> bool {
+        self.is_active
+    }
+
+    /// An announcer that is not active forgets what was under way, and starts nothing.
+    pub fn set_active(&mut self, is_active: bool) {
+        if !is_active {
+            *self = Self { gid_is_new_until: self.gid_is_new_until, ..Self::default() };
+        }
+        self.is_active = is_active;
+    }
+
     /// Begins to send requests for `ip` at `start`, in place of whatever was under way for it.
     pub fn ask(&mut self, start: Instant, ip: IpAddr) {
-        self.announcements.stop(ip);
-        self.requests.start(start, ip, REQUESTS);
+        if self.is_active {
+            self.announcements.stop(ip);
+            self.requests.start(start, ip, REQUESTS);
+        }
     }
 
     /// Begins to send a few requests for `ip` at `start`.
     pub fn ask_briefly(&mut self, start: Instant, ip: IpAddr) {
-        self.brief_requests.start(start, ip, FEW_REQUESTS);
+        if self.is_active {
+            self.brief_requests.start(start, ip, FEW_REQUESTS);
+        }
     }
 
     pub fn note_new_gid(&mut self, now: Instant) {
@@ -72,17 +90,15 @@ impl Announcer {
     pub fn announce(&mut self, now: Instant, ip: IpAddr) {
         let gid_is_new = self.gid_is_new_until.is_some_and(|until| now < until);
         let waits = if gid_is_new { ANNOUNCEMENTS_OF_NEW_GID } else { ANNOUNCEMENTS };
-        self.announcements.start(now, ip, waits);
+        if self.is_active {
+            self.announcements.start(now, ip, waits);
+        }
     }
 
     pub fn stop(&mut self, ip: IpAddr) {
         self.requests.stop(ip);
         self.brief_requests.stop(ip);
         self.announcements.stop(ip);
-    }
-
-    pub fn stop_all(&mut self) {
-        *self = Self { gid_is_new_until: self.gid_is_new_until, ..Self::default() };
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -151,13 +167,17 @@ mod tests {
 
     const IP: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
 
+    fn active() -> Announcer {
+        Announcer { is_active: true, ..Announcer::default() }
+    }
+
     fn run(announcer: &mut Announcer, until: u64) -> Vec<(u128, AnnouncerAction)> {
         clock::run(announcer, until, Announcer::next_deadline, Announcer::poll)
     }
 
     #[test]
     fn an_address_is_asked_for_until_its_owner_answers_and_then_announced_three_times() {
-        let mut announcer = Announcer::default();
+        let mut announcer = active();
         announcer.ask(at(0), IP);
         assert_eq!(
             run(&mut announcer, 60),
@@ -172,7 +192,7 @@ mod tests {
 
     #[test]
     fn an_address_that_nobody_answers_for_is_never_announced() {
-        let mut announcer = Announcer::default();
+        let mut announcer = active();
         announcer.ask(at(0), IP);
         let steps = run(&mut announcer, 100_000);
         assert!(steps.iter().all(|&(_, step)| step == AnnouncerAction::Ask(IP)));
@@ -181,7 +201,7 @@ mod tests {
 
     #[test]
     fn an_answer_to_the_last_question_counts() {
-        let mut announcer = Announcer::default();
+        let mut announcer = active();
         announcer.ask(at(0), IP);
         run(&mut announcer, 36_100);
         announcer.handle_answer(at(36_101), IP);
@@ -190,7 +210,7 @@ mod tests {
 
     #[test]
     fn a_new_gid_is_announced_for_fifteen_seconds() {
-        let mut announcer = Announcer::default();
+        let mut announcer = active();
         announcer.note_new_gid(at(0));
         announcer.ask(at(0), IP);
         announcer.handle_answer(at(0), IP);
@@ -202,7 +222,7 @@ mod tests {
 
     #[test]
     fn many_addresses_leave_in_bursts() {
-        let mut announcer = Announcer::default();
+        let mut announcer = active();
         for ip in (0..100).map(|number| Ipv4Addr::from_bits(number).into()) {
             announcer.ask(at(0), ip);
             announcer.handle_answer(at(0), ip);

@@ -11,14 +11,14 @@ use wire::{LinkAddr, Mac};
 
 use super::addresses::{AddressTimeout, Entry, State, Station};
 use super::announcer::{Announcer, AnnouncerAction};
-use super::conflicts::{Conflict, Conflicts};
+use super::conflicts::Conflicts;
 use super::guests::Silence;
 use super::listeners::Evidence;
-use super::pacer::Pacer;
 use super::requests::Requests;
 use super::stations::Stations;
 use crate::forwarder::deadlines::{ITEMS_PER_TURN, earliest};
 use crate::forwarder::outbox::Outbox;
+use crate::forwarder::peers::table::Peers;
 use crate::forwarder::throttle::Throttle;
 use crate::{Counter, Host, LocalAddresses, Report};
 
@@ -26,8 +26,6 @@ use crate::{Counter, Host, LocalAddresses, Report};
 const DAD_TIME: Duration = Duration::from_millis(1100);
 /// The request that follows a claim is repeated after this time.
 const SECOND_REQUEST: Duration = Duration::from_millis(200);
-/// A silent guest is asked for this many of its addresses.
-const SAMPLED_ADDRESSES: usize = 4;
 
 /// What ARP or neighbour discovery from behind the TAP says about an address.
 #[derive(Clone, Copy, Debug)]
@@ -39,8 +37,6 @@ pub struct Claim {
     pub is_router: Option<bool>,
     /// Whether it answers a request of ours, so that no peer has seen it.
     pub is_for_us: bool,
-    /// Whether a peer has claimed the address before.
-    pub was_a_peers: bool,
 }
 
 #[derive(Default)]
@@ -54,10 +50,7 @@ pub struct Claims {
     /// daemon on the same bridge, to which our request is a claim in turn.
     unanswered: Throttle<(IpAddr, Mac)>,
     reannouncements: Throttle<IpAddr>,
-    /// A search may be repeated within a second, so its time is a part of the key.
-    searches: Throttle<(IpAddr, Instant)>,
     migrations: Throttle<()>,
-    address_reports: Pacer,
 }
 
 /// News from the control plane and the adapter.
@@ -67,6 +60,7 @@ impl Claims {
         let addresses = host.addresses.iter().copied().collect();
         let old_addresses = std::mem::replace(&mut self.stations.host_addresses, addresses);
         let old = std::mem::replace(&mut self.stations.host, host);
+        self.announcer.set_active(self.has_link && !is_standby);
         for &ip in old_addresses.difference(&self.stations.host_addresses) {
             self.announcer.stop(ip);
             self.conflicts.forget(ip);
@@ -78,18 +72,17 @@ impl Claims {
             self.requests.forget_peer(ip);
             self.requests.probes.end(ip);
             // Peers may still hold the link address that it had on ib0, or on another host.
-            self.confirm_and_announce(now, ip);
+            self.announcer.ask(now, ip);
         }
         for ip in self.stations.host.rails.addresses.clone().into_iter().map(IpAddr::from) {
             self.forget(now, ip);
             self.requests.forget_peer(ip);
         }
         if old.ipvlan_addresses != self.stations.host.ipvlan_addresses {
-            self.address_reports.note_change(now);
+            self.stations.addresses.reports.note_change(now);
         }
         if old.is_standby != is_standby {
             self.conflicts.note_failover(now);
-            self.announcer.stop_all();
         }
         // The host may have spoken with a new MAC before we were told, and so as a guest.
         let was_guest = self.stations.guests.forget(mac, out);
@@ -110,6 +103,7 @@ impl Claims {
             self.stations.addresses.mark_all_stale(now);
             self.stations.guests.renew_all(now);
         }
+        self.announcer.set_active(!self.stations.host.is_standby);
         if has_new_gid {
             self.announcer.note_new_gid(now);
         }
@@ -118,7 +112,7 @@ impl Claims {
 
     pub fn end_link(&mut self) {
         self.has_link = false;
-        self.announcer.stop_all();
+        self.announcer.set_active(false);
     }
 
     pub fn restore(&mut self, now: Instant, known: LocalAddresses, out: &Outbox) {
@@ -127,7 +121,7 @@ impl Claims {
         let guests = guests.into_iter().map(|(ip, mac)| (ip, self.stations.station(mac, out)));
         let aliases = aliases.into_iter().map(|ip| (ip, Station::Host));
         for (ip, owner) in guests.chain(aliases).collect::<Vec<_>>() {
-            if !self.is_confirmed(ip) {
+            if !self.stations.addresses.is_confirmed(ip) {
                 self.restore_address(now, ip, owner);
             }
         }
@@ -138,8 +132,7 @@ impl Claims {
         let is_free = self.is_learnable(ip) && !self.stations.is_on_another_rail(ip);
         if is_free && self.stations.addresses.set(ip, entry) {
             self.requests.forget_peer(ip);
-            self.confirm_and_announce(now, ip);
-            self.address_reports.note_change(now);
+            self.announcer.ask(now, ip);
         }
     }
 
@@ -158,7 +151,7 @@ impl Claims {
     /// Announces the addresses that a guest answered for while it had no QP.
     pub fn handle_new_qp(&mut self, now: Instant, guest: Mac) {
         for ip in self.stations.addresses.of(Station::Guest(guest)) {
-            if self.is_active() && self.is_confirmed(ip) {
+            if self.stations.addresses.is_confirmed(ip) {
                 self.announcer.announce(now, ip);
             }
         }
@@ -169,24 +162,9 @@ impl Claims {
     fn announce_all(&mut self, now: Instant) {
         let others = self.stations.addresses.once_confirmed().map(|(ip, _)| ip);
         for ip in self.stations.host_addresses.iter().copied().chain(others).collect::<Vec<_>>() {
-            self.confirm_and_announce(now, ip);
-        }
-        self.stations.listeners.querier.restart(now);
-    }
-
-    fn confirm_and_announce(&mut self, now: Instant, ip: IpAddr) {
-        if self.is_active() {
             self.announcer.ask(now, ip);
         }
-    }
-
-    /// Whether we may speak on the fabric for those behind the TAP.
-    fn is_active(&self) -> bool {
-        self.has_link && !self.stations.host.is_standby
-    }
-
-    fn is_confirmed(&self, ip: IpAddr) -> bool {
-        self.stations.addresses.get(ip).is_some_and(|entry| entry.state == State::Confirmed)
+        self.stations.listeners.querier.restart(now);
     }
 
     fn is_learnable(&self, ip: IpAddr) -> bool {
@@ -203,7 +181,7 @@ impl Claims {
     /// A station that has finished IPv6's probing need not say so, and so is asked.
     pub fn handle_probe(&mut self, now: Instant, target: IpAddr, prober: Station) {
         self.requests.probes.note(now, target, prober);
-        if target.is_ipv6() && self.is_active() && self.is_learnable(target) {
+        if target.is_ipv6() && self.is_learnable(target) {
             self.announcer.ask_briefly(now + DAD_TIME, target);
         }
     }
@@ -215,7 +193,7 @@ impl Claims {
         }
     }
 
-    pub fn handle_claim(&mut self, now: Instant, claim: Claim, out: &mut Outbox) {
+    pub fn handle_claim(&mut self, now: Instant, claim: Claim, peers: &Peers, out: &mut Outbox) {
         let Claim { ip, station, .. } = claim;
         self.requests.probes.end(ip);
         self.requests.forget_peer(ip);
@@ -223,7 +201,7 @@ impl Claims {
             self.stations.guests.handle_answer(now, mac, out);
         }
         let is_believed = if self.is_learnable(ip) {
-            self.learn(now, claim, out)
+            self.learn(now, claim, peers, out)
         } else {
             self.stations.owner(ip) == Some(station)
         };
@@ -233,15 +211,13 @@ impl Claims {
             }
             self.announcer.handle_answer(now, ip);
             self.stations.listeners.querier.handle_answer(now);
-            if let Some(conflict) = self.conflicts.handle_answer(now, ip) {
-                report_conflict(ip, conflict, out);
-            }
+            self.conflicts.handle_answer(now, ip, out);
         }
     }
 
     /// Returns whether the claim is believed. A new one needs an answer to our own request, since we
     /// will repeat it to the whole partition.
-    fn learn(&mut self, now: Instant, claim: Claim, out: &mut Outbox) -> bool {
+    fn learn(&mut self, now: Instant, claim: Claim, peers: &Peers, out: &mut Outbox) -> bool {
         let Claim { ip, station: owner, is_for_us, .. } = claim;
         let (mac, known) = (self.stations.mac(owner), self.stations.addresses.get(ip));
         let own = known.filter(|known| known.owner == owner);
@@ -253,9 +229,7 @@ impl Claims {
         if owner == Station::Host && known.is_none() && (ip.is_ipv4() || !is_for_us) {
             // Many hosts may answer for such an address, and a proxy does for all that it routes. So
             // it is only noted, and only if a peer has seen the claim.
-            let is_noted = !is_for_us && self.stations.addresses.set(ip, confirmed);
-            is_noted.then(|| self.address_reports.note_change(now));
-            return is_noted;
+            return !is_for_us && self.stations.addresses.set(ip, confirmed);
         }
         let is_admitted = owner == Station::Host || self.stations.guests.contains(mac);
         if !is_for_us {
@@ -263,8 +237,7 @@ impl Claims {
                 self.requests.ask(now, (ip, Some(mac)), &self.stations, out);
             }
             let claimed = Entry { state: State::Claimed, ..confirmed };
-            let is_new = known.is_none() && is_admitted && self.stations.addresses.set(ip, claimed);
-            if is_new && self.is_active() {
+            if known.is_none() && is_admitted && self.stations.addresses.set(ip, claimed) {
                 self.announcer.ask_briefly(now + SECOND_REQUEST, ip);
             }
             return false;
@@ -274,10 +247,7 @@ impl Claims {
             return false;
         }
         self.announcer.stop(ip);
-        if self.is_active() {
-            self.announcer.announce(now, ip);
-        }
-        self.address_reports.note_change(now);
+        self.announcer.announce(now, ip);
         if let IpAddr::V6(ip) = ip {
             let membership = (solicited_node(ip).into(), mac);
             self.stations.listeners.handle_join(now, membership, Evidence::Trusted, out);
@@ -285,7 +255,7 @@ impl Claims {
         if own.is_none_or(|own| own.state == State::Claimed) {
             // The host may be asking for it, and the guests may know it by a former MAC.
             let Stations { host, guests, guests_only, .. } = &self.stations;
-            let has_moved = claim.was_a_peers || known.is_some() && own.is_none();
+            let has_moved = peers.last_heard_at(ip).is_some() || known.is_some() && own.is_none();
             let guests = has_moved.then(|| guests.macs()).into_iter().flatten();
             let is_told = !guests_only && (has_moved || !host.is_bridged);
             let others = guests.chain(is_told.then_some(host.mac)).filter(|&other| other != mac);
@@ -312,7 +282,7 @@ impl Claims {
             self.conflicts.handle_claim(now, ip, peer);
         } else if ip.is_ipv6() && self.requests.probes.prober(now, ip) == Some(Station::Host) {
             // The host's duplicate address detection is about to fail (RFC 4862, 5.4.4).
-            report_conflict(ip, self.conflicts.record(now, ip, peer), out);
+            self.conflicts.record(now, ip, peer, out);
         } else {
             self.forget(now, ip);
             self.note_peer(now, ip, mac);
@@ -323,7 +293,7 @@ impl Claims {
     /// of a request. Peers that saw the request now send its traffic to that interface.
     pub fn reannounce(&mut self, now: Instant, ip: IpAddr) {
         if self.reannouncements.admit(now, ip) {
-            self.confirm_and_announce(now, ip);
+            self.announcer.ask(now, ip);
         }
     }
 
@@ -337,20 +307,11 @@ impl Claims {
         requests
     }
 
-    /// Asks everybody behind the TAP for the addresses of a guest that has gone, and returns the
-    /// same requests for the fabric. A guest that answers is announced by its own daemon.
     fn search(&mut self, now: Instant, guest: Mac, out: &mut Outbox) -> Vec<Vec<u8>> {
-        let addresses = self.stations.addresses.of(Station::Guest(guest));
-        let is_active = self.is_active();
-        let is_admitted = |&ip: &IpAddr| is_active && self.searches.admit(now, (ip, now));
-        let sought: Vec<_> = addresses.take_while(is_admitted).collect();
-        sought.iter().for_each(|&ip| self.requests.forget_local(ip));
-        let request = |ip| {
-            self.requests.ask(now, (ip, None), &self.stations, out);
-            // Its new port may not have joined its solicited-node groups yet.
-            self.requests.for_fabric(ip, Some(Mac::BROADCAST), out.daemon)
-        };
-        sought.into_iter().map(request).collect()
+        if !self.announcer.is_active() {
+            return Vec::new();
+        }
+        self.requests.search(now, guest, &self.stations, out)
     }
 
     fn note_peer(&mut self, now: Instant, ip: IpAddr, mac: Mac) {
@@ -360,20 +321,19 @@ impl Claims {
             && self.requests.peers.note(v4, mac)
             && self.needs_peer_senders()
         {
-            self.address_reports.note_change(now);
+            self.stations.addresses.reports.note_change(now);
         }
     }
 
     fn forget(&mut self, now: Instant, ip: IpAddr) {
-        if self.stations.addresses.forget(ip) {
-            self.handle_address_gone(now, ip);
+        if self.stations.addresses.forget(now, ip) {
+            self.handle_address_gone(ip);
         }
     }
 
-    fn handle_address_gone(&mut self, now: Instant, ip: IpAddr) {
+    fn handle_address_gone(&mut self, ip: IpAddr) {
         self.announcer.stop(ip);
         self.requests.forget_local(ip);
-        self.address_reports.note_change(now);
     }
 }
 
@@ -388,7 +348,7 @@ impl Claims {
             self.stations.listeners.next_deadline(),
             self.announcer.next_deadline(),
             self.conflicts.next_deadline(),
-            self.address_reports.next_deadline(),
+            self.stations.addresses.reports.next_deadline(),
         ])
     }
 
@@ -411,8 +371,8 @@ impl Claims {
         }
         let Stations { listeners, host, guests, .. } = &mut self.stations;
         listeners.handle_timeout(now, self.has_link, host, guests, out);
-        if self.address_reports.next_deadline().is_some_and(|due| due <= now) {
-            self.address_reports.note_sent(now, self.stations.addresses.len());
+        let entries = self.stations.addresses.len();
+        if self.stations.addresses.reports.poll(now, entries) {
             out.report(Report::LocalAddresses(self.local_addresses()));
         }
         frames
@@ -421,16 +381,12 @@ impl Claims {
     fn check_stations(&mut self, now: Instant, out: &mut Outbox) -> Vec<Vec<u8>> {
         match self.stations.addresses.poll(now) {
             Some(AddressTimeout::Ask(ip)) => self.requests.ask_owner(now, ip, &self.stations, out),
-            Some(AddressTimeout::Forgotten(ip)) => self.handle_address_gone(now, ip),
+            Some(AddressTimeout::Forgotten(ip)) => self.handle_address_gone(ip),
             None => {}
         }
         match self.stations.guests.poll(now, out) {
             Some(Silence::Missing(mac)) => return self.search(now, mac, out),
-            Some(Silence::Ask(mac)) => {
-                for ip in self.stations.addresses.of(Station::Guest(mac)).take(SAMPLED_ADDRESSES) {
-                    self.requests.ask(now, (ip, Some(mac)), &self.stations, out);
-                }
-            }
+            Some(Silence::Ask(mac)) => self.requests.ask_guest(now, mac, &self.stations, out),
             None => {}
         }
         Vec::new()
@@ -445,12 +401,5 @@ impl Claims {
         let is_router = addresses.get(ip).map_or(host.is_router, |known| known.is_router);
         out.counters[Counter::Announcements] += 1;
         Some(out.daemon.announcement(ip, owner, is_router))
-    }
-}
-
-fn report_conflict(ip: IpAddr, Conflict { rival, should_report }: Conflict, out: &mut Outbox) {
-    out.counters[Counter::AddressConflicts] += 1;
-    if should_report {
-        out.report(Report::AddressConflict { ip, rival });
     }
 }

@@ -12,6 +12,8 @@ use foldhash::HashMap;
 use wire::LinkAddr;
 
 use crate::forwarder::deadlines::Deadlines;
+use crate::forwarder::outbox::Outbox;
+use crate::{Counter, Report};
 
 const HANDOVER_TIME: Duration = Duration::from_secs(1);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -19,13 +21,6 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const AFTER_TAKEOVER: Duration = Duration::from_secs(2);
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 const REPORTS_PER_INTERVAL: usize = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Conflict {
-    pub rival: LinkAddr,
-    /// Whether this is the first conflict for the address in the last minute.
-    pub should_report: bool,
-}
 
 #[derive(Debug)]
 struct PendingClaim {
@@ -51,22 +46,22 @@ impl Conflicts {
     }
 
     /// The host has answered for `ip`.
-    pub fn handle_answer(&mut self, now: Instant, ip: IpAddr) -> Option<Conflict> {
-        let rival = self.claims.get(&ip).filter(|claim| claim.host_was_asked)?.rival;
-        self.claims.remove(&ip);
-        self.deadlines.remove(ip);
-        Some(self.record(now, ip, rival))
+    pub fn handle_answer(&mut self, now: Instant, ip: IpAddr, out: &mut Outbox) {
+        if let Some(&PendingClaim { rival, host_was_asked: true }) = self.claims.get(&ip) {
+            self.claims.remove(&ip);
+            self.deadlines.remove(ip);
+            self.record(now, ip, rival, out);
+        }
     }
 
-    /// Records a conflict that is certain.
-    pub fn record(&mut self, now: Instant, ip: IpAddr, rival: LinkAddr) -> Conflict {
+    /// Counts a conflict that is certain, and reports the first for an address in each minute.
+    pub fn record(&mut self, now: Instant, ip: IpAddr, rival: LinkAddr, out: &mut Outbox) {
+        out.counters[Counter::AddressConflicts] += 1;
         self.reported.retain(|_, &mut last| now - last < REPORT_INTERVAL);
-        let should_report =
-            self.reported.len() < REPORTS_PER_INTERVAL && !self.reported.contains_key(&ip);
-        if should_report {
+        if self.reported.len() < REPORTS_PER_INTERVAL && !self.reported.contains_key(&ip) {
             self.reported.insert(ip, now);
+            out.report(Report::AddressConflict { ip, rival });
         }
-        Conflict { rival, should_report }
     }
 
     /// The host no longer has `ip`.
@@ -111,15 +106,21 @@ mod tests {
         clock::run(conflicts, until, Conflicts::next_deadline, Conflicts::poll)
     }
 
+    /// How many conflicts the host's answer has counted, and how many it has reported.
+    fn answer(conflicts: &mut Conflicts, time: u64) -> (u64, usize) {
+        let mut out = Outbox::default();
+        conflicts.handle_answer(at(time), IP, &mut out);
+        (out.counters[Counter::AddressConflicts], out.outputs.len())
+    }
+
     #[test]
     fn every_conflict_is_counted_and_one_a_minute_is_news() {
         let (mut conflicts, rival) = (Conflicts::default(), LinkAddr::default());
-        for (time, should_report) in [(0, true), (5000, false), (60_000, true)] {
+        for (time, reports) in [(0, 1), (5000, 0), (60_000, 1)] {
             conflicts.handle_claim(at(time), IP, rival);
-            assert_eq!(conflicts.handle_answer(at(time), IP), None);
+            assert_eq!(answer(&mut conflicts, time), (0, 0));
             assert_eq!(run(&mut conflicts, time + 1000), [((time + 1000).into(), IP)]);
-            let conflict = conflicts.handle_answer(at(time + 1001), IP);
-            assert_eq!(conflict, Some(Conflict { rival, should_report }));
+            assert_eq!(answer(&mut conflicts, time + 1001), (1, reports));
         }
     }
 
@@ -128,7 +129,7 @@ mod tests {
         let mut conflicts = Conflicts::default();
         conflicts.handle_claim(at(0), IP, LinkAddr::default());
         assert_eq!(run(&mut conflicts, 10_000).len(), 1);
-        assert_eq!(conflicts.handle_answer(at(10_000), IP), None);
+        assert_eq!(answer(&mut conflicts, 10_000), (0, 0));
     }
 
     #[test]

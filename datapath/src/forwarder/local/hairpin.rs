@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use translate::arp::{Arp, Operation};
-use translate::ip::Kind;
-use translate::{ethernet, ndp};
+use translate::arp::Operation;
+use translate::ethernet;
+use translate::ndp::Kind;
 use wire::Mac;
 
 use super::addresses::Station;
@@ -19,7 +19,7 @@ use super::copies;
 use super::stations::Stations;
 use crate::forwarder::outbox::Outbox;
 use crate::forwarder::peers::table::Peers;
-use crate::packets::{Outbound, PACKET_START};
+use crate::forwarder::tap_frame::{Content, TapFrame};
 use crate::{Counter, LinkConfig, limits, macs};
 
 /// A peer or a known guest has answered by then.
@@ -39,21 +39,19 @@ impl Hairpin {
     pub fn multicast(
         &mut self,
         now: Instant,
-        frame: &Outbound,
-        bytes: &[u8],
+        frame: &TapFrame<'_>,
         stations: &Stations,
         out: &mut Outbox,
     ) -> Option<Mac> {
-        let (host, packet) = (stations.host.mac, &bytes[PACKET_START..]);
-        if !stations.needs_hairpin() || frame.header.ether_type == ethernet::RARP {
-            return None;
-        }
-        let is_from_host = stations.is_host(frame.header.source);
-        match frame.ip.map(|ip| (ip.kind, ip.destination)) {
-            Some((Kind::Membership, _)) => {}
-            Some((Kind::Data, to)) if !is_from_host && to.is_multicast() => return Some(host),
-            _ if !is_from_host => out.write_to_host(turned(frame, host, packet)),
-            _ => self.pass_to_guests(now, frame, packet, stations, out),
+        let host = stations.host.mac;
+        match frame.content {
+            _ if !stations.needs_hairpin() => {}
+            Content::Membership(..) | Content::ReverseArp => {}
+            _ if stations.is_host(frame.header().source) => {
+                self.pass_to_guests(now, frame, stations, out);
+            }
+            Content::Data(ip) if ip.destination.is_multicast() => return Some(host),
+            _ => out.write_to_host(turned(frame, host)),
         }
         None
     }
@@ -61,26 +59,25 @@ impl Hairpin {
     fn pass_to_guests(
         &mut self,
         now: Instant,
-        frame: &Outbound,
-        packet: &[u8],
+        frame: &TapFrame<'_>,
         stations: &Stations,
         out: &mut Outbox,
     ) {
-        let Some(Question { target, is_probe }) = Question::parse(frame, packet) else {
-            let receivers = stations.guests_that_hear(frame.ip.map(|ip| ip.destination));
+        let Some(Question { target, is_probe }) = Question::of(&frame.content) else {
+            let receivers = stations.guests_that_hear(frame.outbound.ip.map(|ip| ip.destination));
             if !receivers.is_empty() {
-                out.copy_to(now, turned(frame, Mac::BROADCAST, packet), receivers);
+                out.copy_to(now, turned(frame, Mac::BROADCAST), receivers);
             }
             return;
         };
         match stations.owner(target) {
-            Some(Station::Guest(owner)) => out.write_to_host(turned(frame, owner, packet)),
+            Some(Station::Guest(owner)) => out.write_to_host(turned(frame, owner)),
             // The host and an ipvlan share a MAC. The kernel picks between them by the target of
             // ARP, but not by that of a solicitation.
             Some(Station::Host) if !is_probe => {
                 let to =
-                    if target.is_ipv4() { stations.host.mac } else { frame.header.destination };
-                return out.write_to_host(turned(frame, to, packet));
+                    if target.is_ipv4() { stations.host.mac } else { frame.header().destination };
+                return out.write_to_host(turned(frame, to));
             }
             Some(Station::Host) | None => {}
         }
@@ -140,12 +137,12 @@ pub fn receiver(
 
 /// The Ethernet header of `frame` on its way back to the TAP.
 #[inline]
-pub fn header(frame: &Outbound, destination: Mac) -> ethernet::Header {
-    ethernet::Header { destination, source: macs::UNKNOWN_SENDER, ..frame.header }
+pub fn header(frame: &TapFrame<'_>, destination: Mac) -> ethernet::Header {
+    ethernet::Header { destination, source: macs::UNKNOWN_SENDER, ..frame.header() }
 }
 
-fn turned(frame: &Outbound, destination: Mac, packet: &[u8]) -> Vec<u8> {
-    copies::frame(frame.offloads, header(frame, destination), packet)
+fn turned(frame: &TapFrame<'_>, destination: Mac) -> Vec<u8> {
+    copies::frame(frame.outbound.offloads, header(frame, destination), frame.packet())
 }
 
 /// What an ARP request or a solicitation asks for.
@@ -156,20 +153,15 @@ struct Question {
 
 impl Question {
     #[inline]
-    fn parse(frame: &Outbound, packet: &[u8]) -> Option<Self> {
-        match frame.ip.map(|ip| ip.kind) {
-            None => {
-                let arp = Arp::<Mac>::parse(packet).ok()?;
-                (arp.operation == Operation::Request && !arp.is_gratuitous())
-                    .then(|| Self { target: arp.target_ip.into(), is_probe: arp.is_probe() })
+    fn of(content: &Content<'_>) -> Option<Self> {
+        match content {
+            Content::Arp(arp) if arp.operation == Operation::Request && !arp.is_gratuitous() => {
+                Some(Self { target: arp.target_ip.into(), is_probe: arp.is_probe() })
             }
-            Some(Kind::NeighbourDiscovery) => {
-                let message = ndp::Message::<Mac>::parse(packet, None).ok()?;
-                let target = message.target?.into();
-                (message.kind == ndp::Kind::NeighbourSolicitation)
-                    .then(|| Self { target, is_probe: message.is_dad_probe() })
+            Content::NeighbourDiscovery(ndp) if ndp.kind == Kind::NeighbourSolicitation => {
+                Some(Self { target: ndp.target?.into(), is_probe: ndp.is_dad_probe() })
             }
-            Some(_) => None,
+            _ => None,
         }
     }
 }

@@ -5,22 +5,17 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use translate::membership::Timing;
 use wire::Mac;
 
 use super::guests::Guests;
 pub use super::querier::Evidence;
-use super::querier::{self, Querier, QuerierAction};
+use super::querier::{Querier, QuerierAction};
 use crate::forwarder::deadlines::{ITEMS_PER_TURN, earliest};
 use crate::forwarder::outbox::Outbox;
 use crate::{Host, Report, limits};
 
 /// The kernel's list of groups is read once for a burst of the host's membership reports.
 const HOST_GROUPS_DELAY: Duration = Duration::from_millis(10);
-/// Waking costs a worker more than a report does. So the answers to a query get only the time that
-/// keeps them from filling a queue of the TAP, in IGMP's unit.
-const RESPONSE_STEP: Duration = Duration::from_millis(100);
-const ANSWERS_PER_STEP: usize = 512;
 
 #[derive(Default)]
 pub struct Listeners {
@@ -65,10 +60,12 @@ impl Listeners {
         (group, listener): (IpAddr, Mac),
         out: &mut Outbox,
     ) {
-        if self.members.remove(&(group, listener)) && self.querier.handle_leave(now, group) {
+        if self.members.remove(&(group, listener))
+            && let Some(timing) = self.querier.handle_leave(now, group)
+        {
             out.write_to_host(match group {
-                IpAddr::V4(group) => out.daemon.igmp_query(Some(group), querier::TIMING),
-                IpAddr::V6(group) => out.daemon.mld_query(Some(group), querier::TIMING),
+                IpAddr::V4(group) => out.daemon.igmp_query(Some(group), timing),
+                IpAddr::V6(group) => out.daemon.mld_query(Some(group), timing),
             });
         }
     }
@@ -82,6 +79,15 @@ impl Listeners {
         earliest([self.querier.next_deadline(), self.host_groups_due])
     }
 
+    /// Forgets the listeners that have gone, and counts the others' groups anew.
+    fn recount(&mut self, is_present: impl Fn(Mac) -> bool) {
+        self.members.retain(|&(_, mac)| is_present(mac));
+        self.counts.clear();
+        for &(_, mac) in &self.members {
+            *self.counts.entry(mac).or_default() += 1;
+        }
+    }
+
     pub fn handle_timeout(
         &mut self,
         now: Instant,
@@ -92,20 +98,9 @@ impl Listeners {
     ) {
         let expects_guests = has_link && (host.is_bridged || guests.len() > 0);
         for _ in 0..ITEMS_PER_TURN {
-            match self.querier.poll(now, expects_guests) {
+            match self.querier.poll(now, expects_guests, self.members.len()) {
                 Some(QuerierAction::Query(timing)) if has_link => {
-                    self.members.retain(|&(_, mac)| mac == host.mac || guests.contains(mac));
-                    self.counts.clear();
-                    for &(_, mac) in &self.members {
-                        *self.counts.entry(mac).or_default() += 1;
-                    }
-                    let steps = u32::try_from(1 + self.members.len() / ANSWERS_PER_STEP);
-                    let enough = RESPONSE_STEP.saturating_mul(steps.unwrap_or(u32::MAX));
-                    // The number of listeners is unknown during the first queries.
-                    let is_periodic = timing == querier::TIMING;
-                    let max_response = timing.max_response.min(enough);
-                    let timing =
-                        if is_periodic { Timing { max_response, ..timing } } else { timing };
+                    self.recount(|mac| mac == host.mac || guests.contains(mac));
                     out.write_to_host(out.daemon.igmp_query(None, timing));
                     out.write_to_host(out.daemon.mld_query(None, timing));
                 }

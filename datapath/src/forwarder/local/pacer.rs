@@ -21,10 +21,14 @@ impl Pacer {
         self.due.get_or_insert(now + debt.unwrap_or_default().saturating_sub(BUDGET));
     }
 
-    pub fn note_sent(&mut self, now: Instant, entries: usize) {
-        let cost = COST + COST_PER_ENTRY * u32::try_from(entries).unwrap_or(u32::MAX);
-        self.due = None;
-        self.repaid = Some(self.repaid.unwrap_or(now).max(now) + cost);
+    /// Returns whether the list, which has so many `entries`, is to be sent now.
+    pub fn poll(&mut self, now: Instant, entries: usize) -> bool {
+        let is_due = self.due.take_if(|due| *due <= now).is_some();
+        if is_due {
+            let cost = COST + COST_PER_ENTRY * u32::try_from(entries).unwrap_or(u32::MAX);
+            self.repaid = Some(self.repaid.unwrap_or(now).max(now) + cost);
+        }
+        is_due
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -43,7 +47,7 @@ mod tests {
         let mut send = |entries| {
             pacer.note_change(now);
             now = pacer.next_deadline().unwrap();
-            pacer.note_sent(now, entries);
+            assert!(pacer.poll(now, entries));
             (now - at(0)).as_millis()
         };
         assert_eq!([0; 20].map(&mut send), [0; 20]);

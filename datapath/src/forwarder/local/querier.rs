@@ -1,27 +1,23 @@
 //! The IP groups that guests listen to, kept as a multicast router keeps them (RFC 3376, 6;
 //! RFC 3810, 7). A report starts a group's timer anew, and a leave shortens it to the time that
-//! other listeners need to answer a query. The queries never reach the fabric.
+//! other listeners need to answer a query. The queries never reach the fabric, and nor do
+//! the answers, unless a router there has asked too.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use translate::membership::Timing;
 
-use crate::forwarder::deadlines::Deadlines;
-use crate::forwarder::deadlines::earliest;
-use crate::forwarder::peers::groups::IDLE_AFTER;
+use crate::forwarder::deadlines::{Deadlines, earliest};
 use crate::limits;
 
-/// Each query wakes every guest, so they are as rare as they can be. But the guests' reports go to
-/// a group on the fabric, which would be left and joined anew each time if it became idle between.
-pub const TIMING: Timing = Timing {
-    max_response: Duration::from_secs(1),
-    interval: IDLE_AFTER.saturating_sub(Duration::from_secs(5)),
-};
+/// A guest that has gone cannot say so, and its groups go on arriving until two queries have passed.
+const INTERVAL: Duration = Duration::from_secs(55);
 /// One lost query or report does not end a membership (RFC 3376, 8.4).
-const LIFETIME: Duration = Duration::from_secs(2 * TIMING.interval.as_secs() + 3);
+const LIFETIME: Duration = Duration::from_secs(2 * INTERVAL.as_secs() + 3);
 const TENTATIVE_LIFETIME: Duration = Duration::from_secs(5);
-const AFTER_LEAVE: Duration = Duration::from_millis(1500);
+/// Every answer to a query has come by then.
+const ANSWER_TIME: Duration = Duration::from_millis(1500);
 
 /// The carrier comes on a moment after the link, and a bridge takes up to a second more to open
 /// its port. So a new link is queried after a short delay, and again each second (RFC 3376, 8.6).
@@ -29,7 +25,14 @@ const STARTUP_DELAY: Duration = Duration::from_millis(100);
 const STARTUP_INTERVAL: Duration = Duration::from_secs(1);
 const STARTUP_QUERIES: u8 = 4;
 /// Guests have no multicast until they answer, so these queries give them little time.
-const STARTUP_TIMING: Timing = Timing { max_response: Duration::from_millis(300), ..TIMING };
+const STARTUP_RESPONSE: Duration = Duration::from_millis(300);
+/// Waking costs a worker more than a report does. So the answers to a periodic query get only the
+/// time that keeps them from filling a queue of the TAP, in IGMP's unit.
+const RESPONSE_STEP: Duration = Duration::from_millis(100);
+const ANSWERS_PER_STEP: usize = 512;
+const LONGEST_RESPONSE: Duration = Duration::from_secs(1);
+/// A router counts as present for this long after its query (RFC 3376, 8.5).
+const OTHER_QUERIER_PRESENT: Duration = Duration::from_secs(255);
 
 /// Why we believe that a group has a listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +63,8 @@ pub struct Querier {
     startup_queries_left: u8,
     /// Whether nobody behind the TAP has answered anything since the restart.
     awaits_first_answer: bool,
+    last_query: Option<Instant>,
+    last_other_query: Option<Instant>,
 }
 
 impl Querier {
@@ -105,7 +110,7 @@ impl Querier {
 
     /// Makes sure that the periodic queries run.
     pub fn keep_querying(&mut self, now: Instant) {
-        self.next_query.get_or_insert(now + TIMING.interval);
+        self.next_query.get_or_insert(now + INTERVAL);
     }
 
     /// Returns whether the group is new.
@@ -127,14 +132,28 @@ impl Querier {
         expiry.is_none()
     }
 
-    /// Returns whether the group's other listeners must be queried (RFC 3376, 6.4.2).
-    pub fn handle_leave(&mut self, now: Instant, group: IpAddr) -> bool {
+    /// Gives the timing of a query for the group's other listeners, if one is due (RFC 3376, 6.4.2).
+    pub fn handle_leave(&mut self, now: Instant, group: IpAddr) -> Option<Timing> {
         let (table, _) = self.table_for(group);
-        let must_query = table.get(group).is_some_and(|expiry| expiry > now + AFTER_LEAVE);
-        if must_query {
-            table.set(group, now + AFTER_LEAVE);
-        }
-        must_query
+        table.get(group).filter(|&expiry| expiry > now + ANSWER_TIME)?;
+        table.set(group, now + ANSWER_TIME);
+        Some(self.query(now, LONGEST_RESPONSE))
+    }
+
+    fn query(&mut self, now: Instant, max_response: Duration) -> Timing {
+        self.last_query = Some(now);
+        Timing { max_response, interval: INTERVAL }
+    }
+
+    pub fn handle_other_query(&mut self, now: Instant) {
+        self.last_other_query = Some(now);
+    }
+
+    /// Whether an answer is now for us alone. On the fabric it would need a join, and with the older
+    /// protocols it would silence the listeners that another daemon has just queried.
+    pub fn alone_has_asked(&self, now: Instant) -> bool {
+        self.last_query.is_some_and(|sent| now < sent + ANSWER_TIME)
+            && self.last_other_query.is_none_or(|heard| now >= heard + OTHER_QUERIER_PRESENT)
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -142,19 +161,28 @@ impl Querier {
     }
 
     /// The periodic queries end once there is no listener, unless the caller `expects_guests`.
-    pub fn poll(&mut self, now: Instant, expects_guests: bool) -> Option<QuerierAction> {
+    pub fn poll(
+        &mut self,
+        now: Instant,
+        expects_guests: bool,
+        answers: usize,
+    ) -> Option<QuerierAction> {
         if let Some(group) = self.solicited.pop_due(now).or_else(|| self.others.pop_due(now)) {
             return Some(QuerierAction::Left(group));
         }
         self.next_query.take_if(|due| *due <= now)?;
-        let timing = if self.startup_queries_left > 0 { STARTUP_TIMING } else { TIMING };
+        let steps = u32::try_from(1 + answers / ANSWERS_PER_STEP).unwrap_or(u32::MAX);
+        let max_response = match self.startup_queries_left {
+            0 => RESPONSE_STEP.saturating_mul(steps).min(LONGEST_RESPONSE),
+            _ => STARTUP_RESPONSE,
+        };
         self.startup_queries_left = self.startup_queries_left.saturating_sub(1);
         if self.startup_queries_left > 0 {
             self.next_query = Some(now + STARTUP_INTERVAL);
         } else if expects_guests || self.len() > 0 {
             self.keep_querying(now);
         }
-        Some(QuerierAction::Query(timing))
+        Some(QuerierAction::Query(self.query(now, max_response)))
     }
 }
 
@@ -167,8 +195,13 @@ mod tests {
 
     const GROUP: IpAddr = IpAddr::V4(Ipv4Addr::new(239, 1, 2, 3));
 
+    fn query(milliseconds: u64) -> QuerierAction {
+        let max_response = Duration::from_millis(milliseconds);
+        QuerierAction::Query(Timing { max_response, interval: Duration::from_secs(55) })
+    }
+
     fn run(querier: &mut Querier, until: u64, expects_guests: bool) -> Vec<(u128, QuerierAction)> {
-        let poll = |querier: &mut Querier, now| querier.poll(now, expects_guests);
+        let poll = |querier: &mut Querier, now| querier.poll(now, expects_guests, 0);
         clock::run(querier, until, Querier::next_deadline, poll)
     }
 
@@ -189,10 +222,7 @@ mod tests {
         querier.restart(at(0));
         run(&mut querier, 30_000, true);
         querier.handle_answer(at(30_000));
-        assert_eq!(
-            run(&mut querier, 30_500, true),
-            [(30_000, QuerierAction::Query(STARTUP_TIMING))]
-        );
+        assert_eq!(run(&mut querier, 30_500, true), [(30_000, query(300))]);
         querier.handle_answer(at(30_500));
         assert_eq!(querier.next_deadline(), Some(at(31_000)));
     }
@@ -201,10 +231,11 @@ mod tests {
     fn a_group_outlives_a_leave_only_if_another_listener_answers() {
         let mut querier = Querier::default();
         assert!(querier.handle_report(at(0), GROUP, Evidence::Report));
-        assert!(querier.handle_leave(at(0), GROUP) && !querier.handle_leave(at(10), GROUP));
+        assert!(querier.handle_leave(at(0), GROUP).is_some());
+        assert_eq!(querier.handle_leave(at(10), GROUP), None);
         assert!(!querier.handle_report(at(1000), GROUP, Evidence::Report));
         assert_eq!(run(&mut querier, 5000, false), []);
-        assert!(querier.handle_leave(at(5000), GROUP));
+        assert!(querier.handle_leave(at(5000), GROUP).is_some());
         assert_eq!(run(&mut querier, 10_000, false), [(6500, QuerierAction::Left(GROUP))]);
     }
 
@@ -212,11 +243,8 @@ mod tests {
     fn a_group_ends_after_two_unanswered_queries() {
         let mut querier = Querier::default();
         querier.handle_report(at(0), GROUP, Evidence::Report);
-        let expected = [
-            (55_000, QuerierAction::Query(TIMING)),
-            (110_000, QuerierAction::Query(TIMING)),
-            (113_000, QuerierAction::Left(GROUP)),
-        ];
+        let expected =
+            [(55_000, query(100)), (110_000, query(100)), (113_000, QuerierAction::Left(GROUP))];
         assert_eq!(run(&mut querier, 120_000, false), expected);
     }
 

@@ -11,15 +11,19 @@ use std::time::Instant;
 use foldhash::HashMap;
 use wire::Mac;
 
+use super::addresses::Station;
 use super::probes::Probes;
 use super::stations::Stations;
 use super::subnet_samples::SubnetSamples;
 use crate::forwarder::daemon_station::DaemonStation;
 use crate::forwarder::outbox::Outbox;
+use crate::forwarder::throttle::Throttle;
 use crate::limits;
 
 /// The sender address when no station is known. No node may have it (RFC 7600, 4.8).
 pub const DUMMY_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
+/// A silent guest is asked for this many of its addresses.
+const SAMPLED_ADDRESSES: usize = 4;
 
 #[derive(Debug, Default)]
 pub struct Requests {
@@ -30,6 +34,8 @@ pub struct Requests {
     pub probes: Probes,
     /// For each target that we have asked about with a peer as the sender, that peer.
     pending: HashMap<Ipv4Addr, (Ipv4Addr, Mac)>,
+    /// A search may be repeated within a second, so its time is a part of the key.
+    searches: Throttle<(IpAddr, Instant)>,
 }
 
 impl Requests {
@@ -69,6 +75,34 @@ impl Requests {
             // the group.
             IpAddr::V6(v6) => daemon.solicitation(v6, to.filter(|&mac| mac != host.mac)),
         });
+    }
+
+    /// Asks a silent guest whether it is there.
+    pub fn ask_guest(&mut self, now: Instant, guest: Mac, stations: &Stations, out: &mut Outbox) {
+        for ip in stations.addresses.of(Station::Guest(guest)).take(SAMPLED_ADDRESSES) {
+            self.ask(now, (ip, Some(guest)), stations, out);
+        }
+    }
+
+    /// Asks everybody behind the TAP for the addresses of a guest that has gone, and returns the
+    /// same requests for the fabric. A guest that answers is announced by its own daemon.
+    pub fn search(
+        &mut self,
+        now: Instant,
+        guest: Mac,
+        stations: &Stations,
+        out: &mut Outbox,
+    ) -> Vec<Vec<u8>> {
+        let addresses = stations.addresses.of(Station::Guest(guest));
+        let sought: Vec<_> =
+            addresses.take_while(|&ip| self.searches.admit(now, (ip, now))).collect();
+        sought.iter().for_each(|&ip| self.forget_local(ip));
+        let request = |ip| {
+            self.ask(now, (ip, None), stations, out);
+            // Its new port may not have joined its solicited-node groups yet.
+            self.for_fabric(ip, Some(Mac::BROADCAST), out.daemon)
+        };
+        sought.into_iter().map(request).collect()
     }
 
     /// Asks everybody behind the TAP for `ip` in nobody's name, which passes every filter and which

@@ -11,7 +11,7 @@ use crate::forwarder::deadlines::Deadlines;
 use crate::limits;
 
 /// A group that nothing was sent to for this long is given up.
-pub const IDLE_AFTER: Duration = Duration::from_secs(60);
+const IDLE_AFTER: Duration = Duration::from_secs(60);
 
 /// Which of the table's limits a group counts against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,10 @@
 //! A stack that has the host's MAC, and that we cannot see into, gets its groups as a guest does.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use translate::ethernet;
+use translate::membership::{self, Timing};
 use wire::Mac;
 
 use super::rig::*;
@@ -61,6 +63,32 @@ fn the_time_for_answering_a_query_grows_with_the_number_of_answers() {
             rig.to_host.iter().find(|(to, _)| to.ether_type == ethernet::IPV4).unwrap();
         // The type and the Max Resp Code follow a header with a router alert (RFC 3376, 4).
         assert_eq!(query[24..26], [0x11, tenths]);
+    }
+}
+
+#[test]
+fn an_answer_to_our_query_reaches_the_fabric_only_if_a_router_has_asked_too() {
+    let timing =
+        Timing { max_response: Duration::from_secs(10), interval: Duration::from_secs(125) };
+    let mut query = Vec::new();
+    membership::igmp_query(None, timing, &mut query);
+    for router_asks in [false, true] {
+        let mut rig = Rig::new();
+        let leaves = |rig: &mut Rig, is_report| {
+            let macs = [GUEST_MAC, Mac::of_group(GROUP.into())];
+            rig.host_sends(macs, ethernet::IPV4, &igmp(GUEST_IP, GROUP, is_report));
+            rig.to_fabric.pop().is_some()
+        };
+        assert!(leaves(&mut rig, true));
+        if router_asks {
+            rig.peer_sends(PEER, true, ethernet::IPV4, &query).unwrap();
+        }
+        for _ in 0..3 {
+            rig.advance(55_000);
+            assert_eq!(leaves(&mut rig, true), router_asks);
+        }
+        assert_eq!(take_changes(&mut rig), [(GROUP.into(), true)]);
+        assert!(leaves(&mut rig, false));
     }
 }
 

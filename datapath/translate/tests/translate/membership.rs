@@ -147,3 +147,20 @@ fn long_times_round_down_to_the_rfcs_floating_point() {
         assert_eq!(Some(u16::from_be_bytes([mld[52], mld[53]]).into()), best(value, 12));
     }
 }
+
+#[test]
+fn only_a_report_of_the_present_state_may_be_an_answer() {
+    use ipoib_translate::membership::Purpose::{Answer, Other, Query};
+    for (packet, purpose) in [
+        (igmp("11 64 0000 00000000"), Query),
+        (igmp("16 00 0000 ef010203"), Answer),
+        (igmp("17 00 0000 ef010203"), Other),
+        (igmp("22 00 0000 0000 0001 02 00 0000 ef010203"), Answer),
+        (igmp("22 00 0000 0000 0002 02 00 0000 ef010203 04 00 0000 ef090909"), Other),
+        (mld(&["82 00 0000 2710 0000", GROUP_V6]), Query),
+        (mld(&["83 00 0000 0000 0000", GROUP_V6]), Answer),
+        (mld(&["8f 00 0000 0000 0001 04 00 0000", GROUP_V6]), Other),
+    ] {
+        assert_eq!(parse(&packet).unwrap().purpose(), purpose, "{packet:02x?}");
+    }
+}

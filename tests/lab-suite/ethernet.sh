@@ -121,6 +121,31 @@ test_an_ipvlan_in_another_namespace_has_ipv6_multicast_and_its_own_lease() {
     wait_reaches 2 fd00::21
 }
 
+test_a_macvtap_and_a_routed_ipvlan() {
+    modprobe macvtap
+    ipoibd_up 2
+    host_add 21
+    ip -n host2 link add link ipoib0 name eth0 netns host21 type macvtap mode vepa
+    configure_guest 21
+    peer_reaches_both 21
+    peer_knows_guest 2 21 fd00::21
+    ip -n host21 link delete eth0
+
+    # Peers reach this kind through its host, as their gateway.
+    host_add 22
+    ip -n host2 link add link ipoib0 name eth0 netns host22 type ipvlan mode l3
+    ip -n host22 -batch - <<END
+link set eth0 up
+address add 10.9.0.22/32 dev eth0
+address add fd09::22/128 dev eth0
+route add default dev eth0
+route add ::/0 dev eth0
+END
+    ip -n host1 -batch - <<<$'route add 10.9.0.0/24 via 10.0.0.2\nroute add fd09::/64 via fd00::2'
+    wait_reaches 1 fd09::22
+    tcp_is_exact 1 22 10.9.0.22 1
+}
+
 test_a_pod_and_its_host_reach_each_other() {
     ipoibd_up 2
     # The host finds even a pod that has never spoken.

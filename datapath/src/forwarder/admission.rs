@@ -78,8 +78,13 @@ impl Admission<'_> {
 
     /// Returns whether the report answers a query of ours, and nobody else's.
     #[cold]
-    fn snoop_groups(&mut self, listener: (Station, IpAddr), report: &Report<'_>) -> bool {
+    fn snoop_groups(
+        &mut self,
+        listener @ (sender, ip): (Station, IpAddr),
+        report: &Report<'_>,
+    ) -> bool {
         let stations = &mut self.claims.stations;
+        stations.addresses.renew(self.now, ip, sender);
         for record in report.clone() {
             stations.handle_interest(self.now, listener, record, self.out);
         }

@@ -126,6 +126,15 @@ impl Addresses {
         has_room
     }
 
+    /// Notes that `owner` has spoken from `ip`, which spares a request if that is its address.
+    pub fn renew(&mut self, now: Instant, ip: IpAddr, owner: Station) {
+        let is_its_own =
+            |entry: &&mut Entry| entry.owner == owner && entry.state == State::Confirmed;
+        if let Some(entry) = self.by_ip.get_mut(&ip).filter(is_its_own) {
+            entry.last_claimed = now;
+        }
+    }
+
     fn schedule(&mut self, ip: IpAddr, last_claimed: Instant) {
         let latest = last_claimed + ASK_AFTER;
         let shared = self.last_check.filter(|check| (latest - SLACK..latest).contains(check));

@@ -93,6 +93,21 @@ fn an_answer_to_our_query_reaches_the_fabric_only_if_a_router_has_asked_too() {
 }
 
 #[test]
+fn an_address_from_which_its_owner_answers_queries_is_not_asked_for() {
+    for (reporter, is_asked) in [(GUEST_MAC, false), (guest(8), true)] {
+        let mut rig = Rig::new();
+        rig.add_guest(GUEST_MAC, GUEST_IP);
+        for _ in 0..6 {
+            rig.advance(55_000);
+            let macs = [reporter, Mac::of_group(GROUP.into())];
+            rig.host_sends(macs, ethernet::IPV4, &igmp(GUEST_IP, GROUP, true));
+        }
+        let mut asked = rig.to_host.iter().filter_map(|(_, packet)| asked_for::<Mac>(packet));
+        assert_eq!(asked.any(|ip| ip == IpAddr::from(GUEST_IP)), is_asked);
+    }
+}
+
+#[test]
 fn a_probe_joins_its_group_for_good_only_if_the_address_is_not_the_hosts() {
     let (ip, group) = ("fd00::7".parse().unwrap(), "ff02::1:ff00:7".parse().unwrap());
     for is_the_hosts in [false, true] {

@@ -65,6 +65,7 @@ pub(crate) const GUEST_GROUPS: usize = 4096;
 pub(crate) const FEW_GROUPS: usize = 32;
 /// The pairs of a group and a guest that listens to it.
 pub(crate) const GUEST_MEMBERSHIPS: usize = 65_536;
+pub(crate) const GATEWAYS: usize = 64;
 pub(crate) const SAMPLED_SUBNETS: usize = 64;
 
 pub(crate) const WAITING_PER_DESTINATION: usize = 64;

@@ -92,6 +92,8 @@ pub struct LocalAddresses {
     pub aliases: Vec<IpAddr>,
     /// A few peers, whose addresses serve as the sender of our ARP requests for the others.
     pub peers: Vec<(Ipv4Addr, Mac)>,
+    /// The peers that they route through, and know by MACs that no packet explains.
+    pub gateways: Vec<LinkAddr>,
 }
 
 /// Sees datagrams on a worker, so it must not wait, and returns false to be removed. It is also

@@ -77,21 +77,22 @@ test_a_machine_that_sends_only_reverse_arp_is_found_by_all() {
     for host in 1 2 3; do wait_reaches $host 10.0.0.21 && wait_reaches $host fd00::21; done
     guest_groups add 21 $GROUP
 
-    # A machine's link stays up, so it keeps its neighbours and does not probe again.
-    ip -n host2 link set port21 nomaster
-    ip -n host2 -batch - <<END
-link add cable mtu 2044 up type veth peer cable mtu 2044 netns host3
-link add patch up type bridge mcast_snooping 0
-link set cable master patch
-link set port21 master patch
-END
-    on 2 sysctl -qw net.ipv6.conf.{patch,cable}.disable_ipv6=1
-    ip -n host3 link set cable master br0 up
-    wait_for 30 has_carrier 3 cable
-    on 21 /usr/bin/python3 "$FRAMES" reverse-arp eth0
+    migrate 21 2 3
     for address in 10.0.0.21 fd00::21; do wait_for 30 peer_knows_guest 3 21 $address; done
     for host in 1 2 3; do wait_reaches $host 10.0.0.21 && wait_reaches $host fd00::21; done
     wait_group_answers 1 $GROUP
+}
+
+test_a_machine_keeps_a_gateway_that_its_new_host_has_never_met() {
+    bridge_up 2
+    add_veth 2 21
+    behind_gateway 21
+    ipoibd_start 3
+    wait_up 3
+    on 3 sysctl -qw net.ipv6.conf.{all,default}.disable_ipv6=1
+    ip -n host3 -batch - <<<$'link add br0 up type bridge\nlink set ipoib0 master br0'
+    migrate 21 2 3
+    reaches_the_world 21
 }
 
 test_an_ipvlan_in_another_namespace_has_ipv6_multicast_and_its_own_lease() {
@@ -108,6 +109,7 @@ test_an_ipvlan_in_another_namespace_has_ipv6_multicast_and_its_own_lease() {
 
     configure_guest 21
     silence 21
+    wait_reaches 2 10.0.0.21
     guest_groups add 21 $GROUP $GROUP6
     for _ in first again; do
         peer_reaches_both 21

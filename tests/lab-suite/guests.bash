@@ -67,6 +67,41 @@ qpn_bytes() { printf '%02x:%02x:%02x' $(($1 >> 16)) $(($1 >> 8 & 255)) $(($1 & 2
 # peer_knows_guest I N ADDRESS
 peer_knows_guest() { peer_knows "$3" "$(qpn_bytes "$(guest_qpn "$1" "$2")")"; }
 
+# migrate N FROM TO: moves guest N between two hosts' bridges as a machine, which sends only reverse
+# ARP. Its link stays up, so it keeps its neighbours and does not probe again.
+migrate() {
+    lay_cable "$2" "$3"
+    switch_over "$1" "$2"
+}
+
+lay_cable() {
+    on "$1" sysctl -qw net.ipv6.conf.default.disable_ipv6=1
+    ip -n "host$1" -batch - <<END
+link add cable mtu 2044 up type veth peer cable mtu 2044 netns host$2
+link add patch up type bridge mcast_snooping 0
+link set cable master patch
+END
+    ip -n "host$2" link set cable master br0 up
+    wait_for 30 has_carrier "$2" cable
+}
+
+switch_over() {
+    ip -n "host$2" link set "port$1" master patch
+    on "$1" /usr/bin/python3 "$FRAMES" reverse-arp eth0
+}
+
+# behind_gateway N: guest N reaches 192.0.2.1 and fd01::1 through the peer, and never resolves it again.
+behind_gateway() {
+    # A real gateway does not answer ARP for what lies beyond it.
+    on 1 sysctl -qw net.ipv4.conf.ib0.arp_ignore=1
+    ip -n host1 -batch - <<<$'link set lo up\naddress add 192.0.2.1/32 dev lo\naddress add fd01::1/128 dev lo'
+    ip -n "host$1" -batch - <<<$'route add default via 10.0.0.1\nroute add ::/0 via fd00::1'
+    silence "$1"
+    reaches_the_world "$1"
+}
+
+reaches_the_world() { wait_reaches "$1" 192.0.2.1 && wait_reaches "$1" fd01::1; }
+
 # The guests never send unasked, and the peer never doubts an address that it has learnt.
 silence() {
     on 1 sysctl -qw net.ipv{4,6}.neigh.ib0.delay_first_probe_time=3600

@@ -67,6 +67,8 @@ outlasts_restart() {
     ipoibd_stop "$1" "$3"
     ipoibd_start "$1" --persist
     wait_up "$1"
+    # This comes first, since the peer shows itself when it asks for the host.
+    [[ ! $(ip -n "host$2" route show default) ]] || reaches_the_world "$2"
     peer_reaches_both "$1"
     peer_reaches_both "$2"
     wait_group_answers 1 "239.1.2.$2"
@@ -98,6 +100,8 @@ test_silent_guests_outlast_the_daemon() {
     outlasts_restart 2 21 TERM
     # The rows of a peer's earlier QPNs go as soon as the new ones are announced.
     wait_reaches 2 10.0.0.3
+    behind_gateway 31
+    wait_for 30 grep -q qpn "$(socket_of 3).ipoib0.guests"
     outlasts_restart 3 31 KILL
     report_has 2 neighbours "[.neighbours[] | select(.lid == $(port_lid 3)) | .qpn] |
         sort == ([$(status 3 qpn), $(guest_qpn 3 31)] | sort)"

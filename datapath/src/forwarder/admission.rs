@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use translate::arp::{Arp, Operation};
-use translate::membership::{Interest, Purpose, Report};
+use translate::membership::{Interest, Report};
 use translate::{ethernet, ndp};
 use wire::Mac;
 
@@ -28,7 +28,7 @@ pub struct Verdict {
 pub struct Admission<'a> {
     pub now: Instant,
     pub link: &'a LinkConfig,
-    pub peers: &'a Peers,
+    pub peers: &'a mut Peers,
     pub claims: &'a mut Claims,
     pub hairpin: &'a mut Hairpin,
     pub out: &'a mut Outbox,
@@ -49,7 +49,15 @@ impl Admission<'_> {
         }
         self.claims.stations.hear(self.now, frame.sender, self.out);
         let answers_us = match &frame.content {
-            Content::Data(_) | Content::Dhcp(_) | Content::ReverseArp => false,
+            Content::Data(ip) | Content::Dhcp(ip) => {
+                self.claims.follow_next_hop(
+                    self.now,
+                    (header.destination, ip.destination),
+                    self.peers,
+                );
+                false
+            }
+            Content::ReverseArp => false,
             Content::Membership(ip, report) => self.snoop_groups((frame.sender, ip.source), report),
             Content::NeighbourDiscovery(message) => self.snoop_ndp(frame, message),
             Content::Arp(arp) => self.snoop_arp(frame, arp),
@@ -88,7 +96,7 @@ impl Admission<'_> {
         for record in report.clone() {
             stations.handle_interest(self.now, listener, record, self.out);
         }
-        report.purpose() == Purpose::Answer && stations.listeners.querier.alone_has_asked(self.now)
+        stations.listeners.handle_message(self.now, report)
     }
 
     /// Returns whether the packet answers a request of ours.
@@ -110,7 +118,8 @@ impl Admission<'_> {
                     && station == Station::Host
                     && stations.is_host(requester));
         if station != Station::Host || !stations.is_on_another_rail(ip) {
-            let claim = Claim { ip, station, is_answer, is_router: None, is_for_us };
+            let is_to_probe = requester == self.out.daemon.mac && arp.target_ip.is_unspecified();
+            let claim = Claim { ip, station, is_answer, is_router: None, is_for_us, is_to_probe };
             self.claims.handle_claim(self.now, claim, self.peers, self.out);
         }
         is_for_us
@@ -136,7 +145,8 @@ impl Admission<'_> {
         let station = named.map_or(frame.sender, |mac| self.hear_claimant(frame, mac));
         let is_to_us = frame.header().destination == self.out.daemon.mac;
         let is_answer = is_router.is_some();
-        let claim = Claim { ip, station, is_answer, is_router, is_for_us: is_to_us && is_answer };
+        let is_for_us = is_to_us && is_answer;
+        let claim = Claim { ip, station, is_answer, is_router, is_for_us, is_to_probe: false };
         self.claims.handle_claim(self.now, claim, self.peers, self.out);
         is_to_us
     }

@@ -9,6 +9,7 @@ use translate::membership::{self, Timing};
 use translate::{ethernet, icmp, ndp};
 use wire::{LinkAddr, Mac};
 
+use super::local::requests::DUMMY_ADDRESS;
 use crate::macs;
 use crate::packets::{PACKET_START, frame_head};
 
@@ -46,6 +47,16 @@ impl DaemonStation {
                 Mac::of_group(ndp::advertisement(ip, owner, is_router, out).into())
             }),
         }
+    }
+
+    /// Shows other daemons the link address of `peer`. It binds no IP address, so hosts ignore it.
+    pub fn introduction(self, peer: Mac) -> Vec<u8> {
+        self.frame(ethernet::ARP, |out| {
+            let (operation, sender_ip) = (Operation::Reply, Ipv4Addr::UNSPECIFIED);
+            Arp { operation, sender: peer, sender_ip, target: None, target_ip: DUMMY_ADDRESS }
+                .write(out);
+            Mac::BROADCAST
+        })
     }
 
     pub fn igmp_query(self, group: Option<Ipv4Addr>, timing: Timing) -> Vec<u8> {

@@ -151,6 +151,14 @@ impl Ingress<'_> {
         let arp = Arp::<FlaggedLinkAddr>::parse(packet).map_err(|_| RxMalformed)?;
         let Arp { operation, sender_ip, target_ip, .. } = arp;
         let stations = &self.claims.stations;
+        if operation == Operation::Reply && sender_ip.is_unspecified() && target_ip == DUMMY_ADDRESS
+        {
+            // Another daemon introduces a gateway, which may be a station of ours.
+            if stations.mac_at(self.link, arp.sender.address).is_none() {
+                self.learn_peer(arp.sender, None)?;
+            }
+            return Ok(None);
+        }
         let sender_id = (arp.sender.address.gid.guid(), arp.sender.address.qpn);
         let uses_our_address = stations.host.rails.kernel.contains(&sender_id)
             && stations.is_host_address(sender_ip)

@@ -108,7 +108,7 @@ impl Forwarder {
         let sender = claims.stations.station(outbound.header.source, out);
         let parsed = TapFrame::parse(outbound, buffer, sender).map_err(|_| Counter::TxMalformed);
         let Some(frame) = out.counters.count(parsed) else { return Routing::default() };
-        let mut admission = Admission { now, link, peers: &router.peers, claims, hairpin, out };
+        let mut admission = Admission { now, link, peers: &mut router.peers, claims, hairpin, out };
         let admitted = admission.admit(&frame, from.has_waited);
         let Verdict { is_for_fabric, hairpin } = out.counters.count(admitted).unwrap_or_default();
         let egress = Egress {
@@ -353,7 +353,7 @@ impl Forwarder {
     pub fn handle_timeout(&mut self, now: Instant) {
         let Self { router, out, .. } = self;
         router.handle_timeout(now, out);
-        for frame in self.claims.handle_timeout(now, out) {
+        for frame in self.claims.handle_timeout(now, &router.peers, out) {
             router.send(frame, out);
         }
         self.hairpin.handle_timeout(now, &self.claims, &router.peers, out);

@@ -181,7 +181,13 @@ impl<'a> Egress<'a> {
         let (header, &Arp { operation, target_ip, .. }) = (frame.header(), arp);
         let is_hosts = self.claims.stations.is_host(header.source);
         let sender_ip = if is_hosts { self.host_sender_ip(arp)? } else { arp.sender_ip };
-        let Some(sender) = self.own_address(frame, arp.sender)? else { return Ok(None) };
+        let is_introduction = header.source == self.out.daemon.mac && self.is_peer(arp.sender);
+        let sender = if is_introduction {
+            self.address_on_fabric(arp.sender)
+        } else {
+            self.own_address(frame, arp.sender)?
+        };
+        let Some(sender) = sender else { return Ok(None) };
         match operation {
             Operation::Request => self.note_probe_of(header.destination),
             Operation::Reply if is_hosts && !self.from.has_waited => {

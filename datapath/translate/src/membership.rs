@@ -108,6 +108,11 @@ impl<'a> Report<'a> {
         self.purpose
     }
 
+    /// The group whose other listeners keep quiet once they have heard this report (RFC 2236, 3).
+    pub fn silenced_group(&self) -> Option<IpAddr> {
+        self.single.filter(|&(_, interest)| interest == Interest::Listening).map(|(group, _)| group)
+    }
+
     fn single(group: IpAddr, interest: Interest) -> Self {
         let purpose =
             if interest == Interest::Listening { Purpose::Answer } else { Purpose::Other };

@@ -12,6 +12,7 @@ use wire::{LinkAddr, Mac};
 use super::addresses::{AddressTimeout, Entry, State, Station};
 use super::announcer::{Announcer, AnnouncerAction};
 use super::conflicts::Conflicts;
+use super::gateways::Gateways;
 use super::guests::Silence;
 use super::listeners::Evidence;
 use super::requests::Requests;
@@ -20,7 +21,7 @@ use crate::forwarder::deadlines::{ITEMS_PER_TURN, earliest};
 use crate::forwarder::outbox::Outbox;
 use crate::forwarder::peers::table::Peers;
 use crate::forwarder::throttle::Throttle;
-use crate::{Counter, Host, LocalAddresses, Report};
+use crate::{Counter, Host, LocalAddresses, Report, macs};
 
 /// An address is usable a second after its last DAD probe (RFC 4862, 5.4; RFC 4861, 10).
 const DAD_TIME: Duration = Duration::from_millis(1100);
@@ -37,6 +38,8 @@ pub struct Claim {
     pub is_router: Option<bool>,
     /// Whether it answers a request of ours, so that no peer has seen it.
     pub is_for_us: bool,
+    /// Whether that request was an ARP probe, which no proxy answers.
+    pub is_to_probe: bool,
 }
 
 #[derive(Default)]
@@ -46,6 +49,7 @@ pub struct Claims {
     has_link: bool,
     announcer: Announcer,
     conflicts: Conflicts,
+    gateways: Gateways,
     /// The claims that we have asked about, and had no answer for. The claimant may be another
     /// daemon on the same bridge, to which our request is a claim in turn.
     unanswered: Throttle<(IpAddr, Mac)>,
@@ -116,7 +120,10 @@ impl Claims {
     }
 
     pub fn restore(&mut self, now: Instant, known: LocalAddresses, out: &Outbox) {
-        let LocalAddresses { guests, aliases, peers } = known;
+        let LocalAddresses { guests, aliases, peers, gateways } = known;
+        for address in gateways {
+            self.gateways.note_use(now, macs::peer(address), address);
+        }
         peers.into_iter().for_each(|(ip, mac)| self.note_peer(now, ip.into(), mac));
         let guests = guests.into_iter().map(|(ip, mac)| (ip, self.stations.station(mac, out)));
         let aliases = aliases.into_iter().map(|ip| (ip, Station::Host));
@@ -137,8 +144,11 @@ impl Claims {
     }
 
     pub fn local_addresses(&self) -> LocalAddresses {
-        let peers = self.requests.peers.iter().filter(|_| self.needs_peer_senders()).collect();
-        let mut all = LocalAddresses { peers, ..LocalAddresses::default() };
+        let mut all = LocalAddresses::default();
+        if self.has_other_stations() {
+            all.peers = self.requests.peers.iter().collect();
+            all.gateways = self.gateways.addresses().collect();
+        }
         for (ip, owner) in self.stations.addresses.once_confirmed() {
             match owner {
                 Station::Host => all.aliases.push(ip),
@@ -171,13 +181,23 @@ impl Claims {
         !ip.is_unspecified() && !ip.is_multicast() && !self.stations.host_addresses.contains(&ip)
     }
 
-    fn needs_peer_senders(&self) -> bool {
+    /// Whether there are addresses behind the TAP that are not simply the interface's.
+    #[inline]
+    fn has_other_stations(&self) -> bool {
         self.stations.addresses.len() + self.stations.host.ipvlan_addresses.len() > 0
     }
 }
 
 /// Frames from the TAP.
 impl Claims {
+    /// A host without guests needs no gateways, since it is told to resolve its neighbours again.
+    #[inline]
+    pub fn follow_next_hop(&mut self, now: Instant, next_hop: (Mac, IpAddr), peers: &mut Peers) {
+        if self.has_other_stations() && self.gateways.follow(now, next_hop, peers) {
+            self.stations.addresses.reports.note_change(now);
+        }
+    }
+
     /// A station that has finished IPv6's probing need not say so, and so is asked.
     pub fn handle_probe(&mut self, now: Instant, target: IpAddr, prober: Station) {
         self.requests.probes.note(now, target, prober);
@@ -226,9 +246,15 @@ impl Claims {
         if own.is_some_and(|own| own.state == State::Confirmed) {
             return self.stations.addresses.set(ip, confirmed);
         }
-        if owner == Station::Host && known.is_none() && (ip.is_ipv4() || !is_for_us) {
+        let claimed = Entry { state: State::Claimed, ..confirmed };
+        let is_new = known.is_none() || own.is_some_and(|own| own.state == State::Claimed);
+        if owner == Station::Host && is_new && (ip.is_ipv4() || !is_for_us) {
             // Many hosts may answer for such an address, and a proxy does for all that it routes. So
-            // it is only noted, and only if a peer has seen the claim.
+            // it is only noted, and announced later only if a peer has seen the claim. A silent
+            // ipvlan is noted for the hairpin's sake.
+            if claim.is_to_probe {
+                self.stations.addresses.set(ip, claimed);
+            }
             return !is_for_us && self.stations.addresses.set(ip, confirmed);
         }
         let is_admitted = owner == Station::Host || self.stations.guests.contains(mac);
@@ -236,7 +262,6 @@ impl Claims {
             if self.unanswered.admit_new(now, (ip, mac)) {
                 self.requests.ask(now, (ip, Some(mac)), &self.stations, out);
             }
-            let claimed = Entry { state: State::Claimed, ..confirmed };
             if known.is_none() && is_admitted && self.stations.addresses.set(ip, claimed) {
                 self.announcer.ask_briefly(now + SECOND_REQUEST, ip);
             }
@@ -284,6 +309,9 @@ impl Claims {
             // The host's duplicate address detection is about to fail (RFC 4862, 5.4.4).
             self.conflicts.record(now, ip, peer, out);
         } else {
+            if matches!(self.stations.owner(ip), Some(Station::Guest(_))) {
+                self.gateways.handle_departure(now);
+            }
             self.forget(now, ip);
             self.note_peer(now, ip, mac);
         }
@@ -319,7 +347,7 @@ impl Claims {
             && self.stations.owner(ip).is_none()
             && !self.stations.is_on_another_rail(ip)
             && self.requests.peers.note(v4, mac)
-            && self.needs_peer_senders()
+            && self.has_other_stations()
         {
             self.stations.addresses.reports.note_change(now);
         }
@@ -348,13 +376,20 @@ impl Claims {
             self.stations.listeners.next_deadline(),
             self.announcer.next_deadline(),
             self.conflicts.next_deadline(),
+            self.gateways.next_deadline(),
             self.stations.addresses.reports.next_deadline(),
         ])
     }
 
     /// Does what has become due, and returns the frames for the fabric.
-    pub fn handle_timeout(&mut self, now: Instant, out: &mut Outbox) -> Vec<Vec<u8>> {
-        let mut frames = Vec::new();
+    pub fn handle_timeout(
+        &mut self,
+        now: Instant,
+        peers: &Peers,
+        out: &mut Outbox,
+    ) -> Vec<Vec<u8>> {
+        let gateways = self.gateways.poll(now).into_iter().filter(|&mac| peers.get(mac).is_some());
+        let mut frames: Vec<_> = gateways.map(|mac| out.daemon.introduction(mac)).collect();
         while let Some(action) = self.announcer.poll(now) {
             match action {
                 AnnouncerAction::Ask(ip) => self.requests.ask_owner(now, ip, &self.stations, out),

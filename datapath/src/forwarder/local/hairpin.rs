@@ -43,11 +43,14 @@ impl Hairpin {
         stations: &Stations,
         out: &mut Outbox,
     ) -> Option<Mac> {
-        let host = stations.host.mac;
+        let (host, is_from_host) = (stations.host.mac, stations.is_host(frame.header().source));
         match frame.content {
             _ if !stations.needs_hairpin() => {}
-            Content::Membership(..) | Content::ReverseArp => {}
-            _ if stations.is_host(frame.header().source) => {
+            Content::ReverseArp => {}
+            // It would silence the guests, whose reports we need.
+            Content::Membership(_, ref report)
+                if is_from_host && report.silenced_group().is_some() => {}
+            _ if is_from_host => {
                 self.pass_to_guests(now, frame, stations, out);
             }
             Content::Data(ip) if ip.destination.is_multicast() => return Some(host),

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use translate::membership::{self, Purpose};
 use wire::Mac;
 
 use super::guests::Guests;
@@ -16,6 +17,8 @@ use crate::{Host, Report, limits};
 
 /// The kernel's list of groups is read once for a burst of the host's membership reports.
 const HOST_GROUPS_DELAY: Duration = Duration::from_millis(10);
+/// Stands for the listeners that another's report has silenced, as it does before IGMPv3 and MLDv2.
+const ANYBODY: Mac = Mac::BROADCAST;
 
 #[derive(Default)]
 pub struct Listeners {
@@ -50,6 +53,22 @@ impl Listeners {
         }
     }
 
+    /// Takes a message from behind the TAP after its records. Returns whether it is for us alone.
+    pub fn handle_message(&mut self, now: Instant, message: &membership::Report<'_>) -> bool {
+        if let Some(group) = message.silenced_group().filter(|&group| self.querier.has(group)) {
+            self.members.insert((group, ANYBODY));
+        }
+        if message.purpose() == Purpose::Query {
+            self.querier.handle_other_query(now);
+        }
+        message.purpose() == Purpose::Answer && self.querier.alone_has_asked(now)
+    }
+
+    /// Whether the group may have listeners that [`Listeners::of`] lacks.
+    pub fn may_have_more(&self, group: IpAddr) -> bool {
+        self.members.contains(&(group, ANYBODY))
+    }
+
     pub fn has_few(&self, listener: Mac) -> bool {
         self.counts.get(&listener).is_none_or(|&count| count < limits::FEW_GROUPS)
     }
@@ -81,7 +100,7 @@ impl Listeners {
 
     /// Forgets the listeners that have gone, and counts the others' groups anew.
     fn recount(&mut self, is_present: impl Fn(Mac) -> bool) {
-        self.members.retain(|&(_, mac)| is_present(mac));
+        self.members.retain(|&(_, mac)| mac == ANYBODY || is_present(mac));
         self.counts.clear();
         for &(_, mac) in &self.members {
             *self.counts.entry(mac).or_default() += 1;

@@ -6,6 +6,7 @@ pub mod claims;
 mod conflicts;
 pub mod copies;
 pub mod dad;
+mod gateways;
 pub mod guests;
 pub mod hairpin;
 pub mod listeners;

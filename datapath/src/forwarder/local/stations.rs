@@ -97,7 +97,9 @@ impl Stations {
             IpAddr::V4(v4) => v4.is_multicast() && !matches!(v4.octets(), [224, 0, 0, _]),
             IpAddr::V6(v6) => v6.is_multicast() && *v6 != ALL_NODES,
         };
-        match destination.filter(is_reported) {
+        match destination
+            .filter(|group| is_reported(group) && !self.listeners.may_have_more(*group))
+        {
             Some(group) => {
                 self.listeners.of(group).filter(|&mac| self.guests.contains(mac)).collect()
             }

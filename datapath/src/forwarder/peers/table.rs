@@ -57,6 +57,11 @@ impl Peer {
         }
     }
 
+    #[inline]
+    pub fn has_claimed(&self, ip: IpAddr) -> bool {
+        self.ips.contains(&Some(ip))
+    }
+
     fn entry(&self, now: Instant) -> Neighbour {
         let lid = self.path.dlid().or(self.heard_from.map(|(lid, _)| lid));
         let kind = NeighbourKind::Peer { address: self.address, lid, path: self.path.state() };

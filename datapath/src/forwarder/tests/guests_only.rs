@@ -47,7 +47,7 @@ fn multicast_that_the_host_would_accept_is_copied_to_each_guest() {
 #[test]
 fn a_host_that_does_not_filter_is_shown_no_multicast_at_all() {
     let (mut rig, group) = (tenants(false), [239, 1, 2, 3]);
-    let report = igmp(GUEST_IP, group, true);
+    let report = igmp_v3(GUEST_IP, group);
     rig.host_sends([guest(7), Mac::of_group(group.into())], ethernet::IPV4, &report);
     assert_eq!(receivers(&mut rig, [PEER_IP, [255; 4]], [1, 2]), [guest(7), guest(8)]);
     assert_eq!(receivers(&mut rig, [PEER_IP, group], [1, 2]), [guest(7)]);

@@ -1,6 +1,9 @@
 //! The host and its guests reach each other where no switch joins them.
 
+use std::time::Duration;
+
 use translate::ethernet;
+use translate::membership::{self, Timing};
 use wire::Mac;
 
 use super::rig::*;
@@ -29,7 +32,7 @@ fn outcome(rig: &mut Rig, macs: [Mac; 2], ether_type: u16, packet: &[u8]) -> (Ve
 #[test]
 fn data_is_turned_back_between_the_host_and_a_guest_and_never_to_its_sender() {
     let (mut rig, to_group) = (with_guests(Host::default()), Mac::of_group(GROUP.into()));
-    rig.host_sends([guest(8), to_group], ethernet::IPV4, &igmp([10, 0, 0, 8], GROUP, true));
+    rig.host_sends([guest(8), to_group], ethernet::IPV4, &igmp_v3([10, 0, 0, 8], GROUP));
     for (macs, ip, receivers, leaves) in [
         ([guest(7), HOST_MAC], HOST_IP, vec![HOST_MAC], false),
         ([HOST_MAC, guest(7)], GUEST_IP, vec![guest(7)], false),
@@ -125,4 +128,49 @@ fn a_migrated_guest_reaches_its_new_neighbours_at_their_macs_as_peers() {
         let packet = udp([GUEST_IP, [192, 0, 2, 1]], [1, 2], b"");
         assert_eq!(outcome(&mut rig, macs, ethernet::IPV4, &packet), (vec![receiver], false));
     }
+}
+
+#[test]
+fn a_group_with_an_older_listener_is_copied_to_those_that_it_may_have_silenced() {
+    let (mut rig, to_group) = (with_guests(Host::default()), Mac::of_group(GROUP.into()));
+    rig.host_sends([guest(8), to_group], ethernet::IPV4, &igmp([10, 0, 0, 8], GROUP, true));
+    rig.advance(60_000);
+    let packet = udp([HOST_IP, GROUP], [1, 2], b"");
+    let (receivers, _) = outcome(&mut rig, [HOST_MAC, to_group], ethernet::IPV4, &packet);
+    assert_eq!(receivers, [guest(7), guest(8)]);
+}
+
+#[test]
+fn a_multicast_router_on_the_host_asks_the_guests_and_hears_them() {
+    let (mut rig, to_group) = (with_guests(Host::default()), Mac::of_group(GROUP.into()));
+    let (mut query, time) = (Vec::new(), Duration::from_secs(10));
+    membership::igmp_query(None, Timing { max_response: time, interval: time }, &mut query);
+    for (sender, packet, receivers) in [
+        (HOST_MAC, query, vec![guest(7), guest(8)]),
+        (guest(7), igmp(GUEST_IP, GROUP, true), vec![HOST_MAC]),
+        // The daemon's own query is open too by now.
+        (guest(7), igmp(GUEST_IP, GROUP, false), vec![HOST_MAC]),
+        (guest(8), igmp([10, 0, 0, 8], GROUP, true), vec![HOST_MAC]),
+        (HOST_MAC, igmp(HOST_IP, GROUP, true), vec![]),
+    ] {
+        assert_eq!(
+            outcome(&mut rig, [sender, to_group], ethernet::IPV4, &packet),
+            (receivers, true)
+        );
+    }
+}
+
+#[test]
+fn the_host_finds_a_silent_ipvlan_which_is_not_announced_for_that() {
+    let mut rig = Rig::new();
+    rig.answering.push((GUEST_IP.into(), HOST_MAC));
+    let request = arp_request(HOST_MAC, HOST_IP, GUEST_IP);
+    for receivers in [vec![], vec![HOST_MAC]] {
+        assert_eq!(
+            outcome(&mut rig, [HOST_MAC, Mac::BROADCAST], ethernet::ARP, &request).0,
+            receivers
+        );
+    }
+    rig.advance(600_000);
+    assert!(rig.take_announced().is_empty());
 }

@@ -56,8 +56,9 @@ fn the_time_for_answering_a_query_grows_with_the_number_of_answers() {
         let mut rig = Rig::new();
         for group in (0..groups).map(u16::to_be_bytes).map(|[high, low]| [239, 1, high, low]) {
             let macs = [GUEST_MAC, Mac::of_group(group.into())];
-            rig.host_sends(macs, ethernet::IPV4, &igmp(GUEST_IP, group, true));
+            rig.host_sends(macs, ethernet::IPV4, &igmp_v3(GUEST_IP, group));
         }
+        rig.to_host.clear();
         rig.advance(55_000);
         let (_, query) =
             rig.to_host.iter().find(|(to, _)| to.ether_type == ethernet::IPV4).unwrap();

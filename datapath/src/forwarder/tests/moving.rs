@@ -6,7 +6,8 @@ use translate::{arp, ethernet};
 use wire::{LinkAddr, Mac};
 
 use super::rig::*;
-use crate::Host;
+use crate::clock::at;
+use crate::{Host, Report};
 
 const GUEST_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 7);
 
@@ -95,4 +96,45 @@ fn an_address_that_moves_back_at_once_is_announced_where_it_is() {
     }
     rig.advance(5000);
     assert_eq!(rig.take_announcements().pop(), Some((GUEST_IP.into(), first)));
+}
+
+/// Where a guest's packet for the world goes, when it is sent to the MAC `gateway`.
+fn next_hop(rig: &mut Rig, gateway: Mac) -> Option<LinkAddr> {
+    let packet = udp([GUEST_IP, [192, 0, 2, 1]], [1, 2], b"");
+    rig.host_sends([GUEST_MAC, gateway], ethernet::IPV4, &packet);
+    rig.to_fabric.drain(..).find(|(_, sent)| *sent == packet).map(|(to, _)| to)
+}
+
+/// A guest that has sent to one peer, and through [`PEER`], whose MAC is returned.
+fn with_gateway() -> (Rig, Mac) {
+    let (mut rig, _) = with_guest();
+    let (gateway, other) = (rig.learn_peer(PEER, PEER_IP), [10, 0, 0, 3]);
+    let neighbour = rig.learn_peer(address(3, 0x48), other);
+    rig.host_sends([GUEST_MAC, neighbour], ethernet::IPV4, &udp([GUEST_IP, other], [1, 2], b""));
+    assert_eq!(next_hop(&mut rig, gateway), Some(PEER));
+    rig.advance(1000);
+    (rig, gateway)
+}
+
+#[test]
+fn a_guest_keeps_its_gateway_over_a_restart_or_a_failover() {
+    let (mut old, gateway) = with_gateway();
+    let Some(Report::LocalAddresses(known)) = old.reports.pop() else { panic!("no record") };
+    assert_eq!(known.gateways, [PEER]);
+    let mut new = Rig::new();
+    new.forwarder.restore(at(new.time), known);
+    assert_eq!(next_hop(&mut new, gateway), Some(PEER));
+}
+
+#[test]
+fn the_old_host_introduces_the_gateway_of_a_guest_that_has_moved() {
+    let (mut old, gateway) = with_gateway();
+    old.learn_peer(address(4, 0x101), GUEST_IP);
+    old.advance(0);
+    let [(_, introduction)] = &old.to_fabric[..] else { panic!("{:?}", old.to_fabric) };
+
+    let mut new = Rig::new();
+    assert_eq!(next_hop(&mut new, gateway), None);
+    assert_eq!(new.peer_sends(address(5, 0x48), true, ethernet::ARP, introduction), None);
+    assert_eq!(next_hop(&mut new, gateway), Some(PEER));
 }

@@ -342,11 +342,25 @@ pub fn announced<H: Hardware>(packet: &[u8]) -> Option<(IpAddr, H)> {
 
 /// An IGMPv2 report or leave (RFC 2236, 2).
 pub fn igmp(source: [u8; 4], group: [u8; 4], is_report: bool) -> Vec<u8> {
-    let mut message = [&[if is_report { 0x16 } else { 0x17 }, 0, 0, 0], &group[..]].concat();
+    igmp_packet(
+        [source, group],
+        [&[if is_report { 0x16 } else { 0x17 }, 0, 0, 0], &group[..]].concat(),
+    )
+}
+
+/// An IGMPv3 report of a join for any source (RFC 3376, 4.2).
+pub fn igmp_v3(source: [u8; 4], group: [u8; 4]) -> Vec<u8> {
+    igmp_packet(
+        [source, [224, 0, 0, 22]],
+        [[0x22, 0, 0, 0], [0, 0, 0, 1], [4, 0, 0, 0], group].concat(),
+    )
+}
+
+fn igmp_packet([source, destination]: [[u8; 4]; 2], mut message: Vec<u8>) -> Vec<u8> {
     let sum = etherparse::checksum::Sum16BitWords::new().add_slice(&message).ones_complement();
     message[2..4].copy_from_slice(&sum.to_ne_bytes());
     let mut packet = Vec::new();
-    let builder = PacketBuilder::ipv4(source, group, 1);
+    let builder = PacketBuilder::ipv4(source, destination, 1);
     builder.write(&mut packet, etherparse::IpNumber::IGMP, &message).unwrap();
     packet
 }

@@ -11,7 +11,7 @@ use netlink::Cidr;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 use wire::ipoib::Partition;
-use wire::{Guid, Mac, PKey};
+use wire::{Gid, Guid, LinkAddr, Mac, PKey, Qpn};
 
 use super::absence::Absence;
 use crate::config::InterfaceConfig;
@@ -79,6 +79,16 @@ struct GuestRecord {
     aliases: Vec<IpAddr>,
     #[serde(default)]
     peers: Vec<Station<Ipv4Addr>>,
+    #[serde(default)]
+    gateways: Vec<Gateway>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Gateway {
+    #[serde(with = "plain")]
+    qpn: Qpn,
+    #[serde(with = "plain")]
+    gid: Gid,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -161,11 +171,16 @@ impl Records {
     pub fn load_guests(&self, name: &str) -> LocalAddresses {
         let loaded = self.guests(name).load();
         let loaded = loaded.inspect_err(|why| warn!("{name}: {}", guests_unknown(why)));
-        let GuestRecord { guests, aliases, peers } = loaded.ok().flatten().unwrap_or_default();
+        let GuestRecord { guests, aliases, peers, gateways } =
+            loaded.ok().flatten().unwrap_or_default();
         LocalAddresses {
             guests: guests.into_iter().map(|Station { ip, mac }| (ip, mac)).collect(),
             aliases,
             peers: peers.into_iter().map(|Station { ip, mac }| (ip, mac)).collect(),
+            gateways: gateways
+                .into_iter()
+                .map(|Gateway { qpn, gid }| LinkAddr { qpn, gid })
+                .collect(),
         }
     }
 
@@ -178,6 +193,11 @@ impl Records {
                 guests: known.guests.into_iter().map(|(ip, mac)| Station { ip, mac }).collect(),
                 aliases: known.aliases,
                 peers: known.peers.into_iter().map(|(ip, mac)| Station { ip, mac }).collect(),
+                gateways: known
+                    .gateways
+                    .into_iter()
+                    .map(|LinkAddr { qpn, gid }| Gateway { qpn, gid })
+                    .collect(),
             })
         };
         outcome.map_err(|why| guests_unknown(&why))
@@ -245,8 +265,13 @@ mod tests {
     fn a_record_of_guests_follows_its_interface_s_name_and_goes_with_the_last_guest() {
         with_records(|records, folder| {
             let peers = vec![([10, 0, 0, 1].into(), Mac([0xb6; 6]))];
-            let all =
-                LocalAddresses { guests: vec![GUEST], aliases: vec![[10, 0, 0, 9].into()], peers };
+            let gateways = vec![LinkAddr { qpn: Qpn(0x48), gid: "fe80::21".parse().unwrap() }];
+            let all = LocalAddresses {
+                guests: vec![GUEST],
+                aliases: vec![[10, 0, 0, 9].into()],
+                peers,
+                gateways,
+            };
             records.save_guests("old", all.clone()).unwrap();
             records.move_guests("old", "new").unwrap();
             assert_eq!(

@@ -215,7 +215,7 @@ test_killed_beside_the_kernel() {
     # Otherwise ib0 would answer ARP for the daemon's addresses.
     on 2 sysctl -qw net.ipv4.conf.ib0.arp_ignore=1 net.ipv6.conf.ib0.disable_ipv6=1
     # The daemon also listens for the kernel's IGMP and MLD.
-    GROUP_COUNT=$((GROUP_COUNT + 2))
+    GROUP_COUNT=$((GROUP_COUNT + 4))
     kernel_peer_up
     restart_after KILL --audit-interval 1
     wait_for 30 stat_exceeds 2 '.ports[0].sa.audits' 1

@@ -22,9 +22,12 @@ use crate::diagnosis;
 /// No report names these groups (RFC 2236, 6; RFC 2710, 5), but every node listens to them.
 const ALL_NODES: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1)), IpAddr::V6(ipoib::ALL_NODES)];
-/// Where IGMPv3 and MLDv2 say that a group is left (RFC 3376, 4.2.14; RFC 3810, 5.2.14).
-const REPORTS: [IpAddr; 2] = [
+/// Where IGMP and MLD say that a group is left (RFC 2236, 3; RFC 3376, 4.2.14; RFC 2710, 4; RFC 3810,
+/// 5.2.14). The kernel's count of objects can hide such a leave, since sending it takes one more.
+const REPORTS: [IpAddr; 4] = [
+    IpAddr::V4(Ipv4Addr::new(224, 0, 0, 2)),
     IpAddr::V4(Ipv4Addr::new(224, 0, 0, 22)),
+    IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2)),
     IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0x16)),
 ];
 /// A guest chooses its own groups, so it must not be able to make any number of them essential.

@@ -490,7 +490,9 @@ fn addresses() {
             steps![
                 AddLinkLocal(macs::link_local(mac())),
                 RemoveAddress(link_local()),
+                Listen(ip("224.0.0.2"), Priority::Ordinary),
                 Listen(ip("224.0.0.22"), Priority::Ordinary),
+                Listen(ip("ff02::2"), Priority::Ordinary),
                 Listen(ip("ff02::16"), Priority::Ordinary),
             ],
         ),

@@ -151,10 +151,9 @@ impl Addresses {
 
     /// Returns whether the address was known.
     pub fn forget(&mut self, now: Instant, ip: IpAddr) -> bool {
-        let Some(entry @ Entry { owner, .. }) = self.by_ip.remove(&ip) else { return false };
-        if entry.was_confirmed() {
-            self.reports.note_change(now);
-        }
+        let Some(Entry { owner, .. }) = self.by_ip.remove(&ip) else { return false };
+        // Even a mere claim keeps the peers and gateways in the record.
+        self.reports.note_change(now);
         self.checks.remove(ip);
         if self.by_owner.get_mut(&owner).is_some_and(|own| own.remove(&ip) && own.is_empty()) {
             self.by_owner.remove(&owner);

@@ -11,7 +11,7 @@ use wire::{LinkAddr, Mac};
 
 use super::addresses::FORGET_AFTER;
 use crate::forwarder::peers::table::Peers;
-use crate::limits;
+use crate::{limits, macs};
 
 const INTRODUCTION_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -34,6 +34,9 @@ impl Gateways {
     /// Returns whether the list has changed.
     #[inline]
     pub fn follow(&mut self, now: Instant, (to, ip): (Mac, IpAddr), peers: &mut Peers) -> bool {
+        if !macs::is_peer_kind(to) {
+            return false;
+        }
         if let Some(peer) = peers.get(to) {
             return !peer.has_claimed(ip) && self.note_use(now, to, peer.address);
         }

@@ -43,16 +43,16 @@ impl Hairpin {
         stations: &Stations,
         out: &mut Outbox,
     ) -> Option<Mac> {
+        if !stations.needs_hairpin() {
+            return None;
+        }
         let (host, is_from_host) = (stations.host.mac, stations.is_host(frame.header().source));
         match frame.content {
-            _ if !stations.needs_hairpin() => {}
             Content::ReverseArp => {}
             // It would silence the guests, whose reports we need.
             Content::Membership(_, ref report)
                 if is_from_host && report.silenced_group().is_some() => {}
-            _ if is_from_host => {
-                self.pass_to_guests(now, frame, stations, out);
-            }
+            _ if is_from_host => self.pass_to_guests(now, frame, stations, out),
             Content::Data(ip) if ip.destination.is_multicast() => return Some(host),
             _ => out.write_to_host(turned(frame, host)),
         }

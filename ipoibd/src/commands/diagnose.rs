@@ -81,7 +81,7 @@ fn json(report: &Reachability) -> Result<String> {
 
 fn lines(report: &Reachability) -> String {
     let mut text = Vec::new();
-    let findings = &mut Findings(&mut text);
+    let findings = &mut Findings::new(&mut text, false);
     report.steps.iter().for_each(|finding| findings.relay(finding));
     findings.plain(format_args!("verdict: {}", report.verdict));
     String::from_utf8_lossy(&text).into_owned()

@@ -45,6 +45,7 @@ pub fn examine(
     let ports = findings.require("adapter", fabric.ports())?;
     let name =
         findings.require("adapter", pick_port(&ports, target.device.as_ref(), target.port))?;
+    findings.about_port(&name);
     findings.ok("adapter", format!("{name} is InfiniBand, with GUID {}", name.guid));
 
     let port = findings.require("device files", fabric.open(&name.device, name.port))?;

@@ -13,7 +13,7 @@ use clap::Args;
 use fabric::{Fabric, LinkLayer, PortName};
 use wire::PKey;
 
-use crate::commands::args::DaemonArgs;
+use crate::commands::args::ReportArgs;
 use crate::config::{DeviceChoice, HostPort};
 use crate::control::client::{ANSWER_TIMEOUT, NoDaemon, query};
 use crate::control::protocol::Request;
@@ -27,14 +27,20 @@ pub struct DoctorArgs {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    daemon: DaemonArgs,
+    report: ReportArgs,
 }
 
 pub fn main(args: &DoctorArgs) -> Result<()> {
     let mut out = std::io::stdout();
-    let findings = &mut Findings(&mut out);
+    let mut findings = Findings::new(&mut out, args.report.json);
+    let verdict = examine(args, &mut findings);
+    findings.finish(());
+    verdict
+}
+
+fn examine(args: &DoctorArgs, findings: &mut Findings) -> Result<()> {
     let fabric = fabric_verbs::Verbs::default();
-    let daemon = query::<Status>(&args.daemon.socket, &Request::Status {}, ANSWER_TIMEOUT);
+    let daemon = query::<Status>(&args.report.daemon.socket, &Request::Status {}, ANSWER_TIMEOUT);
     let interfaces = match daemon {
         Ok(status) => status.interfaces,
         Err(error) if error.is::<NoDaemon>() => {
@@ -74,6 +80,7 @@ fn examine_ports(
     let mut faults = Vec::new();
     for port in ports {
         findings.plain(format_args!("{port}:"));
+        findings.about_port(port);
         let device = Some(DeviceChoice::Name(port.device.clone()));
         let target = Target { device, port: Some(port.port), pkey };
         if let Err(Stopped(fault)) = examine_target(fabric, &target, interfaces, findings) {
@@ -122,6 +129,7 @@ fn examine_interface(
     findings: &mut Findings,
 ) -> Result<(), Stopped> {
     findings.plain(format_args!("{}:", own.name));
+    findings.about_interface(Some(&own.name));
     // Until the daemon has found its port there is none to examine, and its reason says why.
     if let Some(guid) = own.guid.filter(|_| !own.device_absent) {
         let target =
@@ -145,6 +153,8 @@ fn describe_unused_ports(
         let info = fabric.open(&port.device, port.port).and_then(|port| port.info());
         let state = info.map_err(Diagnosis::from).and_then(|info| diagnosis::port_active(&info));
         let state = state.map_or_else(|fault| fault.to_string(), |()| "it is active".into());
+        findings.about_interface(None);
+        findings.about_port(&port);
         findings.note("other port", format!("{port} has no interface; {state}"));
     }
 }

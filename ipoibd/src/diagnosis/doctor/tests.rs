@@ -22,7 +22,7 @@ fn subnet() -> Subnet {
 
 fn examine(fabric: &dyn Fabric, pkey: u16) -> Result<link::UsableLink, String> {
     let target = Target { pkey: Some(PKey(pkey)), ..Target::default() };
-    link::examine(fabric, &target, &mut Findings(&mut Vec::new()), |_| Ok(()))
+    link::examine(fabric, &target, &mut Findings::new(&mut Vec::new(), false), |_| Ok(()))
         .map_err(|Stopped(fault)| fault.to_string())
 }
 

@@ -1,7 +1,7 @@
 //! The steps on the fabric's side. They change nothing at the SA.
 
 use clap::Args;
-use fabric::{Fabric, PortInfo};
+use fabric::{Fabric, Port, PortInfo, PortName, SaChannel};
 use mcast_core::{Query, QueryError, Records};
 use wire::ipoib::Partition;
 use wire::sa::{McMemberRecord, Status};
@@ -35,6 +35,12 @@ pub struct UsableLink {
     pub qkey: Option<QKey>,
 }
 
+pub struct OpenPort {
+    pub name: PortName,
+    pub port: Box<dyn Port>,
+    pub channel: Box<dyn SaChannel>,
+}
+
 /// Examines the adapter, then calls `host` for the host's own checks, and then examines the subnet.
 pub fn examine(
     fabric: &dyn Fabric,
@@ -42,33 +48,13 @@ pub fn examine(
     findings: &mut Findings,
     host: fn(&mut Findings) -> Result<(), Stopped>,
 ) -> Result<UsableLink, Stopped> {
-    let ports = findings.require("adapter", fabric.ports())?;
-    let name =
-        findings.require("adapter", pick_port(&ports, target.device.as_ref(), target.port))?;
-    findings.about_port(&name);
-    findings.ok("adapter", format!("{name} is InfiniBand, with GUID {}", name.guid));
-
-    let port = findings.require("device files", fabric.open(&name.device, name.port))?;
-    let mut channel = findings.require("device files", port.open_sa())?;
-    findings.ok("device files", "those for verbs and for management open");
-
+    let OpenPort { name, port, mut channel } = open_port(fabric, target, findings)?;
     findings
         .require("locked memory", datapath::PacketOptions::default().create_queue_pair(&*port))?;
     findings.ok("locked memory", "one interface's rings fit");
     host(findings)?;
 
-    let info = findings.require("port", port.info())?;
-    findings.require("port", diagnosis::port_active(&info))?;
-    let PortInfo { lid, active_mtu: mtu, .. } = info;
-    let gbps = f64::from(info.mbps) / 1000.0;
-    findings.ok("port", format!("active, with LID {lid}, MTU {mtu} and {gbps} Gb/s"));
-
-    let (index, pkey) = findings.require("P_Key", diagnosis::usable_pkey(&info, target.pkey))?;
-    findings.ok("P_Key", format!("{pkey} is at index {index}"));
-    if !pkey.is_full() {
-        findings.note("P_Key", "the port is a limited member, and reaches only full members");
-    }
-
+    let (info, pkey) = examine_port(&*port, target.pkey, findings)?;
     let query = Query::group(Partition::new(pkey).broadcast());
     let answer = findings.require("subnet manager", sa::ask(&mut *channel, &info, query))?;
     if let Err(QueryError::NoAnswer | QueryError::PortDown) = answer {
@@ -77,6 +63,44 @@ pub fn examine(
     findings.ok("subnet manager", format!("it answers at LID {}", info.sm_lid));
     let group = examine_group(answer, &info, pkey, findings)?;
     Ok(UsableLink { guid: name.guid, pkey, qkey: group.map(|group| group.qkey) })
+}
+
+/// Finds the port, and opens its device files.
+pub fn open_port(
+    fabric: &dyn Fabric,
+    target: &Target,
+    findings: &mut Findings,
+) -> Result<OpenPort, Stopped> {
+    let ports = findings.require("adapter", fabric.ports())?;
+    let name =
+        findings.require("adapter", pick_port(&ports, target.device.as_ref(), target.port))?;
+    findings.about_port(&name);
+    findings.ok("adapter", format!("{name} is InfiniBand, with GUID {}", name.guid));
+
+    let port = findings.require("device files", fabric.open(&name.device, name.port))?;
+    let channel = findings.require("device files", port.open_sa())?;
+    findings.ok("device files", "those for verbs and for management open");
+    Ok(OpenPort { name, port, channel })
+}
+
+/// Checks that the port is active and in the partition, and gives its key there.
+pub fn examine_port(
+    port: &dyn Port,
+    wanted: Option<PKey>,
+    findings: &mut Findings,
+) -> Result<(PortInfo, PKey), Stopped> {
+    let info = findings.require("port", port.info())?;
+    findings.require("port", diagnosis::port_active(&info))?;
+    let PortInfo { lid, active_mtu: mtu, .. } = info;
+    let gbps = f64::from(info.mbps) / 1000.0;
+    findings.ok("port", format!("active, with LID {lid}, MTU {mtu} and {gbps} Gb/s"));
+
+    let (index, pkey) = findings.require("P_Key", diagnosis::usable_pkey(&info, wanted))?;
+    findings.ok("P_Key", format!("{pkey} is at index {index}"));
+    if !pkey.is_full() {
+        findings.note("P_Key", "the port is a limited member, and reaches only full members");
+    }
+    Ok((info, pkey))
 }
 
 fn examine_group(

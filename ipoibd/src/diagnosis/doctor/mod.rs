@@ -3,7 +3,7 @@
 
 mod daemon;
 mod host;
-mod link;
+pub(super) mod link;
 mod sa;
 #[cfg(test)]
 mod tests;

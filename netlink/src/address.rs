@@ -6,21 +6,21 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::channel::Channel;
 use crate::error::{Failure, empty_on};
-use crate::message::{IPV4, IPV6, Message, Request, family_of};
+use crate::message::{Attributes, IPV4, IPV6, Message, Request, family_of};
 use crate::{Cidr, Error, Netlink, Result};
 
-const IFA_PROTO: u16 = 11;
+pub(crate) const IFA_PROTO: u16 = 11;
 /// Marks the addresses that we add. The kernel keeps any value; this is InfiniBand's ARP type.
-const IFAPROT_OURS: u8 = 32;
+pub(crate) const IFAPROT_OURS: u8 = 32;
 
 /// `struct ifaddrmsg`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct AddressHeader {
     pub family: u8,
-    prefix_len: u8,
-    flags: u8,
-    scope: u8,
+    pub prefix_len: u8,
+    pub flags: u8,
+    pub scope: u8,
     pub index: u32,
 }
 
@@ -125,7 +125,11 @@ fn change(kind: u16, index: u32, Cidr { address, prefix_len }: Cidr) -> Request 
 
 impl Address {
     fn parse(message: Message<'_>) -> Option<Self> {
-        let (header, attributes) = message.split::<AddressHeader>()?;
+        let (header, attributes) = message.split()?;
+        Self::from_parts(header, attributes)
+    }
+
+    pub(crate) fn from_parts(header: AddressHeader, attributes: Attributes<'_>) -> Option<Self> {
         // Where there are both, `IFA_ADDRESS` is the far end of a point-to-point link.
         let address = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
         let flags = attributes.get(libc::IFA_FLAGS).unwrap_or(u32::from(header.flags));

@@ -69,6 +69,16 @@ impl Request {
         }
     }
 
+    /// Adds attributes that the kernel has listed, except those of the given kinds.
+    pub fn with_all(self, attributes: Attributes<'_>, except: &[u16]) -> Self {
+        let kept = attributes.all().filter(|(kind, _)| !except.contains(kind));
+        kept.fold(self, |request, (kind, value)| request.with(kind, value))
+    }
+
+    pub fn into_body(self) -> Vec<u8> {
+        self.body
+    }
+
     pub fn nested(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
         self.attribute(kind | NESTED, fill)
     }
@@ -116,8 +126,11 @@ impl<'a> Message<'a> {
 
     /// The fixed part that starts the body, and the attributes after it.
     pub fn split<T: FromBytes>(self) -> Option<(T, Attributes<'a>)> {
-        let (fixed, rest) = T::read_from_prefix(self.body).ok()?;
-        Some((fixed, Attributes(rest)))
+        Attributes::after(self.body)
+    }
+
+    pub fn body(self) -> &'a [u8] {
+        self.body
     }
 
     /// The errno (0 for success) of an `NLMSG_ERROR` or `NLMSG_DONE`, and its extra attributes.
@@ -150,8 +163,14 @@ fn take_record<'a>(bytes: &mut &'a [u8], header_len: usize, len: usize) -> Optio
 pub(crate) struct Attributes<'a>(&'a [u8]);
 
 impl<'a> Attributes<'a> {
+    /// Splits a message's body into its fixed part and its attributes.
+    pub fn after<T: FromBytes>(body: &'a [u8]) -> Option<(T, Self)> {
+        let (fixed, rest) = T::read_from_prefix(body).ok()?;
+        Some((fixed, Self(rest)))
+    }
+
     /// Each attribute's type and value, up to the first that is malformed.
-    fn all(self) -> impl Iterator<Item = (u16, &'a [u8])> {
+    pub fn all(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let mut rest = self.0;
         std::iter::from_fn(move || {
             let ([len, kind], _) = <[u16; 2]>::read_from_prefix(rest).ok()?;

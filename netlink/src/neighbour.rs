@@ -14,13 +14,13 @@ const ANY_INTERFACE: u32 = 0;
 /// `struct ndmsg`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct NeighbourHeader {
-    family: u8,
-    padding: [u8; 3],
-    index: u32,
-    state: u16,
-    flags: u8,
-    kind: u8,
+pub(crate) struct NeighbourHeader {
+    pub family: u8,
+    pub padding: [u8; 3],
+    pub index: u32,
+    pub state: u16,
+    pub flags: u8,
+    pub kind: u8,
 }
 
 /// A peer whose MAC the host knows.

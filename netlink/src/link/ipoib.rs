@@ -20,6 +20,8 @@ pub struct KernelIpoib {
     pub guid: Guid,
     /// Its partition, with the membership bit set.
     pub pkey: PKey,
+    /// For a child interface, the index of its parent. The parent takes its children up and down.
+    pub parent: Option<u32>,
 }
 
 impl KernelIpoib {
@@ -41,6 +43,9 @@ impl KernelIpoib {
             qpn,
             guid: gid.guid(),
             pkey: PKey(u16::from_be_bytes([broadcast[8], broadcast[9]])).full(),
+            parent: attributes.get(libc::IFLA_LINK).filter(|&parent| {
+                parent != header.index || attributes.bytes(libc::IFLA_LINK_NETNSID).is_some()
+            }),
         })
     }
 }

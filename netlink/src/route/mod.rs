@@ -5,3 +5,4 @@ mod requests;
 
 pub use entry::{Prefix, Route};
 pub use requests::NextHop;
+pub(crate) use requests::{RTAX_MTU, RTM_F_CLONED, RTPROT_OURS, RouteHeader};

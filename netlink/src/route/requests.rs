@@ -6,14 +6,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::entry::{Prefix, Route};
 use crate::error::empty_on;
-use crate::message::{IPV4, IPV6, Message, Request, family_of};
+use crate::message::{Attributes, IPV4, IPV6, Message, Request, family_of};
 use crate::{Error, Netlink, Result};
 
 /// Marks the routes that we add. No routing daemon has this number; it is InfiniBand's ARP type.
-const RTPROT_OURS: u8 = 32;
-const RTAX_MTU: u16 = 2;
+pub(crate) const RTPROT_OURS: u8 = 32;
+pub(crate) const RTAX_MTU: u16 = 2;
 /// Marks an entry of the route cache, such as a path's MTU that ICMP has reported.
-const RTM_F_CLONED: u32 = 0x200;
+pub(crate) const RTM_F_CLONED: u32 = 0x200;
 /// Asks for the table's own entry, and so fails if there is none.
 const RTM_F_FIB_MATCH: u32 = 0x2000;
 /// What a missing, an `unreachable`, a `prohibit` and a `blackhole` route give.
@@ -22,16 +22,16 @@ const NO_ROUTE: [i32; 4] = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES,
 /// `struct rtmsg`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct RouteHeader {
-    family: u8,
-    destination_len: u8,
-    source_len: u8,
-    tos: u8,
-    table: u8,
-    protocol: u8,
-    scope: u8,
-    kind: u8,
-    flags: u32,
+pub(crate) struct RouteHeader {
+    pub family: u8,
+    pub destination_len: u8,
+    pub source_len: u8,
+    pub tos: u8,
+    pub table: u8,
+    pub protocol: u8,
+    pub scope: u8,
+    pub kind: u8,
+    pub flags: u32,
 }
 
 /// Where the host sends a packet.
@@ -151,6 +151,22 @@ fn change(kind: u16, index: u32, route: Route) -> Request {
     request
 }
 
+impl Route {
+    /// `any` is the unspecified address of the route's family.
+    pub(crate) fn from_parts(header: RouteHeader, attributes: Attributes<'_>, any: IpAddr) -> Self {
+        let address = attributes.ip(libc::RTA_DST).unwrap_or(any);
+        Self {
+            to: Prefix { address, len: header.destination_len },
+            via: attributes.ip(libc::RTA_GATEWAY),
+            metric: attributes.get(libc::RTA_PRIORITY),
+            table: Some(attributes.get(libc::RTA_TABLE).unwrap_or(header.table.into())),
+            src: attributes.ip(libc::RTA_PREFSRC),
+            mtu: attributes.nested(libc::RTA_METRICS).get(RTAX_MTU),
+        }
+        .normalized()
+    }
+}
+
 /// Our routes through `index` in one message. A kernel before 4.20 ignores a dump's filters, so
 /// they are applied here too.
 fn parse_own(message: Message<'_>, index: u32) -> Option<Vec<Route>> {
@@ -161,16 +177,7 @@ fn parse_own(message: Message<'_>, index: u32) -> Option<Vec<Route>> {
         IPV6 => Ipv6Addr::UNSPECIFIED.into(),
         _ => return None,
     };
-    let address = attributes.ip(libc::RTA_DST).unwrap_or(any);
-    let route = Route {
-        to: Prefix { address, len: header.destination_len },
-        via: attributes.ip(libc::RTA_GATEWAY),
-        metric: attributes.get(libc::RTA_PRIORITY),
-        table: Some(attributes.get(libc::RTA_TABLE).unwrap_or(header.table.into())),
-        src: attributes.ip(libc::RTA_PREFSRC),
-        mtu: attributes.nested(libc::RTA_METRICS).get(RTAX_MTU),
-    }
-    .normalized();
+    let route = Route::from_parts(header, attributes, any);
     let is_ours = header.protocol == RTPROT_OURS;
     if let Some(interface) = attributes.get::<u32>(libc::RTA_OIF) {
         return (is_ours && interface == index).then(|| vec![route]);

@@ -12,4 +12,5 @@ mod masters;
 mod namespaces;
 mod observer;
 mod routes;
+mod snapshot;
 mod support;

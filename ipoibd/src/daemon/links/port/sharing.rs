@@ -245,6 +245,7 @@ mod tests {
             qpn: Qpn(9),
             guid: PORT,
             pkey: PKey::DEFAULT,
+            parent: None,
         }
     }
 

@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
+use crate::Prefix;
+
 /// A unicast address and the length of its subnet's prefix, as in `10.0.0.1/24`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Cidr {
@@ -14,6 +16,11 @@ pub struct Cidr {
 }
 
 impl Cidr {
+    /// The subnet that the address is in.
+    pub fn subnet(self) -> Prefix {
+        Prefix::of(self.address, self.prefix_len)
+    }
+
     /// The subnet's directed broadcast. IPv6 has none, nor has a /31 (RFC 3021) or a /32.
     pub fn broadcast(self) -> Option<Ipv4Addr> {
         match self.address {

@@ -1,18 +1,17 @@
 //! `ipoibd check-config`: reads a file as the daemon would.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::time::Instant;
 
 use anyhow::Result;
 use clap::Args;
 use fabric_verbs::Verbs;
 
-use crate::config::{self, Config, InterfaceTable, pick_among};
-use crate::diagnosis::Diagnosis;
+use crate::config::{self, Config, InterfaceTable};
+use crate::diagnosis::findings::Findings;
+use crate::diagnosis::preflight::{Candidate, Preflight};
+use crate::diagnosis::{self, Diagnosis};
 use crate::output::{print, printable, warn, with_causes};
-use crate::plan::record::Record;
-use crate::plan::{Host, Plan, Planner, system};
+use crate::report::{Finding, Outcome};
 
 #[derive(Debug, Args)]
 pub struct CheckConfigArgs {
@@ -33,56 +32,47 @@ pub fn main(args: &CheckConfigArgs) -> Result<()> {
     Ok(())
 }
 
-/// Plans as a daemon would after a boot.
-fn plan(config: &Config, host: &Host) -> Plan {
-    let now = Instant::now();
-    let mut planner = Planner::new(now, host.clone(), Record::default());
-    planner.set_tables(now, &config.interfaces, None);
-    planner.replan(now);
-    while let Some(name) = planner.names_mut().poll_lookup(now) {
-        planner.names_mut().handle_answer(now, &name, system::look_up(&name));
-    }
-    planner.replan(now).clone()
-}
-
 fn show_on_this_host(config: Config) -> Result<()> {
-    let host = system::host(&Verbs::default())?;
-    let plan = plan(&config, &host);
-    let mut warnings = config::warnings(&plan.configs());
+    let preflight = Preflight::new(&config, &Verbs::default())?;
+    let mut warnings = config::warnings(&preflight.configs());
     let mut faults = Vec::new();
     let mut text = Config { interfaces: Vec::new(), ..config }.to_string();
-    if !plan.interfaces.is_empty() {
+    if !preflight.candidates.is_empty() {
         text = text.replace("\ninterface = []\n", "\n");
     }
-    let mut links = HashMap::new();
-    for planned in &plan.interfaces {
-        let (table, name) = (&planned.config, &planned.config.name);
-        faults.extend(planned.problems.iter().map(|problem| format!("{name}: {problem}")));
-        let place = match pick_among(&host.ports, table.device.as_ref(), table.port) {
+    for own in &preflight.candidates {
+        let (table, name) = (own.config(), &own.config().name);
+        faults.extend(preflight.obstacles(own).iter().map(|(_, why)| format!("{name}: {why}")));
+        let place = match &own.port {
             Ok(port) => {
-                let other = links.insert((port.guid, table.pkey), name);
-                faults.extend(
-                    other.map(|other| {
-                        format!("{other} and {name} are on the same port and partition")
-                    }),
-                );
+                for Finding { step, outcome, text, cure } in objections(&preflight, own) {
+                    let line =
+                        format!("{name}: {}", Diagnosis::new(text, cure.unwrap_or_default()));
+                    // The rest may be mended by what else a boot does, and leaves the link up.
+                    let is_fatal = outcome == Outcome::Fault && step == "P_Key";
+                    if is_fatal { &mut faults } else { &mut warnings }.push(line);
+                }
                 format!("On {port}")
             }
             Err(why) => {
-                let why = Diagnosis::from(why);
+                let why = Diagnosis::from(why.clone());
                 warnings.extend((!table.optional).then(|| format!("{name} has no port: {why}")));
                 "With no port on this host".into()
             }
         };
         text += &format!("\n# {}\n{}", printable(&place), InterfaceTable::from(table.clone()));
     }
-    for unplanned in &plan.unplanned {
+    for unplanned in &preflight.unplanned {
         let line = format!("{} gives no interface: {}", unplanned.name, unplanned.why);
         match (unplanned.is_awaited, unplanned.optional) {
             (true, true) => text += &format!("\n# {}\n", printable(&line)),
             (true, false) => warnings.push(line),
             (false, _) => faults.push(line),
         }
+    }
+    if preflight.candidates.iter().any(|own| own.port.is_ok()) {
+        text += "\n# The subnet manager was not asked whether IPoIB runs in each partition.\n\
+                 # `ipoibd doctor --config FILE` asks it.\n";
     }
     print(text)?;
     warnings.iter().for_each(|warning| warn(warning));
@@ -91,4 +81,22 @@ fn show_on_this_host(config: Config) -> Result<()> {
     } else {
         Err(with_causes("the file cannot be applied in full on this host", faults))
     }
+}
+
+/// The faults and warnings that follow from the port's P_Key table and the host's interfaces.
+fn objections(preflight: &Preflight, own: &Candidate) -> Vec<Finding> {
+    let mut out = std::io::sink();
+    let mut findings = Findings::new(&mut out, true);
+    let pkey = own.config().pkey;
+    if let Some(info) = own.active_port() {
+        findings.require("P_Key", diagnosis::usable_pkey(info, pkey)).ok();
+    } else if let Some((pkey, info)) = pkey.zip(own.info.clone())
+        && let Err(why) = info.and_then(|info| diagnosis::port_active(&info))
+    {
+        let why = why.context(format_args!("P_Key {pkey} cannot be checked"));
+        findings.warn("port", &why.or_cure("see `ipoibd doctor`"));
+    }
+    preflight.examine(own, &mut findings);
+    let all = findings.steps().iter().map(|step| step.finding.clone());
+    all.filter(|finding| finding.cure.is_some()).collect()
 }

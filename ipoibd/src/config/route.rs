@@ -176,11 +176,7 @@ fn destination(text: &str) -> Result<Option<Prefix>, Diagnosis> {
     let bits = if address.is_ipv4() { 32 } else { 128 };
     let len = len.map_or(Some(bits), |len| len.parse().ok().filter(|&len: &u8| len <= bits));
     let len = len.ok_or_else(fault)?;
-    let host_bits = u32::from(bits - len);
-    let network: IpAddr = match address {
-        IpAddr::V4(ip) => (ip & Ipv4Addr::from_bits(u32::MAX.unbounded_shl(host_bits))).into(),
-        IpAddr::V6(ip) => (ip & Ipv6Addr::from_bits(u128::MAX.unbounded_shl(host_bits))).into(),
-    };
+    let network = Prefix::of(address, len).address;
     if network != address {
         let cure = format!("write {network}/{len} for the network, or {address} for the one host");
         return Err(invalid(text, "the first address of its network", cure));

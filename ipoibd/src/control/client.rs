@@ -27,6 +27,11 @@ pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 #[error("no daemon is running at {}", .0.display())]
 pub struct NoDaemon(PathBuf);
 
+/// Marks the error of a daemon that listens, and says nothing in time.
+#[derive(Debug, thiserror::Error)]
+#[error("the daemon at {} does not answer", .0.display())]
+pub struct Unanswered(PathBuf);
+
 pub struct Client {
     path: PathBuf,
     stream: BufReader<UnixStream>,
@@ -128,7 +133,7 @@ fn explain(path: &Path, error: &io::Error) -> anyhow::Error {
         }
         ErrorKind::PermissionDenied => because("run as root, or join the socket's group")
             .context(format!("cannot connect to the daemon at {socket}")),
-        ErrorKind::WouldBlock => anyhow!("the daemon at {socket} does not answer"),
+        ErrorKind::WouldBlock => Unanswered(path.into()).into(),
         _ => because("see the daemon's log").context(format!("lost the daemon at {socket}")),
     }
 }

@@ -29,6 +29,7 @@ pub use self::embedded::Embedded;
 use self::environment::Environment;
 use self::inbox::Inbox;
 use self::links::Links;
+pub(crate) use self::links::alias::Alias;
 use self::links::records::Records;
 pub use self::process::main;
 use self::supervisor::{Progress, Settings, Supervisor};

@@ -118,6 +118,15 @@ impl<'a> Findings<'a> {
     /// Prints the JSON document, if that was asked for. Its `ok` says that no step is a fault.
     /// `more` is `()`, or a struct or a map whose fields the document also gets.
     pub fn finish(self, more: impl Serialize) {
+        self.print_document(more, true);
+    }
+
+    /// The same on one line, which stays whole when the output of many hosts is interleaved.
+    pub fn finish_on_one_line(self) {
+        self.print_document((), false);
+    }
+
+    fn print_document(self, more: impl Serialize, is_indented: bool) {
         #[derive(Serialize)]
         struct Document<'a, T> {
             ok: bool,
@@ -127,7 +136,9 @@ impl<'a> Findings<'a> {
         }
         if self.is_json {
             let document = Document { ok: self.first_fault().is_none(), steps: &self.steps, more };
-            let text = serde_json::to_string_pretty(&document).expect("findings are plain data");
+            let print =
+                if is_indented { serde_json::to_string_pretty } else { serde_json::to_string };
+            let text = print(&document).expect("findings are plain data");
             self.out.write_all((text + "\n").as_bytes()).and_then(|()| self.out.flush()).ok();
         }
     }

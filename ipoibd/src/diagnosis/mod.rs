@@ -5,8 +5,10 @@ pub(crate) mod doctor;
 mod errors;
 pub(crate) mod findings;
 mod host;
+pub(crate) mod inventory;
 pub(crate) mod peer;
 mod port;
+pub(crate) mod preflight;
 
 use std::fmt;
 

@@ -308,6 +308,57 @@ fn doctor_gives_the_daemon_s_reason() {
     assert_has(&failure(child), "ib is down: there is no RDMA device named mlx9");
 }
 
+/// The steps of `doctor --json`, which must be one line that agrees with the exit status.
+fn doctor_s_steps(child: std::process::Child) -> Vec<Value> {
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.stdout.iter().filter(|&&byte| byte == b'\n').count(), 1, "{output:?}");
+    let document: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let steps = document["steps"].as_array().unwrap().clone();
+    let is_ok = steps.iter().all(|step| step["outcome"] != "fault");
+    assert_eq!(document, json!({"ok": is_ok, "steps": steps}));
+    assert_eq!(output.status.code(), Some((!is_ok).into()));
+    steps
+}
+
+#[test]
+fn doctor_prints_one_document_whatever_fails() {
+    let mut mock = Mock::start();
+    let child = mock.spawn("doctor --json");
+    mock.answer_status(vec![interface_down("a\"\n", "no SM")]);
+    let text = "a\"\n is down: no SM";
+    assert_eq!(
+        doctor_s_steps(child)[0],
+        json!({"step": "daemon", "outcome": "fault", "text": text, "cure": null, "interface": "a\"\n"})
+    );
+    let child = mock.spawn("doctor --json");
+    mock.answer_status(vec![InterfaceStatus { guid: None, ..interface_up("ib") }]);
+    assert_eq!(doctor_s_steps(child)[0]["outcome"], "ok");
+
+    let folder = TempDir::new().unwrap();
+    let outcomes = |words: &str| {
+        let mut command = ipoibd(&format!("doctor --json --socket none {words}"));
+        let steps = doctor_s_steps(command.current_dir(&folder).spawn().unwrap());
+        let words = steps.iter().map(|step| format!("{} {}", step["outcome"], step["step"]));
+        words.collect::<Vec<_>>().join(", ").replace('"', "")
+    };
+    assert_eq!(outcomes("--device absent"), "note daemon, fault adapter");
+    assert_eq!(outcomes("--config file"), "fault file");
+    let with_file = |text: &str| {
+        std::fs::write(folder.path().join("file"), format!("[[interface]]\n{text}")).unwrap();
+        outcomes("--config file")
+    };
+    assert_eq!(with_file("mtu = 65520"), "fault file");
+    assert_eq!(
+        with_file("device = 'absent'\nname = 'lo'\ncpu = 1023"),
+        "note daemon, ok file, fault adapter, fault name, fault CPU"
+    );
+    assert_eq!(with_file("device = 'absent*'"), "note daemon, ok file, fault adapter");
+    for device in ["absent", "absent*"] {
+        let text = format!("device = '{device}'\noptional = true");
+        assert_eq!(with_file(&text), "note daemon, ok file, note adapter");
+    }
+}
+
 #[test]
 fn problems_are_whole_lines_in_json_and_are_divided_by_doctor() {
     let mut mock = Mock::start();
@@ -328,7 +379,7 @@ fn problems_are_whole_lines_in_json_and_are_divided_by_doctor() {
     assert_has(
         &success(child),
         "WARN  daemon          it is a port of a; b\n      what to do      take it out\n\
-         WARN  daemon          c; d\n",
+         WARN  daemon          c; d\n      what to do      see the daemon's log\n",
     );
 }
 

@@ -1,7 +1,9 @@
 //! A route as a value, and when two of them are the same to the kernel.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use crate::Cidr;
 
 /// The metric that the kernel gives an IPv6 route that names none, or names 0.
 const IPV6_DEFAULT_METRIC: u32 = 1024;
@@ -13,6 +15,23 @@ pub struct Prefix {
     pub address: IpAddr,
     /// How many leading bits name it; 0 for a default route.
     pub len: u8,
+}
+
+impl Prefix {
+    /// The network of this length that `address` is in.
+    pub fn of(address: IpAddr, len: u8) -> Self {
+        let bits = u32::from(len);
+        let address = match address {
+            IpAddr::V4(ip) => (ip & Ipv4Addr::from_bits(!u32::MAX.unbounded_shr(bits))).into(),
+            IpAddr::V6(ip) => (ip & Ipv6Addr::from_bits(!u128::MAX.unbounded_shr(bits))).into(),
+        };
+        Self { address, len }
+    }
+
+    /// Whether `address` is in the network.
+    pub fn contains(self, address: IpAddr) -> bool {
+        Self::of(address, self.len) == self
+    }
 }
 
 /// An entry of a routing table.
@@ -61,6 +80,23 @@ impl Route {
     /// duplicate, and IPv4 would keep both and go on using the old one.
     pub fn key(self) -> Self {
         Self { src: None, mtu: None, ..self.normalized() }
+    }
+
+    /// Whether the kernel would find its gateway, if it has one, on an interface with these
+    /// addresses and routes. It looks in the route's own table, and then where the default rules say.
+    pub fn has_gateway_on_link(self, addresses: &[Cidr], routes: &[Self]) -> bool {
+        let Some(via) = self.via else { return true };
+        let is_consulted = |table: Option<u32>| match table {
+            None | Some(Self::LOCAL_TABLE) => true,
+            Some(Self::DEFAULT_TABLE) if via.is_ipv4() => true,
+            table => table == self.table,
+        };
+        let on_link = routes.iter().filter(|route| route.via.is_none());
+        let on_link = on_link.filter(|route| is_consulted(route.normalized().table));
+        let mut networks =
+            on_link.map(|route| route.to).chain(addresses.iter().map(|a| a.subnet()));
+        matches!(via, IpAddr::V6(ip) if ip.is_unicast_link_local())
+            || networks.any(|network| network.contains(via))
     }
 
     pub(super) fn default_metric(self) -> u32 {

@@ -29,15 +29,15 @@ pub fn examine_qkey(link: &UsableLink, findings: &mut Findings) -> Result<(), St
     }
 }
 
-/// Looks for the kernel's interfaces on the link. A daemon that uses the link knows for itself
-/// whether they have changed its identity.
-pub fn examine_kernel(link: &UsableLink, has_daemon: bool, findings: &mut Findings) {
+/// Looks for the kernel's interfaces on the link. `is_known` leaves out the warning about the
+/// link's identity, which a daemon gives for itself and `shared` has asked for.
+pub fn examine_kernel(link: &UsableLink, is_known: bool, findings: &mut Findings) {
     let kernel = netlink::Netlink::open().and_then(|netlink| netlink.kernel_ipoib());
     for other in kernel.unwrap_or_default() {
         if other.up && other.guid == link.guid && other.pkey.same_partition(link.pkey) {
             let text = "is up on this port and partition; while it is, ipoibd leaves no group";
             findings.note("kernel", format!("{} {text}", other.name));
-            if !has_daemon {
+            if !is_known {
                 findings.warn("kernel", &diagnosis::identity_changed(&other.name));
             }
         }

@@ -1,16 +1,16 @@
 //! The steps on the fabric's side. They change nothing at the SA.
 
 use clap::Args;
+use datapath::PacketOptions;
 use fabric::{Fabric, Port, PortInfo, PortName, SaChannel};
-use mcast_core::{Query, QueryError, Records};
-use wire::ipoib::Partition;
 use wire::sa::{McMemberRecord, Status};
 use wire::{Guid, Mtu, PKey, QKey};
 
-use super::sa;
+use super::sa::{self, GroupAnswer, GroupQueries};
 use crate::config::{DeviceChoice, pick_port, value};
 use crate::diagnosis;
 use crate::diagnosis::findings::{Findings, Stopped};
+use crate::report::{InterfaceStatus, LinkState};
 
 /// The link to examine, as `run` would be told it.
 #[derive(Args, Debug, Default, PartialEq)]
@@ -33,6 +33,8 @@ pub struct UsableLink {
     pub pkey: PKey,
     /// `None` if the SA does not show the broadcast group.
     pub qkey: Option<QKey>,
+    /// The largest IP packet, if the group was looked at.
+    pub mtu: Option<u32>,
 }
 
 pub struct OpenPort {
@@ -41,28 +43,56 @@ pub struct OpenPort {
     pub channel: Box<dyn SaChannel>,
 }
 
-/// Examines the adapter, then calls `host` for the host's own checks, and then examines the subnet.
-pub fn examine(
-    fabric: &dyn Fabric,
-    target: &Target,
-    findings: &mut Findings,
+/// Examines one link after another, and asks the SA as little as it can.
+pub struct Examiner<'a> {
+    fabric: &'a dyn Fabric,
     host: fn(&mut Findings) -> Result<(), Stopped>,
-) -> Result<UsableLink, Stopped> {
-    let OpenPort { name, port, mut channel } = open_port(fabric, target, findings)?;
-    findings
-        .require("locked memory", datapath::PacketOptions::default().create_queue_pair(&*port))?;
-    findings.ok("locked memory", "one interface's rings fit");
-    host(findings)?;
+    queries: GroupQueries,
+}
 
-    let (info, pkey) = examine_port(&*port, target.pkey, findings)?;
-    let query = Query::group(Partition::new(pkey).broadcast());
-    let answer = findings.require("subnet manager", sa::ask(&mut *channel, &info, query))?;
-    if let Err(QueryError::NoAnswer | QueryError::PortDown) = answer {
-        findings.require("subnet manager", Err(diagnosis::sa_silent(&info)))?;
+impl<'a> Examiner<'a> {
+    /// `host` makes the host's own checks, between those of the adapter and those of the subnet.
+    pub fn new(fabric: &'a dyn Fabric, host: fn(&mut Findings) -> Result<(), Stopped>) -> Self {
+        Self { fabric, host, queries: GroupQueries::default() }
     }
-    findings.ok("subnet manager", format!("it answers at LID {}", info.sm_lid));
-    let group = examine_group(answer, &info, pkey, findings)?;
-    Ok(UsableLink { guid: name.guid, pkey, qkey: group.map(|group| group.qkey) })
+
+    pub fn fabric(&self) -> &'a dyn Fabric {
+        self.fabric
+    }
+
+    /// `running` is the daemon's interface on the link. If that is up, the SA is asked only to
+    /// show that it is there, which one question does for a whole port.
+    pub fn examine(
+        &mut self,
+        target: &Target,
+        options: &PacketOptions,
+        running: Option<&InterfaceStatus>,
+        findings: &mut Findings,
+    ) -> Result<UsableLink, Stopped> {
+        const SM: &str = "subnet manager";
+        let OpenPort { name, port, mut channel } = open_port(self.fabric, target, findings)?;
+        findings.require("locked memory", options.create_queue_pair(&*port))?;
+        findings.ok("locked memory", "one interface's rings fit");
+        (self.host)(findings)?;
+
+        let (info, pkey) = examine_port(&*port, target.pkey, findings)?;
+        let answers = format!("it answers at LID {}", info.sm_lid);
+        let joined = running.filter(|own| own.state == LinkState::Up).and_then(|own| own.qkey);
+        if let Some(qkey) = joined.filter(|_| self.queries.has_answered(&info)) {
+            findings.ok(SM, answers);
+            findings.ok("broadcast group", format!("the daemon has joined it, with Q_Key {qkey}"));
+            return Ok(UsableLink { guid: name.guid, pkey, qkey: Some(qkey), mtu: None });
+        }
+        let answer =
+            findings.require(SM, self.queries.broadcast_group(&mut *channel, &info, pkey))?;
+        if let GroupAnswer::Silent = answer {
+            findings.require(SM, Err(diagnosis::sa_silent(&info)))?;
+        }
+        findings.ok(SM, answers);
+        let group = examine_group(answer, &info, pkey, findings)?;
+        let (qkey, mtu) = (group.map(|group| group.qkey), group.as_ref().and_then(sa::link_mtu));
+        Ok(UsableLink { guid: name.guid, pkey, qkey, mtu })
+    }
 }
 
 /// Finds the port, and opens its device files.
@@ -104,19 +134,23 @@ pub fn examine_port(
 }
 
 fn examine_group(
-    answer: Result<Records, QueryError>,
+    answer: GroupAnswer,
     port: &PortInfo,
     pkey: PKey,
     findings: &mut Findings,
 ) -> Result<Option<McMemberRecord>, Stopped> {
     const STEP: &str = "broadcast group";
-    let Ok(records) = answer else {
-        findings.note(STEP, "the SA does not show it to this port, so only a join can test it");
-        return Ok(None);
+    let found = match answer {
+        GroupAnswer::Found(group) => Ok(group),
+        GroupAnswer::Absent => {
+            Err(diagnosis::broadcast_refused(Status::NO_RECORDS, port, pkey, None))
+        }
+        GroupAnswer::Withheld | GroupAnswer::Silent => {
+            findings.note(STEP, "the SA does not show it to this port, so only a join can test it");
+            return Ok(None);
+        }
     };
-    let found = records.first().and_then(|bytes| McMemberRecord::parse(bytes).ok());
-    let absent = || diagnosis::broadcast_refused(Status::NO_RECORDS, port, pkey, None);
-    let group = findings.require(STEP, found.ok_or_else(absent))?;
+    let group = findings.require(STEP, found)?;
     findings.require(STEP, diagnosis::group_fits(port, &group))?;
     let McMemberRecord { mgid, qkey, sl, .. } = group;
     let (mtu, rate) = (group.mtu.value, group.rate.value);

@@ -1,77 +1,101 @@
-//! `ipoibd doctor`: for each port, walks from the adapter to the broadcast group, and stops at the
-//! first fault.
+//! `ipoibd doctor`: for each port or interface, walks from the adapter to the broadcast group, and
+//! stops at the first fault.
 
 mod daemon;
+mod file;
 mod host;
 pub(super) mod link;
-mod sa;
+pub(crate) mod sa;
 #[cfg(test)]
 mod tests;
 
+use std::path::{Path, PathBuf};
+
 use anyhow::Result;
 use clap::Args;
+use datapath::PacketOptions;
 use fabric::{Fabric, LinkLayer, PortName};
 use wire::PKey;
 
 use crate::commands::args::ReportArgs;
-use crate::config::{DeviceChoice, HostPort};
-use crate::control::client::{ANSWER_TIMEOUT, NoDaemon, query};
-use crate::control::protocol::Request;
-use crate::diagnosis::findings::{Findings, Stopped};
+use crate::config::{self, DEFAULT_SOCKET, DeviceChoice, HostPort};
+use crate::diagnosis::findings::{Findings, Step, Stopped};
 use crate::diagnosis::{self, Diagnosis};
-use crate::report::{InterfaceStatus, Status};
-use link::Target;
+use crate::report::InterfaceStatus;
+use link::{Examiner, Target};
 
 #[derive(Debug, Args)]
 pub struct DoctorArgs {
     #[command(flatten)]
     target: Target,
+    /// Examine the interfaces that this file would give the host, without starting them
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["device", "port", "pkey"])]
+    config: Option<PathBuf>,
     #[command(flatten)]
     report: ReportArgs,
 }
 
+/// Every failure is a finding, so that the JSON is always whole and agrees with the exit status.
 pub fn main(args: &DoctorArgs) -> Result<()> {
     let mut out = std::io::stdout();
     let mut findings = Findings::new(&mut out, args.report.json);
-    let verdict = examine(args, &mut findings);
-    findings.finish(());
-    verdict
+    let fabric = fabric_verbs::Verbs::default();
+    let examiner = &mut Examiner::new(&fabric, host::examine);
+    let socket = &args.report.daemon.socket;
+    let failure = match &args.config {
+        Some(path) => examine_file(examiner, path, socket, &mut findings),
+        None => examine_host(examiner, &args.target, socket, &mut findings),
+    };
+    if failure.is_none() {
+        findings.plain("nothing stops IPoIB from working");
+    }
+    findings.finish_on_one_line();
+    failure.map_or(Ok(()), |why| Err(why.into()))
 }
 
-fn examine(args: &DoctorArgs, findings: &mut Findings) -> Result<()> {
-    let fabric = fabric_verbs::Verbs::default();
-    let daemon = query::<Status>(&args.report.daemon.socket, &Request::Status {}, ANSWER_TIMEOUT);
-    let interfaces = match daemon {
-        Ok(status) => status.interfaces,
-        Err(error) if error.is::<NoDaemon>() => {
-            findings.note("daemon", error);
-            Vec::new()
-        }
-        Err(error) => {
-            findings.note("daemon", Diagnosis::of(&error));
-            Vec::new()
-        }
-    };
-    let asked = &args.target;
-    let cannot_work =
-        |Stopped(fault)| Diagnosis::new(format!("IPoIB cannot work: {}", fault.cause), "");
-    if *asked == Target::default() && !interfaces.is_empty() {
-        let outcomes: Vec<_> =
-            interfaces.iter().map(|own| examine_interface(&fabric, own, findings)).collect();
-        describe_unused_ports(&fabric, &interfaces, findings);
-        outcomes.into_iter().try_for_each(|outcome| outcome.map_err(cannot_work))?;
-    } else if let ports @ [_, _, ..] = &*matching_ports(&fabric, asked) {
-        examine_ports(&fabric, ports, asked.pkey, &interfaces, findings)?;
-    } else {
-        examine_target(&fabric, asked, &interfaces, findings).map_err(cannot_work)?;
+/// Returns the first fault, as the command's error.
+fn examine_file(
+    examiner: &mut Examiner,
+    path: &Path,
+    socket: &Path,
+    findings: &mut Findings,
+) -> Option<Diagnosis> {
+    if let Ok(config) = findings.require("file", config::read(path)) {
+        let socket = if socket == Path::new(DEFAULT_SOCKET) { &config.socket } else { socket };
+        let running = daemon::interfaces(socket, findings);
+        file::examine(examiner, &config, &running, findings).ok();
     }
-    findings.plain("nothing stops IPoIB from working");
-    Ok(())
+    let Step { finding, subject } = findings.first_fault()?;
+    let what = subject.interface.as_deref().unwrap_or("the file");
+    Some(format!("{what} cannot work: {}", finding.text).into())
+}
+
+/// Returns the first fault, as the command's error.
+fn examine_host(
+    examiner: &mut Examiner,
+    asked: &Target,
+    socket: &Path,
+    findings: &mut Findings,
+) -> Option<Diagnosis> {
+    let interfaces = daemon::interfaces(socket, findings);
+    if *asked == Target::default() && !interfaces.is_empty() {
+        for own in &interfaces {
+            examine_interface(examiner, own, findings).ok();
+        }
+        describe_unused_ports(examiner.fabric(), &interfaces, findings);
+    } else if let ports @ [_, _, ..] = &*matching_ports(examiner.fabric(), asked) {
+        if let Err(why) = examine_ports(examiner, ports, asked.pkey, &interfaces, findings) {
+            return Some(why);
+        }
+    } else {
+        examine_target(examiner, asked, &interfaces, findings).ok();
+    }
+    Some(format!("IPoIB cannot work: {}", findings.first_fault()?.finding.text).into())
 }
 
 /// Fails with the first port's fault, once all have been examined.
 fn examine_ports(
-    fabric: &dyn Fabric,
+    examiner: &mut Examiner,
     ports: &[PortName],
     pkey: Option<PKey>,
     interfaces: &[InterfaceStatus],
@@ -83,7 +107,7 @@ fn examine_ports(
         findings.about_port(port);
         let device = Some(DeviceChoice::Name(port.device.clone()));
         let target = Target { device, port: Some(port.port), pkey };
-        if let Err(Stopped(fault)) = examine_target(fabric, &target, interfaces, findings) {
+        if let Err(Stopped(fault)) = examine_target(examiner, &target, interfaces, findings) {
             faults.push(format!("IPoIB cannot work on {port}: {}", fault.cause));
         }
     }
@@ -109,12 +133,12 @@ fn matching_ports(fabric: &dyn Fabric, asked: &Target) -> Vec<PortName> {
 
 /// Examines the link that was asked for, and then the daemon's interface on it, if it has one.
 fn examine_target(
-    fabric: &dyn Fabric,
+    examiner: &mut Examiner,
     target: &Target,
     interfaces: &[InterfaceStatus],
     findings: &mut Findings,
 ) -> Result<(), Stopped> {
-    let link = link::examine(fabric, target, findings, host::examine)?;
+    let link = examiner.examine(target, &PacketOptions::default(), None, findings)?;
     host::examine_qkey(&link, findings)?;
     let own = interfaces.iter().find(|own| {
         own.guid == Some(link.guid) && own.pkey.is_some_and(|pkey| pkey.same_partition(link.pkey))
@@ -124,7 +148,7 @@ fn examine_target(
 }
 
 fn examine_interface(
-    fabric: &dyn Fabric,
+    examiner: &mut Examiner,
     own: &InterfaceStatus,
     findings: &mut Findings,
 ) -> Result<(), Stopped> {
@@ -134,7 +158,7 @@ fn examine_interface(
     if let Some(guid) = own.guid.filter(|_| !own.device_absent) {
         let target =
             Target { device: Some(DeviceChoice::Guid(guid)), port: own.port, pkey: own.pkey };
-        let link = link::examine(fabric, &target, findings, host::examine)?;
+        let link = examiner.examine(&target, &PacketOptions::default(), Some(own), findings)?;
         host::examine_qkey(&link, findings)?;
         host::examine_kernel(&link, true, findings);
     }

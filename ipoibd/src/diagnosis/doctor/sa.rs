@@ -1,13 +1,64 @@
-//! Runs one query through a join engine of its own, and waits for the result.
+//! Questions to the SA, each through a join engine of its own.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use fabric::{PortInfo, SaChannel};
 use mcast_core::{Config, Engine, Output, Query, QueryError, Records};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use wire::ipoib::{self, Partition};
+use wire::sa::McMemberRecord;
+use wire::{Guid, PKey};
 
 /// The SA is taken to be down if it has answered nothing for this long.
 const SA_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Asks for broadcast groups, and remembers whether each port's SA answers. Every node of a cluster
+/// may be asking at once, so an SA that has been silent is left alone.
+#[derive(Default)]
+pub struct GroupQueries {
+    answers: HashMap<Guid, bool>,
+}
+
+pub enum GroupAnswer {
+    Found(McMemberRecord),
+    Absent,
+    /// The SA is there, and does not show the group to this port.
+    Withheld,
+    Silent,
+}
+
+impl GroupQueries {
+    pub fn has_answered(&self, port: &PortInfo) -> bool {
+        self.answers.get(&port.gid.guid()) == Some(&true)
+    }
+
+    pub fn broadcast_group(
+        &mut self,
+        sa: &mut dyn SaChannel,
+        port: &PortInfo,
+        pkey: PKey,
+    ) -> fabric::Result<GroupAnswer> {
+        if self.answers.get(&port.gid.guid()) == Some(&false) {
+            return Ok(GroupAnswer::Silent);
+        }
+        let answer = match ask(sa, port, Query::group(Partition::new(pkey).broadcast()))? {
+            Ok(records) => {
+                let found = records.first().and_then(|bytes| McMemberRecord::parse(bytes).ok());
+                found.map_or(GroupAnswer::Absent, GroupAnswer::Found)
+            }
+            Err(QueryError::NoAnswer | QueryError::PortDown) => GroupAnswer::Silent,
+            Err(_) => GroupAnswer::Withheld,
+        };
+        self.answers.insert(port.gid.guid(), !matches!(answer, GroupAnswer::Silent));
+        Ok(answer)
+    }
+}
+
+/// The largest IP packet on the link that this broadcast group defines.
+pub fn link_mtu(group: &McMemberRecord) -> Option<u32> {
+    (group.mtu.value.clamped().bytes()? - ipoib::HEADER_LEN).try_into().ok()
+}
 
 pub fn ask(
     sa: &mut dyn SaChannel,

@@ -6,6 +6,7 @@ use wire::{Mtu, PKey, QKey, Rate};
 
 use super::*;
 use crate::config::value;
+use crate::report::LinkState;
 
 const EDR: Rate = Rate(16);
 const QDR: Rate = Rate(7);
@@ -22,7 +23,9 @@ fn subnet() -> Subnet {
 
 fn examine(fabric: &dyn Fabric, pkey: u16) -> Result<link::UsableLink, String> {
     let target = Target { pkey: Some(PKey(pkey)), ..Target::default() };
-    link::examine(fabric, &target, &mut Findings::new(&mut Vec::new(), false), |_| Ok(()))
+    let mut out = std::io::sink();
+    Examiner::new(fabric, |_| Ok(()))
+        .examine(&target, &PacketOptions::default(), None, &mut Findings::new(&mut out, false))
         .map_err(|Stopped(fault)| fault.to_string())
 }
 
@@ -42,6 +45,32 @@ fn a_sound_link_passes_and_nothing_is_left_behind() {
         (adapter.guid(), PKey(0x8001), Some(QKey(0x0b1b)))
     );
     assert_eq!((adapter.memberships().len(), adapter.live_qps(), adapter.sa_requests()), (0, 0, 1));
+}
+
+#[test]
+fn a_port_costs_the_sa_one_question_however_many_interfaces_run_on_it() {
+    let subnet = subnet();
+    let adapter = subnet.add_adapter(AdapterConfig::default());
+    let host = adapter.host();
+    let up =
+        InterfaceStatus { state: LinkState::Up, qkey: Some(QKey(0x0b1b)), ..Default::default() };
+    let mut out = std::io::sink();
+    let mut works = |examiner: &mut Examiner, pkey| {
+        let target = Target { pkey: Some(PKey(pkey)), ..Target::default() };
+        let findings = &mut Findings::new(&mut out, false);
+        examiner.examine(&target, &PacketOptions::default(), Some(&up), findings).is_ok()
+    };
+    let examiner = &mut Examiner::new(&host, |_| Ok(()));
+    assert!(works(examiner, 0xffff) && works(examiner, 0x8001));
+    assert_eq!(adapter.sa_requests(), 1);
+
+    subnet.set_sa_mode(SaMode::Silent);
+    let examiner = &mut Examiner::new(&host, |_| Ok(()));
+    assert!(!works(examiner, 0xffff));
+    let requests = adapter.sa_requests();
+    assert!(requests <= 1 + 6, "{requests}");
+    assert!(!works(examiner, 0x8001));
+    assert_eq!(adapter.sa_requests(), requests);
 }
 
 #[test]

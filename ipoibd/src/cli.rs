@@ -11,7 +11,7 @@ use tracing::Level;
 
 use crate::commands::args::ReportArgs;
 use crate::commands::{
-    capture, changes, check_config, diagnose, generate, join, reports, stats, wait,
+    capture, changes, check_config, diagnose, generate, import, join, reports, stats, wait,
 };
 use crate::config::{Source, value};
 use crate::demo::DemoArgs;
@@ -63,6 +63,8 @@ enum Command {
     Capture(capture::CaptureArgs),
     /// Check a configuration file and print its settings in normal form
     CheckConfig(check_config::CheckConfigArgs),
+    /// Print a configuration file that stands for the kernel's IPoIB interfaces
+    Import(import::ImportArgs),
     /// Write the man pages or the shell completions into a directory
     #[command(hide = true)]
     Generate { what: generate::Generated, directory: PathBuf },
@@ -118,6 +120,7 @@ fn execute(command: Command) -> ExitCode {
         Command::Add(args) => changes::add(*args),
         Command::Remove(args) => changes::remove(args),
         Command::CheckConfig(args) => check_config::main(&args),
+        Command::Import(args) => import::main(&args),
         Command::Generate { what, directory } => generate::main(Cli::command(), what, &directory),
     })
 }

@@ -112,13 +112,17 @@ pub(crate) fn dump<T>(
     empty_on(&[libc::ENODEV], channel.dump(request, parse_ours))
 }
 
-fn change(kind: u16, index: u32, Cidr { address, prefix_len }: Cidr) -> Request {
-    // The kernel works out the scope of an IPv6 address itself.
-    let scope = match address {
+/// The kernel works out the scope of an IPv6 address itself.
+pub(crate) fn scope_of(address: IpAddr) -> u8 {
+    match address {
         IpAddr::V4(address) if address.is_link_local() => libc::RT_SCOPE_LINK,
         IpAddr::V4(address) if address.is_loopback() => libc::RT_SCOPE_HOST,
         _ => libc::RT_SCOPE_UNIVERSE,
-    };
+    }
+}
+
+fn change(kind: u16, index: u32, Cidr { address, prefix_len }: Cidr) -> Request {
+    let scope = scope_of(address);
     let header = AddressHeader { family: family_of(address), prefix_len, flags: 0, scope, index };
     Request::new(kind, header).with_ip(libc::IFA_LOCAL, address).with_ip(libc::IFA_ADDRESS, address)
 }

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154
 # ipoibd doctor names each fault, from a missing module to a group that the port cannot join.
 
 AS_NOBODY=(setpriv --reuid=65534 --regid=65534 --clear-groups)
@@ -102,4 +102,90 @@ test_checks_every_port_and_warns() {
     wait_event ipoibd2 'DHCP identifier'
     exits_with 0 'WARN .*ib0 is up .* DHCP identifier' ctl 2 doctor
     exits_with 0 'unmanaged-devices=type:infiniband' on 2 "$IPOIBD" doctor --socket /none --device vib2
+}
+
+# table LINE...: writes the file that `examine` and `check` read.
+table() { printf '%s\n' '[[interface]]' 'device = "vib2"' "$@" >"$SCRATCH/next.toml"; }
+examine() { on 2 "$IPOIBD" doctor --socket "$(socket_of 2)" --config "$SCRATCH/next.toml" "$@"; }
+check() { on 2 "$IPOIBD" check-config --this-host "$SCRATCH/next.toml"; }
+
+# faults_are STEPS: the JSON and the exit status both say so.
+faults_are() {
+    local report status=0
+    report=$(examine --json 2>/dev/null) || status=$?
+    same "$(jq -r '"\(.ok) \([.steps[] | select(.outcome == "fault").step] | join(","))"' <<<"$report") $status" \
+        "$([[ $1 ]] && echo "false $1 1" || echo "true  0")"
+}
+
+test_a_file_s_partition_name_and_mtu() {
+    local address='addresses = ["10.0.0.2/24"]'
+    sm_partitions <<<$'Default=0x7fff,ipoib:ALL=full;\nStorage=0x0001,ipoib:ALL=full;\nPlain=0x0002:ALL=full;'
+    host_add 2
+    table 'pkey = 4'
+    exits_with 0 'P_Key 0x8004 cannot be checked: .*no subnet manager' check
+    fabric_up
+    kernel_up 1
+    kernel_up 2
+    capture_start
+
+    exits_with 1 'P_Key 0x8004 is not in the port' check
+    faults_are P_Key
+    table 'pkey = 2'
+    exits_with 0 'doctor --config FILE` asks' check
+    faults_are 'broadcast group'
+    table 'pkey = 1' "$address"
+    exits_with 1 'ib0 has 10.0.0.2 in partition 0xffff, and the file has it in 0x8001' check
+    faults_are P_Key
+    table 'pkey = 1' 'name = "ib0"'
+    faults_are name
+    table 'mtu = 2045'
+    faults_are MTU
+
+    ip -n host2 link set ib0 mtu 1500
+    ip -n host2 route add default via 10.0.0.1 table 7
+    table 'name = "ib0"' "$address"
+    exits_with 0 'lower MTU 1500.*ipoibd takeover ib0.*has fd00::2/64 now.*via 10.0.0.1 table 7 now' \
+        tr '\n' ' ' <<<"$(examine)"
+    faults_are ''
+
+    capture_stop "$SCRATCH/doctor.pcap"
+    same "$(tshark -r "$SCRATCH/doctor.pcap" -T fields -e infiniband.mad.method \
+        -Y "infiniband.lrh.slid == $(port_lid 2) && infiniband.mad.method == 0x15" 2>/dev/null)" ''
+    wait_reaches 1 10.0.0.2
+}
+
+has_route() { [[ $(ip -n host2 route show table all) == *"$1"* ]]; }
+
+# The daemon then runs the same file, and the kernel must refuse just the routes that doctor has.
+test_a_file_s_routes() {
+    local predicted route
+    fabric_up
+    host_add 2
+    ip -n host2 address add 192.168.0.2/32 dev lo
+    table 'addresses = ["10.0.0.2/24", "fd00::2/64"]' 'routes = [
+        { to = "10.0.1.1", table = 7 }, { to = "fd01::/64", table = 7 }, { to = "10.0.2.0/24" },
+        { to = "10.1.0.0/16", via = "10.0.0.1", table = 8 }, { to = "10.2.0.0/16", via = "10.0.1.1", table = 7 },
+        { to = "10.3.0.0/16", via = "10.0.2.1", table = 8 }, { to = "10.4.0.0/16", src = "192.168.0.2" },
+        { to = "fd11::/64", via = "fe80::1" }, { to = "fd12::/64", via = "fd01::1", table = 7 },
+        { to = "10.91.0.0/16", via = "10.0.1.1" }, { to = "10.92.0.0/16", via = "10.0.1.1", table = 8 },
+        { to = "10.93.0.0/16", via = "10.0.0.255" }, { to = "10.94.0.0/16", src = "10.0.0.9" },
+        { to = "10.95.0.0/16", via = "169.254.0.1" }, { to = "fd91::/64", via = "fd01::1" },
+        { to = "fd92::/64", via = "fd00::2" }, { to = "fd93::/64", src = "fd00::9" }]'
+    exits_with 0 'warning: ipoib0: the gateway 10.0.1.1 .* is not on the link' check
+    predicted=$(examine --json 2>/dev/null || true)
+    same "$(jq -r '[.steps[] | select(.outcome == "fault").text | capture("route to (?<to>[^/]*)").to] | join(" ")' \
+        <<<"$predicted")" '10.91.0.0 10.92.0.0 10.93.0.0 10.94.0.0 10.95.0.0 fd91:: fd92:: fd93::'
+
+    ipoibd_launch 2 --config "$SCRATCH/next.toml"
+    wait_up 2
+    for route in 10.{1,2,3,4}.0.0/16 fd1{1,2}::/64; do wait_for 30 has_route "$route"; done
+    wait_for 30 report_has 2 status '.interfaces[0].problems | length == 8'
+    fails grep -E '^(10\.9|fd9)' <<<"$(ip -n host2 route show table all)"
+
+    # Beside the daemon that runs it, a sound file passes.
+    table 'addresses = ["10.0.0.2/24"]'
+    faults_are ''
+    kill -STOP "${daemons[2]}"
+    faults_are daemon
+    kill -CONT "${daemons[2]}"
 }

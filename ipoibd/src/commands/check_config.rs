@@ -17,7 +17,7 @@ use crate::report::{Finding, Outcome};
 pub struct CheckConfigArgs {
     /// The TOML file
     pub file: PathBuf,
-    /// Show the interfaces that the file gives this host, with its adapters, name and resolver
+    /// Show the interfaces that the file gives this host, and check them against its ports' P_Keys
     #[arg(long)]
     pub this_host: bool,
 }

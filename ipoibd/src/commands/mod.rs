@@ -6,6 +6,7 @@ pub mod changes;
 pub mod check_config;
 pub mod diagnose;
 pub mod generate;
+pub mod import;
 pub mod join;
 pub mod reports;
 pub mod stats;

@@ -10,7 +10,7 @@ use toml::de::DeValue;
 use crate::diagnosis::Diagnosis;
 
 /// For the addresses or the routes of one interface, and for the patterns of `include`.
-const LONGEST_LIST: usize = 4096;
+pub const LONGEST_LIST: usize = 4096;
 
 /// Reads one value as people type it.
 pub type Parser<T> = fn(&str) -> Result<T, Diagnosis>;

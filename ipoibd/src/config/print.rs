@@ -9,6 +9,7 @@ use wire::PKey;
 use super::device::DeviceChoice;
 use super::dhcp::DhcpClientId;
 use super::node::{Node, Value};
+use super::settings::{INTERFACE_KEYS, InterfaceTable};
 use super::template::AddressTemplate;
 
 pub trait Print {
@@ -65,4 +66,26 @@ pub fn short_list<T: Print>(list: &Vec<T>) -> Option<Node> {
         [only] => only.print(),
         _ => list.print(),
     }
+}
+
+/// The table as a person would write it: with no default but its name, and a line for each route.
+pub fn short_form(table: &InterfaceTable) -> String {
+    let default = InterfaceTable::default();
+    let mut text = String::from("[[interface]]\n");
+    for key in INTERFACE_KEYS {
+        let is_given =
+            |node: &Node| key.name == "name" || (key.print)(&default).as_ref() != Some(node);
+        let Some(node) = (key.print)(table).filter(is_given) else { continue };
+        let value = match node.items() {
+            items if items.len() > 3 || key.name == "routes" => {
+                format!(
+                    "[\n{}]",
+                    items.iter().map(|item| format!("    {item},\n")).collect::<String>()
+                )
+            }
+            _ => node.to_string(),
+        };
+        text += &format!("{} = {value}\n", key.name);
+    }
+    text
 }

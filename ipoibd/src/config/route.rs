@@ -14,7 +14,7 @@ use crate::diagnosis::Diagnosis;
 
 pub(super) const ROUTE_EXAMPLE: &str = r#"write routes = [{ to = "default", via = "10.0.0.1" }]"#;
 /// RFC 8200, 5.
-const SMALLEST_IPV6_MTU: u16 = 1280;
+pub const SMALLEST_IPV6_MTU: u16 = 1280;
 
 keys! {
     pub const ROUTE_KEYS: &[Key<RouteTemplate>];

@@ -21,6 +21,7 @@ pub struct Stopped(pub Diagnosis);
 pub struct Findings<'a> {
     out: &'a mut dyn Write,
     is_json: bool,
+    is_indented: bool,
     subject: Subject,
     steps: Vec<Step>,
 }
@@ -47,7 +48,13 @@ pub struct Subject {
 
 impl<'a> Findings<'a> {
     pub fn new(out: &'a mut dyn Write, is_json: bool) -> Self {
-        Self { out, is_json, subject: Subject::default(), steps: Vec::new() }
+        Self { out, is_json, is_indented: true, subject: Subject::default(), steps: Vec::new() }
+    }
+
+    /// Keeps the JSON to one line, which stays whole when the output of many hosts is interleaved.
+    #[must_use]
+    pub fn on_one_line(self) -> Self {
+        Self { is_indented: false, ..self }
     }
 
     /// Starts on another subject: an interface, or with `None`, the host.
@@ -118,15 +125,6 @@ impl<'a> Findings<'a> {
     /// Prints the JSON document, if that was asked for. Its `ok` says that no step is a fault.
     /// `more` is `()`, or a struct or a map whose fields the document also gets.
     pub fn finish(self, more: impl Serialize) {
-        self.print_document(more, true);
-    }
-
-    /// The same on one line, which stays whole when the output of many hosts is interleaved.
-    pub fn finish_on_one_line(self) {
-        self.print_document((), false);
-    }
-
-    fn print_document(self, more: impl Serialize, is_indented: bool) {
         #[derive(Serialize)]
         struct Document<'a, T> {
             ok: bool,
@@ -137,7 +135,7 @@ impl<'a> Findings<'a> {
         if self.is_json {
             let document = Document { ok: self.first_fault().is_none(), steps: &self.steps, more };
             let print =
-                if is_indented { serde_json::to_string_pretty } else { serde_json::to_string };
+                if self.is_indented { serde_json::to_string_pretty } else { serde_json::to_string };
             let text = print(&document).expect("findings are plain data");
             self.out.write_all((text + "\n").as_bytes()).and_then(|()| self.out.flush()).ok();
         }

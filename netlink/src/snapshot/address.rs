@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::address::{AddressHeader, IFA_PROTO, IFAPROT_OURS, dump};
+use crate::address::{AddressHeader, IFA_PROTO, IFAPROT_OURS, dump, scope_of};
 use crate::error::empty_on;
 use crate::message::{Attributes, IPV4, IPV6, Request};
 use crate::{Address, Cidr, Error, Netlink, Result};
@@ -47,20 +47,31 @@ impl SavedAddress {
 
     /// What it has that [`Netlink::add_address`] would not give it, as `ip address` calls that.
     pub fn extras(&self) -> Vec<&'static str> {
-        let (_, attributes) = self.parts();
+        let (header, attributes) = self.parts();
         let cidr = self.summary().map(|own| own.cidr);
         let has = |flag| self.flags() & flag != 0;
         let broadcast = attributes.ip(libc::IFA_BROADCAST);
         let all = [
-            ("peer", attributes.ip(libc::IFA_ADDRESS) != cidr.map(|cidr| cidr.address)),
+            ("peer", self.has_peer()),
             ("label", attributes.text(libc::IFA_LABEL).is_some_and(|label| label.contains(':'))),
             ("metric", attributes.get::<u32>(IFA_RT_PRIORITY).is_some_and(|metric| metric != 0)),
             ("broadcast", broadcast.is_some() && broadcast != cidr.and_then(usual_broadcast)),
+            (
+                "scope",
+                self.is_ipv4() && cidr.is_some_and(|own| scope_of(own.address) != header.scope),
+            ),
+            ("home", has(libc::IFA_F_HOMEADDRESS)),
+            ("mngtmpaddr", has(libc::IFA_F_MANAGETEMPADDR)),
             ("noprefixroute", has(libc::IFA_F_NOPREFIXROUTE)),
             ("autojoin", has(libc::IFA_F_MCAUTOJOIN)),
             ("preferred_lft 0", has(libc::IFA_F_DEPRECATED)),
         ];
         all.into_iter().filter_map(|(name, is_there)| is_there.then_some(name)).collect()
+    }
+
+    /// Whether it is one end of a point-to-point link. Its prefix length is then the other end's.
+    pub fn has_peer(&self) -> bool {
+        self.parts().1.ip(libc::IFA_ADDRESS) != self.summary().map(|own| own.cidr.address)
     }
 
     pub(super) fn is_ipv4(&self) -> bool {

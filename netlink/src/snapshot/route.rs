@@ -15,10 +15,15 @@ use crate::{Error, Netlink, Prefix, Result, Route};
 
 const RTA_VIA: u16 = 18;
 const RTA_PREF: u16 = 20;
+const RTA_ENCAP: u16 = 22;
 const RTA_EXPIRES: u16 = 23;
 const RTA_NH_ID: u16 = 30;
 const RTPROT_RA: u8 = 9;
 const RTPROT_DHCP: u8 = 16;
+/// Those of GateD, MRT, zebra, BIRD, XORP, keepalived, Babel, Open/R, BGP, IS-IS, OSPF, RIP and EIGRP.
+const RTPROT_ROUTING_DAEMONS: [u8; 13] = [8, 10, 11, 12, 14, 18, 42, 99, 186, 187, 188, 189, 192];
+/// The metric of the routes that IPv6 gives each interface.
+const IPV6_LINK_METRIC: u32 = 256;
 /// The one flag of a next hop that a request can set.
 const RTNH_F_ONLINK: u8 = 4;
 /// The unit of a route's remaining lifetime is `USER_HZ`.
@@ -111,6 +116,35 @@ impl SavedRoute {
             .into_iter()
             .find(|&(_, is_there)| is_there)
             .map_or(Ok(self.summary()), |own| Err(own.0))
+    }
+
+    /// Whether its [summary](Self::summary) would send the same packets to the same next hop.
+    pub fn is_summary_equivalent(&self) -> bool {
+        let (header, attributes) = self.parts();
+        let other_ways = [libc::RTA_MULTIPATH, RTA_VIA, RTA_ENCAP];
+        (header.kind, header.source_len, header.tos) == (libc::RTN_UNICAST, 0, 0)
+            && other_ways.into_iter().all(|kind| attributes.bytes(kind).is_none())
+    }
+
+    /// Whether it is the route to link-local or to multicast addresses, which every interface gets.
+    /// Older kernels do not mark the latter as their own.
+    pub fn comes_with_ipv6(&self) -> bool {
+        let Route { to, via, metric, .. } = self.summary();
+        let IpAddr::V6(ip) = to.address else { return false };
+        via.is_none()
+            && (self.is_automatic() || metric == Some(IPV6_LINK_METRIC))
+            && ((ip.is_multicast() && to.len == 8) || (ip.is_unicast_link_local() && to.len == 64))
+    }
+
+    /// Whether it stays until somebody deletes it, and is neither a routing daemon's nor IPv6's own.
+    pub fn is_static(&self) -> bool {
+        let is_routed = RTPROT_ROUTING_DAEMONS.contains(&self.parts().0.protocol);
+        !(is_routed || self.is_learned() || self.comes_with_ipv6())
+    }
+
+    /// Whether its destination is a broadcast address.
+    pub fn is_broadcast(&self) -> bool {
+        self.parts().0.kind == libc::RTN_BROADCAST
     }
 
     /// Whether the kernel has made it for an address.

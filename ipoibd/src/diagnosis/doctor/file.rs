@@ -4,10 +4,10 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::host;
 use super::link::{Examiner, Target, UsableLink};
-use crate::config::{self, Config, DeviceChoice, InterfaceConfig};
+use crate::config::{self, Config, DeviceChoice, InterfaceConfig, SMALLEST_IPV6_MTU};
 use crate::diagnosis::Diagnosis;
 use crate::diagnosis::findings::{Findings, Stopped};
-use crate::diagnosis::inventory::Role;
+use crate::diagnosis::inventory::{HostLink, Role};
 use crate::diagnosis::preflight::{Candidate, Preflight};
 use crate::plan::Origin;
 use crate::report::InterfaceStatus;
@@ -72,23 +72,34 @@ fn examine_link(
     if !preflight.namesake(own).is_some_and(|old| matches!(old.role, Role::Kernel(_))) {
         host::examine_kernel(&link, config.shared, findings);
     }
-    examine_mtu(config, &link, findings);
+    examine_mtu(config, &link, preflight.predecessor(own), findings);
     Ok(())
 }
 
-fn examine_mtu(config: &InterfaceConfig, link: &UsableLink, findings: &mut Findings) {
+fn examine_mtu(
+    config: &InterfaceConfig,
+    link: &UsableLink,
+    old: Option<&HostLink>,
+    findings: &mut Findings,
+) {
     let Some(most) = link.mtu else { return };
     let mtu = config.mtu.map_or(most, u32::from);
     if mtu > most {
         let cause = format!("the file has mtu = {mtu}, and the broadcast group allows {most}");
         let cure = "lower or remove `mtu`, or raise the partition's MTU in partitions.conf";
         return findings.fault("MTU", &Diagnosis::new(cause, cure));
-    } else if most < 1280 && config.addresses.iter().any(|cidr| cidr.address.is_ipv6()) {
+    } else if most < SMALLEST_IPV6_MTU.into()
+        && config.addresses.iter().any(|cidr| cidr.address.is_ipv6())
+    {
         let cause = format!("the broadcast group allows {most}, which is too small for IPv6");
         let cure = "raise the partition's MTU in partitions.conf";
         return findings.fault("MTU", &Diagnosis::new(cause, cure));
     }
     findings.ok("MTU", format!("the interface gets {mtu}"));
+    if let Some(old) = old.map(|old| &old.link).filter(|old| old.carrier && old.mtu < mtu) {
+        let cause = format!("{} has the lower MTU {} now", old.name, old.mtu);
+        findings.warn("MTU", &Diagnosis::new(cause, format!("to keep it, set mtu = {}", old.mtu)));
+    }
     for route in config.routes.iter().filter(|route| route.mtu > Some(mtu)) {
         let cause = format!("the route {route} gets the interface's MTU instead");
         findings.warn("MTU", &Diagnosis::new(cause, "lower or remove the route's `mtu`"));

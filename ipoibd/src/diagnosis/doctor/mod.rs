@@ -38,7 +38,7 @@ pub struct DoctorArgs {
 /// Every failure is a finding, so that the JSON is always whole and agrees with the exit status.
 pub fn main(args: &DoctorArgs) -> Result<()> {
     let mut out = std::io::stdout();
-    let mut findings = Findings::new(&mut out, args.report.json);
+    let mut findings = Findings::new(&mut out, args.report.json).on_one_line();
     let fabric = fabric_verbs::Verbs::default();
     let examiner = &mut Examiner::new(&fabric, host::examine);
     let socket = &args.report.daemon.socket;
@@ -49,7 +49,7 @@ pub fn main(args: &DoctorArgs) -> Result<()> {
     if failure.is_none() {
         findings.plain("nothing stops IPoIB from working");
     }
-    findings.finish_on_one_line();
+    findings.finish(());
     failure.map_or(Ok(()), |why| Err(why.into()))
 }
 

@@ -6,13 +6,12 @@ use netlink::{Cidr, LinkKind};
 use wire::PKey;
 
 use super::{Candidate, Preflight};
+use crate::config::SMALLEST_IPV6_MTU;
 use crate::diagnosis::Diagnosis;
 use crate::diagnosis::findings::Findings;
 use crate::diagnosis::inventory::{HostLink, Role, is_link_local};
 
 const STEP: &str = "addresses";
-/// RFC 8200, 5.
-const SMALLEST_IPV6_MTU: u16 = 1280;
 
 pub fn examine(preflight: &Preflight, own: &Candidate, findings: &mut Findings) {
     let config = own.config();
@@ -114,8 +113,7 @@ fn examine_holders(preflight: &Preflight, own: &Candidate, cidr: Cidr, findings:
 
 /// Looks for addresses that the host would lose with the interface that this one replaces.
 fn examine_losses(preflight: &Preflight, own: &Candidate, findings: &mut Findings) {
-    let is_kernels = |old: &&HostLink| matches!(old.role, Role::Kernel(_) | Role::Replacement(_));
-    let Some(old) = preflight.namesake(own).filter(is_kernels) else { return };
+    let Some(old) = preflight.predecessor(own) else { return };
     let is_kept = |cidr: &Cidr| own.config().addresses.contains(cidr);
     let is_own = |ip: IpAddr| !is_link_local(ip) && !ip.is_multicast();
     let present = old.addresses.iter().filter(|address| address.permanent).map(|own| own.cidr);

@@ -10,12 +10,12 @@ mod tests;
 use std::time::Instant;
 
 use fabric::{Fabric, PortInfo, PortName};
-use netlink::Netlink;
+use netlink::{Netlink, Route, SavedRoute, Snapshot};
 use wire::{Guid, PKey};
 
 use super::Diagnosis;
 use super::findings::Findings;
-use super::inventory::{self, HostLink};
+use super::inventory::{self, HostLink, Role};
 use crate::config::{Config, InterfaceConfig, PickError, pick_among};
 use crate::plan::record::Record;
 use crate::plan::{Host, Planned, Planner, Unplanned, system};
@@ -35,6 +35,8 @@ pub struct Candidate {
     pub port: Result<PortName, PickError>,
     /// The port's attributes, if there is a port.
     pub info: Option<Result<PortInfo, Diagnosis>>,
+    /// The static routes of its [predecessor](Preflight::predecessor).
+    old_routes: Vec<Route>,
 }
 
 impl Preflight {
@@ -42,9 +44,18 @@ impl Preflight {
     pub fn new(config: &Config, fabric: &dyn Fabric) -> anyhow::Result<Self> {
         let host = system::host(fabric)?;
         let ports: Vec<_> = host.ports.iter().map(|port| port.name.clone()).collect();
-        let links = inventory::read(&Netlink::open()?, &ports)?;
+        let netlink = Netlink::open()?;
+        let links = inventory::read(&netlink, &ports)?;
         let sysctl = std::fs::read("/proc/sys/net/ipv6/conf/default/disable_ipv6");
-        Ok(Self::on(config, &host, fabric, links, sysctl.is_ok_and(|text| text == b"0\n")))
+        let has_ipv6 = sysctl.is_ok_and(|text| text == b"0\n");
+        let mut preflight = Self::on(config, &host, fabric, links, has_ipv6);
+        for at in 0..preflight.candidates.len() {
+            let Some(old) = preflight.predecessor(&preflight.candidates[at]) else { continue };
+            let mut routes = Snapshot::take(&netlink, &old.link)?.routes;
+            routes.retain(|route| route.is_static() && !route.is_automatic());
+            preflight.candidates[at].old_routes = routes.iter().map(SavedRoute::summary).collect();
+        }
+        Ok(preflight)
     }
 
     fn on(
@@ -65,7 +76,7 @@ impl Preflight {
         let candidate = |planned: Planned| {
             let port = pick_among(&host.ports, planned.config.device.as_ref(), planned.config.port);
             let read = |port: &PortName| Ok(fabric.open(&port.device, port.port)?.info()?);
-            Candidate { info: port.as_ref().ok().map(read), planned, port }
+            Candidate { info: port.as_ref().ok().map(read), planned, port, old_routes: Vec::new() }
         };
         let candidates = plan.interfaces.into_iter().map(candidate).collect();
         Self { candidates, unplanned: plan.unplanned, links, new_links_have_ipv6 }
@@ -105,6 +116,11 @@ impl Preflight {
     /// The interface that has this one's name now.
     pub fn namesake(&self, own: &Candidate) -> Option<&HostLink> {
         self.links.iter().find(|other| other.link.name == own.config().name)
+    }
+
+    /// The kernel's interface that this one is to replace, or the TAP that has taken that over.
+    pub fn predecessor(&self, own: &Candidate) -> Option<&HostLink> {
+        self.namesake(own).filter(|old| matches!(old.role, Role::Kernel(_) | Role::Replacement(_)))
     }
 
     /// Whether an interface of the file would take this one's place.

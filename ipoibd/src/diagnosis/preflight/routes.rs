@@ -1,5 +1,6 @@
-//! Whether the kernel would accept an interface's routes.
+//! Whether the kernel would accept an interface's routes, and whether any would be lost.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use netlink::{Address, Route};
@@ -31,8 +32,29 @@ pub fn examine(preflight: &Preflight, own: &Candidate, findings: &mut Findings) 
             }
         }
     }
+    examine_losses(preflight, own, findings);
     if findings.steps().len() == earlier_steps && !routes.is_empty() {
         findings.ok(STEP, "each gateway is on the link, and each source is the host's");
+    }
+}
+
+/// Looks for destinations that the host would lose with the interface that this one replaces.
+fn examine_losses(preflight: &Preflight, own: &Candidate, findings: &mut Findings) {
+    let config = own.config();
+    let subnets = config.addresses.iter().map(|cidr| (cidr.subnet(), None));
+    let kept: BTreeSet<_> =
+        config.routes.iter().map(|route| (route.to, route.table)).chain(subnets).collect();
+    // In a VRF, a route with no table goes into the VRF's.
+    let has_master = preflight.predecessor(own).is_some_and(|old| old.link.master.is_some());
+    let is_kept = |old: &Route| {
+        let table = old.table.unwrap_or(Route::MAIN_TABLE);
+        let is_unplaced = old.table.is_none() || has_master;
+        kept.contains(&(old.to, Some(table))) || (is_unplaced && kept.contains(&(old.to, None)))
+    };
+    for route in own.old_routes.iter().filter(|old| !is_kept(old)) {
+        let cause = format!("{} has the route {route} now, which the file lacks", config.name);
+        let cure = "add it to `routes`, unless a network manager will set it";
+        findings.warn(STEP, &Diagnosis::new(cause, cure));
     }
 }
 

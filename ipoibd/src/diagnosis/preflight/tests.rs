@@ -27,8 +27,15 @@ impl Node {
 
     fn with_ib0(self, addresses: &[&str]) -> Self {
         let (guid, pkey) = (self.adapter.guid(), PKey::DEFAULT);
-        let kernel =
-            KernelIpoib { index: 2, name: "ib0".into(), up: true, qpn: Qpn(9), guid, pkey };
+        let kernel = KernelIpoib {
+            index: 2,
+            name: "ib0".into(),
+            up: true,
+            qpn: Qpn(9),
+            guid,
+            pkey,
+            parent: None,
+        };
         self.with("ib0", Role::Kernel(kernel), addresses)
     }
 

@@ -9,6 +9,7 @@ use crate::error::{Failure, empty_on};
 use crate::message::{Attributes, IPV4, IPV6, Message, Request, family_of};
 use crate::{Cidr, Error, Netlink, Result};
 
+const IFA_TARGET_NETNSID: u16 = 10;
 pub(crate) const IFA_PROTO: u16 = 11;
 /// Marks the addresses that we add. The kernel keeps any value; this is InfiniBand's ARP type.
 pub(crate) const IFAPROT_OURS: u8 = 32;
@@ -22,6 +23,14 @@ pub(crate) struct AddressHeader {
     pub flags: u8,
     pub scope: u8,
     pub index: u32,
+}
+
+impl AddressHeader {
+    /// An old kernel ignores the index, and one without IPv6 answers with every other family.
+    fn is_answered_by(self, message: Message<'_>) -> bool {
+        let reply = message.split::<Self>();
+        reply.is_some_and(|(reply, _)| (reply.family, reply.index) == (self.family, self.index))
+    }
 }
 
 /// An address that an interface has.
@@ -53,6 +62,25 @@ impl Netlink {
             );
         }
         Ok(addresses)
+    }
+
+    /// The addresses of an interface in the namespace with this id. Linux before 4.20 cannot tell.
+    pub(crate) fn addresses_in(&self, namespace: i32, index: u32) -> Result<Option<Vec<Address>>> {
+        let mut channel = self.channel();
+        if !channel.is_strict() {
+            return Ok(None);
+        }
+        let mut addresses = Vec::new();
+        for family in [IPV4, IPV6] {
+            let header = AddressHeader { family, index, ..Default::default() };
+            let request = Request::new(libc::RTM_GETADDR, header);
+            let found = channel.dump(request.with(IFA_TARGET_NETNSID, &namespace), |message| {
+                header.is_answered_by(message).then(|| Address::parse(message))?
+            });
+            let found = empty_on(&[libc::ENODEV, libc::EOPNOTSUPP], found);
+            addresses.extend(found.map_err(Error::during("list another namespace's addresses"))?);
+        }
+        Ok(Some(addresses))
     }
 
     /// Gives an interface a permanent address. Does nothing, and so causes no event, if it has it.
@@ -103,13 +131,10 @@ pub(crate) fn dump<T>(
     index: u32,
     parse: impl Fn(Message<'_>) -> Option<T>,
 ) -> std::result::Result<Vec<T>, Failure> {
-    let request = Request::new(kind, AddressHeader { family, index, ..Default::default() });
-    // An old kernel ignores the index, and one without IPv6 answers with every other family.
-    let parse_ours = |message: Message<'_>| {
-        let (header, _) = message.split::<AddressHeader>()?;
-        (header.family == family && header.index == index).then(|| parse(message))?
-    };
-    empty_on(&[libc::ENODEV], channel.dump(request, parse_ours))
+    let header = AddressHeader { family, index, ..Default::default() };
+    let parse_ours =
+        |message: Message<'_>| header.is_answered_by(message).then(|| parse(message))?;
+    empty_on(&[libc::ENODEV], channel.dump(Request::new(kind, header), parse_ours))
 }
 
 /// The kernel works out the scope of an IPv6 address itself.

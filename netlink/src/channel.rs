@@ -16,6 +16,7 @@ const NLMSGERR_ATTR_MSG: u16 = 1;
 pub(crate) struct Channel {
     socket: Socket,
     sequence: u32,
+    is_strict: bool,
 }
 
 struct Replies<T> {
@@ -28,13 +29,19 @@ impl Channel {
     pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
         let socket = Socket::open(protocol)?;
         // These bring explanations in errors, and filtered dumps. An older kernel may lack them.
-        for option in [libc::NETLINK_EXT_ACK, libc::NETLINK_GET_STRICT_CHK] {
-            match socket.set_option(libc::SOL_NETLINK, option, 1) {
-                Err(error) if error.raw_os_error() != Some(libc::ENOPROTOOPT) => return Err(error),
-                _ => {}
-            }
-        }
-        Ok(Self { socket, sequence: 0 })
+        let turn_on = |option| match socket.set_option(libc::SOL_NETLINK, option, 1) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => Ok(false),
+            outcome => outcome.map(|()| true),
+        };
+        turn_on(libc::NETLINK_EXT_ACK)?;
+        let is_strict = turn_on(libc::NETLINK_GET_STRICT_CHK)?;
+        Ok(Self { socket, sequence: 0, is_strict })
+    }
+
+    /// Whether the kernel obeys or refuses each attribute of a dump. Before Linux 4.20 it ignores
+    /// them.
+    pub fn is_strict(&self) -> bool {
+        self.is_strict
     }
 
     /// Makes a change.

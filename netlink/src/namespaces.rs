@@ -11,7 +11,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use crate::error::{Failure, empty_on};
 use crate::link::{LinkHeader, query};
 use crate::message::{Message, Request};
-use crate::{Error, KernelIpoib, Link, Netlink, Result};
+use crate::stack::MAX_MASTERS;
+use crate::{Address, Error, KernelIpoib, Link, LinkKind, Netlink, Result};
 
 /// Where `ip netns` and container runtimes keep their namespaces.
 const NAMED_NAMESPACES: &str = "/run/netns";
@@ -53,6 +54,26 @@ impl Netlink {
         let link = empty_on(&[libc::ENODEV, libc::EINVAL, libc::EACCES], link);
         let link = link.map_err(Error::during(format_args!("read {name} in another namespace")))?;
         Ok(link.map(|link| ForeignLink { namespace, link }))
+    }
+
+    /// The addresses of an interface of another namespace, and then those of each bond or bridge
+    /// above it, each with its link's name. Linux before 4.20 cannot tell.
+    pub fn foreign_addresses(&self, base: &ForeignLink) -> Result<Option<Vec<(String, Address)>>> {
+        let (mut all, mut link) = (Vec::new(), base.link.clone());
+        for _ in 0..=MAX_MASTERS {
+            let Some(addresses) = self.addresses_in(base.namespace, link.index)? else {
+                return Ok(None);
+            };
+            all.extend(addresses.into_iter().map(|address| (link.name.clone(), address)));
+            let Some(master) = link.master else { break };
+            let request = query(master).with(IFLA_TARGET_NETNSID, &base.namespace);
+            let master = empty_on(&[libc::ENODEV], self.channel().get(request, Link::parse));
+            match master.map_err(Error::during("read a master in another namespace"))? {
+                Some(master) if !matches!(master.kind, LinkKind::Vrf { .. }) => link = master,
+                _ => break,
+            }
+        }
+        Ok(Some(all))
     }
 
     /// Deletes an interface of another namespace. The kernel lets us make no other change there.

@@ -6,7 +6,7 @@ use crate::topology::Topology;
 use crate::{Address, Link, LinkKind, Netlink, News, Result, team};
 
 /// The kernel's `MAX_NEST_DEV`. It ends a walk that races with a rearrangement.
-const MAX_MASTERS: usize = 8;
+pub(crate) const MAX_MASTERS: usize = 8;
 
 /// An interface and what is above it, in this namespace. A VRF is not one of its links.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +43,13 @@ impl Stack {
     pub fn top(&self) -> &Link {
         let is_used = |master: &&Link| master.up || !master.kind.is_switch();
         self.masters.iter().take_while(is_used).last().unwrap_or(&self.base)
+    }
+
+    /// The branches that have the host's MAC, as ipvlans do. A macvlan has its own, and so is a
+    /// guest.
+    pub fn ipvlans(&self) -> impl Iterator<Item = &Link> + Clone {
+        let mac = self.top().mac;
+        self.branches.iter().filter(move |branch| branch.mac == mac)
     }
 
     /// Whether a switch above the interface may lead to links that the stack does not show.

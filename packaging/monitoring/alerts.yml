@@ -92,10 +92,11 @@ groups:
           description: Run `ipoibd groups` there. The subnet manager may have run out of multicast LIDs.
 
       - alert: IpoibdDroppingPackets
-        # The reasons left out are those of a healthy link, of a bridge, and of a link that is down.
+        # This leaves out the drops that are no loss. It also leaves out two losses that the kernel's
+        # counters show: a link that is down has its own alert, and a bridge brings other protocols.
         expr: |
           rate(ipoibd_drops_total{
-            reason!~"rx_own_multicast|rx_standby|tx_not_for_fabric|tx_reflected|.x_unsupported|.x_guests_only|.x_no_link"
+            reason!~"tx_not_for_fabric|tx_reflected|tx_guests_only|rx_no_link|rx_own_multicast|rx_standby|rx_guests_only|tx_no_link|.x_unsupported"
           }[5m]) > 10
         for: 10m
         labels:

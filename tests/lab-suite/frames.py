@@ -1,6 +1,8 @@
 """Sends what no ordinary program does.
 
 frames.py reverse-arp INTERFACE
+frames.py cut-off INTERFACE COUNT
+frames.py lldp INTERFACE COUNT
 frames.py spray INTERFACE COUNT
 frames.py without-source INTERFACE PORT ADDRESS...
 """
@@ -28,6 +30,15 @@ def reverse_arp(interface):
     link.send((BROADCAST + mac + b"\x80\x35" + request).ljust(60, b"\0"))
 
 
+def lldp(interface, count):
+    """So many empty frames of a protocol that IPoIB cannot carry."""
+    link = ethernet(interface)
+    frame = bytes.fromhex("0180c200000e") + link.getsockname()[4] + b"\x88\xcc"
+    for _ in range(int(count)):
+        link.send(frame.ljust(60, b"\0"))
+        time.sleep(0.002)
+
+
 def spray(interface, count):
     """An ARP request from each of so many MACs, slowly enough for the lab to lose few."""
     link = ethernet(interface)
@@ -45,11 +56,24 @@ def spray(interface, count):
         time.sleep(0.002)
 
 
+def broadcast_group(interface):
+    """Python's packet addresses hold only 8 bytes, so a frame names the group itself."""
+    with open(f"/sys/class/net/{interface}/broadcast") as file:
+        return bytes.fromhex(file.read().strip().replace(":", ""))
+
+
+def cut_off(interface, count):
+    """So many halves of an IPv4 header, through the IPoIB broadcast group."""
+    link = ethernet(interface)
+    frame = broadcast_group(interface) + b"\x08\0\0\0\x45" + bytes(9)
+    for _ in range(int(count)):
+        link.send(frame)
+        time.sleep(0.002)
+
+
 def without_source(interface, port, *addresses):
     """A UDP datagram from 0.0.0.0 to each address, through the IPoIB broadcast group."""
-    with open(f"/sys/class/net/{interface}/broadcast") as file:
-        group = bytes.fromhex(file.read().strip().replace(":", ""))
-    # Python's packet addresses hold only 8 bytes, so the frame names the group itself.
+    group = broadcast_group(interface)
     link = ethernet(interface)
     for address in addresses:
         text = f"from nobody to {address}\n".encode()
@@ -76,6 +100,10 @@ def without_source(interface, port, *addresses):
         )
 
 
-{"reverse-arp": reverse_arp, "spray": spray, "without-source": without_source}[
-    sys.argv[1]
-](*sys.argv[2:])
+{
+    "reverse-arp": reverse_arp,
+    "cut-off": cut_off,
+    "lldp": lldp,
+    "spray": spray,
+    "without-source": without_source,
+}[sys.argv[1]](*sys.argv[2:])

@@ -55,6 +55,7 @@ test_the_host_device_plugin_takes_it_and_gives_it_back() {
     on 21 sysctl -qw net.ipv6.conf.net1.dad_transmits=10
     ip -n host21 -batch - <<<$'address add fd00::21/64 dev net1\naddress add fd00::1/128 dev net1'
     wait_for 30 has_address fd00::1/128 dadfailed
+    contains "$(ctl 2 status)" 'ipoib0: addresses 10.0.0.42/24 on net1, .*fd00::1/128 on net1 \(duplicate\)'
     ip -n host21 address delete fd00::1/128 dev net1
     on 21 sysctl -qw net.ipv6.conf.net1.dad_transmits=1
     wait_for 30 has_address fd01:: -tentative

@@ -66,6 +66,46 @@ test_capture_and_neighbours() {
     wait_event capture '[1-9][0-9]* packets captured, [1-9][0-9]* missed'
 }
 
+# kernel_drops: the interface's received and sent drops, as /proc/net/dev has them.
+kernel_drops() { on 2 cat /proc/net/dev | awk '$1 == "ipoib0:" { print $5, $13 }'; }
+kernel_drops_are() { [[ $(kernel_drops) == "$1" ]]; }
+
+test_the_kernels_counters_show_each_loss() {
+    local offload early log tcpdump
+    # Neither host then sends to a group that does not exist, which ib0 too counts as a drop.
+    host_add 2
+    on 2 sysctl -qw net.ipv6.conf.default.disable_ipv6=1
+    on 1 sysctl -qw net.ipv6.conf.ib0.disable_ipv6=1
+    for offload in on off; do
+        ipoibd_start 2 --address 10.0.0.2/24 --offload $offload
+        wait_up 2
+        wait_reaches 1 10.0.0.2
+        # A recent kernel counts what the host sent before there was carrier.
+        read -r _ early <<<"$(kernel_drops)"
+        on 2 ping -q -b -c 5 -i 0.01 -W 0.1 10.0.0.255 &>/dev/null || true
+        report_has 2 stats '.interfaces[0].drops.rx_own_multicast >= 5'
+        same "$(kernel_drops)" "0 $early"
+
+        log=$(dmesg)
+        # The daemon has its own reasons for ARP, IGMP and MLD.
+        ip netns exec host2 tcpdump -Z root -lni ipoib0 'not (arp or igmp or ip6 or ether proto 0x88cc)' \
+            >"$SCRATCH/seen" 2>"$SCRATCH/tcpdump-$offload.log" &
+        tcpdump=$!
+        wait_event tcpdump-$offload listening
+        on 2 /usr/bin/python3 tests/lab-suite/frames.py lldp ipoib0 500
+        wait_for 60 kernel_drops_are "0 $((early + 500))"
+        # These are cut off inside their IPv4 header.
+        on 1 /usr/bin/python3 tests/lab-suite/frames.py cut-off ib0 300
+        wait_for 60 kernel_drops_are "300 $((early + 500))"
+        kill $tcpdump
+        wait $tcpdump
+        same "$(<"$SCRATCH/seen")" ""
+        report_has 2 stats '.interfaces[0].drops | .tx_unsupported == 500 and .rx_malformed == 300 and .tx_reflected == 0'
+        same "$(dmesg | grep -v promiscuous)" "$(grep -v promiscuous <<<"$log")"
+        ipoibd_stop 2
+    done
+}
+
 scrape() { on 2 curl -fsS --noproxy '*' -o "$SCRATCH/metrics" http://127.0.0.1:9750/metrics; }
 
 # metric NAME [PART_OF_ITS_LABELS]: from the last scrape.

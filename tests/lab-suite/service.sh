@@ -89,6 +89,17 @@ test_a_restart_needs_no_file_group_or_name_from_beyond_the_link() {
     booted umount /home /srv /opt /usr/local /lib/modules
 }
 
+tx_dropped() { cat /sys/class/net/ipoib0/statistics/tx_dropped; }
+has_dropped() { (($(tx_dropped) >= $1)); }
+
+test_the_sandbox_lets_it_count_an_outgoing_loss() {
+    local before
+    service_up
+    before=$(tx_dropped)
+    /usr/bin/python3 "$SUITE/frames.py" lldp ipoib0 200
+    wait_for 60 has_dropped $((before + 200))
+}
+
 test_a_container_that_has_the_interface_keeps_its_link_through_a_restart() {
     local pid command
     service_up

@@ -30,6 +30,7 @@ use translate::membership::{self, Interest, Purpose};
 use translate::{dhcp, ethernet};
 use wire::{AddressVector, Lid, LinkAddr, Mac, Mgid, Qpn};
 
+use crate::counters::Losses;
 use crate::packets::{Inbound, Outbound, PACKET_START, ReceiveInfo};
 use crate::{
     Counter, Host, LinkConfig, LocalAddresses, Neighbour, PathOutcome, ProbeError, ProbeReply,
@@ -374,6 +375,11 @@ impl Forwarder {
 
     pub fn neighbours(&self, now: Instant) -> impl Iterator<Item = Neighbour> {
         self.router.peers.list(now).chain(self.claims.stations.list(now))
+    }
+
+    #[inline]
+    pub(crate) fn losses(&self) -> Losses {
+        self.out.counters.losses()
     }
 
     /// The tables' sizes, and what the forwarder itself has counted.

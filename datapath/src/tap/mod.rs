@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod bpf;
+mod drops;
 mod layout;
 mod steering;
 
@@ -10,7 +11,7 @@ use std::fs::OpenOptions;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use libc::{c_int, c_short, c_uint, c_ulong};
@@ -18,6 +19,7 @@ use offload::VnetHeader;
 use rustix::io::Errno;
 use wire::Mac;
 
+pub(crate) use drops::KernelDrops;
 use layout::Layout;
 use steering::{HostMac, Steering};
 
@@ -95,6 +97,8 @@ pub struct Tap {
     has_carrier_control: bool,
     /// The longest packet that may be merged from received ones.
     merge_limit: AtomicUsize,
+    /// Its index in the daemon's network namespace, or 0.
+    index: AtomicI32,
 }
 
 impl Tap {
@@ -188,6 +192,7 @@ impl Tap {
             offloads,
             has_carrier_control: true,
             merge_limit: usize::MAX.into(),
+            index: 0.into(),
         }
     }
 
@@ -271,6 +276,16 @@ impl Tap {
     #[inline]
     pub(crate) fn merge_limit(&self) -> usize {
         if self.offloads == Offloads::Off { 0 } else { self.merge_limit.load(Ordering::Relaxed) }
+    }
+
+    /// Says which index it has, or that it is not in this network namespace. Only with an index can
+    /// its outgoing losses be counted as such.
+    pub fn set_index(&self, index: Option<u32>) {
+        self.index.store(index.map_or(0, u32::cast_signed), Ordering::Relaxed);
+    }
+
+    fn index(&self) -> Option<c_int> {
+        Some(self.index.load(Ordering::Relaxed)).filter(|&index| index > 0)
     }
 
     /// Sets whether the interface outlives this descriptor.

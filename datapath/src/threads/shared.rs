@@ -12,6 +12,7 @@ use offload::AdapterChecksums;
 use wire::Qpn;
 
 use super::doorbell::Doorbell;
+use super::drop_mirror::DropMirror;
 use super::duty_cycle::DutyCycle;
 use super::heartbeat::Heartbeat;
 use super::jobs::{Epoch, Job, Maintenance};
@@ -46,6 +47,7 @@ pub struct State {
     pub forwarder: Forwarder,
     /// What the workers have counted up to their last turns.
     pub counters: Counters,
+    drop_mirror: DropMirror,
     pub epoch: Epoch,
     /// The present queue pair, and how many workers it has rings for.
     queue_pair: Option<(Qpn, usize)>,
@@ -76,6 +78,7 @@ impl Shared {
         let state = Mutex::new(State {
             forwarder: Forwarder::default(),
             counters: Counters::default(),
+            drop_mirror: DropMirror::spawn(Arc::clone(&tap))?,
             epoch: 0,
             queue_pair: None,
             new_rings: Vec::new(),
@@ -142,6 +145,7 @@ impl Shared {
             deadline = state.next_deadline();
         }
         self.drain_outputs(state);
+        state.drop_mirror.note(state.counters.losses() + state.forwarder.losses());
         for (queue, handle) in self.workers.iter().enumerate() {
             let has_waiting = state.forwarder.has_waiting(queue);
             // A worker is woken only once. Two that cannot send would otherwise wake each other for

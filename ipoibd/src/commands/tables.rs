@@ -7,7 +7,13 @@ use std::net::IpAddr;
 use wire::PKey;
 
 use crate::output::{Table, or_dash, printable};
-use crate::report::{Groups, Holder, InterfaceStatus, LinkState, Neighbours, Status, Why};
+use crate::report::{
+    AddressState, Groups, Holder, InterfaceAddress, InterfaceStatus, LinkState, Neighbours, Status,
+    Why,
+};
+
+/// The table names no more addresses for one interface.
+const MOST_ADDRESSES: usize = 16;
 
 pub fn status(status: &Status) -> String {
     let header = [
@@ -61,7 +67,9 @@ fn sources(status: &Status) -> Vec<String> {
 fn notes(interface: &InterfaceStatus) -> Vec<String> {
     let is_up = interface.state == LinkState::Up;
     let moved = interface.moved.as_ref().map(ToString::to_string);
+    let addresses = own_addresses(interface);
     let facts = [
+        addresses.as_deref(),
         moved.as_deref(),
         interface.reason.as_deref().filter(|_| is_up),
         (is_up && interface.sm_reachable == Some(false)).then_some(
@@ -94,6 +102,31 @@ fn notes(interface: &InterfaceStatus) -> Vec<String> {
         .chain(diagnoses.filter(|line| Some(line) != interface.reason.as_ref()));
     let down = (!is_up).then(|| interface.why_down());
     down.into_iter().chain(facts.map(|fact| format!("{}: {fact}", interface.name))).collect()
+}
+
+/// If there are too many to name, those that cannot be used are named first.
+fn own_addresses(interface: &InterfaceStatus) -> Option<String> {
+    let mut addresses: Vec<_> = interface.addresses.as_ref()?.iter().collect();
+    if addresses.is_empty() {
+        return (!interface.guests_only).then(|| "no IP address".into());
+    }
+    let left_out = addresses.len().saturating_sub(MOST_ADDRESSES);
+    if left_out > 0 {
+        addresses.sort_by_key(|own| own.state);
+    }
+    let describe = |own: &InterfaceAddress| {
+        let mut text = own.address.to_string();
+        if own.interface != interface.name {
+            text += &format!(" on {}", own.interface);
+        }
+        if own.state != AddressState::Usable {
+            text += &format!(" ({})", word(own.state));
+        }
+        text
+    };
+    let rest = (left_out > 0).then(|| format!("and {left_out} more, which --json lists"));
+    let named = addresses.into_iter().take(MOST_ADDRESSES).map(describe);
+    Some(format!("addresses {}", list(named.chain(rest), ", ")))
 }
 
 pub fn groups(groups: &Groups) -> String {

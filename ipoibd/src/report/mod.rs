@@ -7,6 +7,7 @@ mod stats;
 
 use std::net::IpAddr;
 
+use netlink::Cidr;
 use serde::{Deserialize, Serialize};
 use wire::sa::JoinState;
 use wire::{Gid, Guid, Lid, Mac, Mgid, PKey, QKey, Qpn, Rate};
@@ -31,6 +32,8 @@ pub struct InterfaceStatus {
     pub ifindex: Option<u32>,
     /// Where it is, if it has been moved to another network namespace. It has no `ifindex` then.
     pub moved: Option<Moved>,
+    /// The IP addresses that it has now, whoever gave them.
+    pub addresses: Option<Vec<InterfaceAddress>>,
     pub device: Option<String>,
     pub port: Option<u8>,
     #[serde(with = "plain")]
@@ -95,6 +98,25 @@ pub struct InterfaceStatus {
     pub tentative: Vec<IpAddr>,
     /// Those of its addresses that another node has.
     pub duplicates: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InterfaceAddress {
+    #[serde(serialize_with = "plain::serialize", deserialize_with = "plain::any_cidr")]
+    pub address: Cidr,
+    /// The link that has it: the interface itself, or a bond, a bridge or an ipvlan above it.
+    pub interface: String,
+    pub state: AddressState,
+}
+
+/// What duplicate address detection says. The order is that of urgency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AddressState {
+    /// Another node has it.
+    Duplicate,
+    Tentative,
+    Usable,
 }
 
 /// An interface's place in another network namespace.

@@ -30,6 +30,16 @@ pub fn deserialize<'de, T: Plain, D: Deserializer<'de>>(from: D) -> Result<T, D:
         .ok_or_else(|| D::Error::custom(format_args!("expected {}", T::EXPECTED)))
 }
 
+/// The kernel takes addresses that the settings may not have, such as a group's.
+pub fn any_cidr<'de, D: Deserializer<'de>>(from: D) -> Result<Cidr, D::Error> {
+    let parse = |text: &str| {
+        let (address, prefix_len) = text.split_once('/')?;
+        Some(Cidr { address: address.parse().ok()?, prefix_len: prefix_len.parse().ok()? })
+    };
+    parse(&String::deserialize(from)?)
+        .ok_or_else(|| D::Error::custom(format_args!("expected {}", Cidr::EXPECTED)))
+}
+
 impl<T: Plain> Plain for Option<T> {
     type Form = Option<T::Form>;
     const EXPECTED: &str = T::EXPECTED;

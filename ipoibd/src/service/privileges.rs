@@ -13,7 +13,7 @@ use super::RUNTIME_DIRECTORY;
 use super::accounts::Account;
 
 /// The daemon needs CAP_NET_ADMIN for the TAP, CAP_NET_RAW for a controlled Q_Key, which any rejoin
-/// may bring, and CAP_IPC_LOCK for the rings.
+/// may bring, and for each interface's packet socket, and CAP_IPC_LOCK for the rings.
 const NEEDED: [Capability; 3] =
     [Capability::CAP_NET_ADMIN, Capability::CAP_NET_RAW, Capability::CAP_IPC_LOCK];
 

@@ -6,7 +6,8 @@ use std::process::Stdio;
 use ipoibd::control::{Call, Code, GroupName, MembershipEvent, Refusal};
 use ipoibd::diagnosis::Diagnosis;
 use ipoibd::report::{
-    Group, GroupState, Groups, Holder, InterfaceStatus, Neighbour, NeighbourState, Neighbours, Why,
+    AddressState, Group, GroupState, Groups, Holder, InterfaceAddress, InterfaceStatus, Neighbour,
+    NeighbourState, Neighbours, Why,
 };
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -38,7 +39,7 @@ fn status_as_json_has_numbers_and_nulls() {
     let child = mock.spawn("status --json");
     mock.answer_status(vec![interface_up("a\"b\\"), interface_down("c", "no SM")]);
     let status: Value = serde_json::from_str(&success(child)).unwrap();
-    let expected = json!({
+    let mut expected = json!({
         "name": "a\"b\\", "state": "up", "reason": null, "ifindex": 7, "device": "mlx5_0",
         "port": 1, "guid": "0x0002c90300a1b2c3", "mac": "02:00:00:a1:b2:c3", "qpn": 72,
         "gid": "fe80::2:c903:a1:b2c3", "lid": 12, "sm_lid": 1, "pkey": 65535, "qkey": 2843,
@@ -50,9 +51,45 @@ fn status_as_json_has_numbers_and_nulls() {
         "tentative": [], "duplicates": [], "checksum_offload": [],
         "problem_details": [], "warning_details": [], "moved": null,
     });
+    // `json!` can take no more keys.
+    expected["addresses"] = Value::Null;
     assert_eq!(status["interfaces"][0], expected);
     assert_eq!(status["interfaces"][1]["state"], "down");
     assert_eq!(status["interfaces"][1].get("qpn"), Some(&Value::Null));
+}
+
+#[test]
+fn status_names_the_addresses_and_of_thousands_the_unusable_first() {
+    let address = |text: &str, interface: &str, state| InterfaceAddress {
+        address: text.parse().unwrap(),
+        interface: interface.into(),
+        state,
+    };
+    let few = vec![
+        address("10.0.0.2/24", "few", AddressState::Usable),
+        address("fd00::2/64", "bond0", AddressState::Tentative),
+    ];
+    let usable = |n| address(&format!("fd00::{n:x}/64"), "many", AddressState::Usable);
+    let duplicate = address("fd01::1/64", "many", AddressState::Duplicate);
+    let many = (1..5000).map(usable).chain([duplicate]).collect();
+    let interfaces = [("few", few), ("many", many), ("none", Vec::new())]
+        .map(|(name, own)| InterfaceStatus { addresses: Some(own), ..interface_up(name) });
+
+    let mut mock = Mock::start();
+    let child = mock.spawn("status");
+    mock.answer_status(interfaces.to_vec());
+    let text = success(child);
+    assert_has(&text, "\nfew: addresses 10.0.0.2/24, fd00::2/64 on bond0 (tentative)\n");
+    assert_has(&text, "\nmany: addresses fd01::1/64 (duplicate), fd00::1/64, ");
+    assert_has(&text, " fd00::f/64, and 4984 more, which --json lists\nnone: no IP address\n");
+
+    let child = mock.spawn("status --json");
+    mock.answer_status(interfaces.to_vec());
+    let status: Value = serde_json::from_str(&success(child)).unwrap();
+    assert_eq!(
+        status["interfaces"][1]["addresses"][4999],
+        json!({"address": "fd01::1/64", "interface": "many", "state": "duplicate"})
+    );
 }
 
 #[test]

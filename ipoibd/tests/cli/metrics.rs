@@ -78,3 +78,12 @@ fn other_requests_are_refused() {
     let endless = format!("GET /metrics HTTP/1.1\r\nX: {}", "x".repeat(8192));
     assert_has(&response(request(&mock, &endless[..8192])), "HTTP/1.1 431 ");
 }
+
+#[test]
+fn the_alerts_and_the_dashboard_take_no_filtered_packet_for_a_loss() {
+    let filters = datapath::Counter::filters().collect::<Vec<_>>().join("|");
+    let alerts = include_str!("../../../packaging/monitoring/alerts.yml");
+    assert_has(alerts, &format!(r#"reason!~"{filters}|tx_no_link|.x_unsupported""#));
+    let dashboard = include_str!("../../../packaging/monitoring/dashboard.json");
+    assert_has(dashboard, &format!(r#"reason!~\"{filters}\""#));
+}

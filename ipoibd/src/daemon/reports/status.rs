@@ -17,7 +17,9 @@ pub fn status(links: &Links, progress: &Progress) -> Status {
     let plan = progress.planner.plan_with_ports_of(fabric);
     let present = LazyCell::new(|| fabric.ports());
     let status_of = |own: &Interface| {
-        let mut status = own.view(links.port_of(own)).status();
+        let view = own.view(links.port_of(own));
+        let mut status = view.status();
+        status.addresses = view.addresses(&links.environment().netlink);
         // An interface with a GID has its adapter, which spares a look at sysfs.
         status.device_absent = status.gid.is_none()
             && present

@@ -9,7 +9,7 @@ use wire::{Gid, Guid, Lid, LinkAddr, PKey, Qpn};
 use crate::support::*;
 
 /// Puts datagrams from strangers on a host's cable, no faster than it takes them.
-fn inject(host: &Host, payloads: impl IntoIterator<Item = (LinkAddr, Vec<u8>)>) {
+pub fn inject(host: &Host, payloads: impl IntoIterator<Item = (LinkAddr, Vec<u8>)>) {
     const BATCH: usize = 256;
     let qp = || host.adapter.qps()[0];
     let (qpn, qkey, buffers) = (qp().qpn, qp().qkey, qp().used.receive as usize);
@@ -33,7 +33,7 @@ fn inject(host: &Host, payloads: impl IntoIterator<Item = (LinkAddr, Vec<u8>)>) 
     assert_eq!(host.adapter.counter(Counter::RxNoBuffer), 0);
 }
 
-fn stranger(number: u32) -> LinkAddr {
+pub fn stranger(number: u32) -> LinkAddr {
     let guid = Guid(0x0277_0000_0000_0000 + u64::from(number));
     LinkAddr { qpn: Qpn(0x48 + number), gid: Gid::new(Gid::DEFAULT_PREFIX, guid) }
 }

@@ -7,12 +7,14 @@
 //!
 //! Tests wait for outcomes and do not time them: `bench/` measures how long recovery takes.
 
+mod addresses;
 mod bystanders;
 mod capture;
 mod changes;
 mod chaos;
 mod clients;
 mod diagnose;
+mod drop_counters;
 mod forwarding;
 mod guests;
 mod history;

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use mcast_core::{AttachState, JoinError};
-use netlink::Cidr;
+use netlink::{Address, Cidr, Netlink};
 use wire::Mgid;
 use wire::sa::Status;
 
@@ -14,7 +14,7 @@ use super::memberships::Role;
 use crate::daemon::links::port::{KernelUse, Port};
 use crate::diagnosis::STEERING_CURE;
 use crate::diagnosis::{self, Diagnosis};
-use crate::report::{InterfaceStatus, LinkState, Why};
+use crate::report::{AddressState, InterfaceAddress, InterfaceStatus, LinkState, Why};
 
 pub const JOINING: &str = "joining the broadcast group";
 const ARRIVING: &str = "the interface is on its way back from another network namespace";
@@ -140,6 +140,23 @@ impl<'a> View<'a> {
             .iter()
             .copied()
             .filter(move |own| self.of.host().tentative.contains(own))
+    }
+
+    /// Every address that is on the interface or above it, whoever gave it.
+    pub fn addresses(self, netlink: &Netlink) -> Option<Vec<InterfaceAddress>> {
+        // A duplicate is only tentative to the kernel while the daemon tries it again.
+        let known_duplicates = &self.of.tap.state().duplicates.known;
+        let describe = |(interface, Address { cidr, tentative, dad_failed, .. })| {
+            let state = if dad_failed || tentative && known_duplicates.contains(&cidr) {
+                AddressState::Duplicate
+            } else if tentative {
+                AddressState::Tentative
+            } else {
+                AddressState::Usable
+            };
+            InterfaceAddress { address: cidr, interface, state }
+        };
+        Some(self.of.tap.addresses(netlink)?.into_iter().map(describe).collect())
     }
 
     /// Whether the kernel is about to say if a configured address is free.

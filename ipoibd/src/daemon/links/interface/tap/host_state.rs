@@ -202,10 +202,8 @@ fn bond(master: &Link) -> Option<Bond> {
 
 fn top(stack: &Stack) -> Top {
     let link = stack.top();
-    // An ipvlan shares its parent's MAC. A macvlan has its own, and so is a guest.
-    let ipvlans = stack.branches.iter().filter(|branch| branch.mac == link.mac);
-    let of_ipvlans = ipvlans.clone().flat_map(|link| stack.addresses(link));
-    let addresses = stack.trunk().chain(ipvlans).flat_map(|link| stack.addresses(link));
+    let of_ipvlans = stack.ipvlans().flat_map(|link| stack.addresses(link));
+    let addresses = stack.trunk().chain(stack.ipvlans()).flat_map(|link| stack.addresses(link));
     // A switch takes all that its port receives, so an address that is left there is of no use.
     let usable = addresses.filter(|own| !own.tentative && !own.dad_failed && !stack.is_opaque());
     let bridge_port = stack.trunk().zip(&stack.masters).find(|(_, up)| up.kind == LinkKind::Bridge);

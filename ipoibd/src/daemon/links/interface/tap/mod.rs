@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use datapath::{Tap, macs};
-use netlink::{AddrGenMode, Cidr, Netlink, News, Stack};
+use netlink::{AddrGenMode, Address, Cidr, Netlink, News, Stack};
 use tracing::{debug, info};
 use wire::{Guid, Mac};
 
@@ -97,7 +97,7 @@ impl TapDevice {
             is_unread: false,
             state,
         };
-        device.follow_gro();
+        device.inform_packet_path();
         Ok(device)
     }
 
@@ -116,6 +116,18 @@ impl TapDevice {
 
     pub fn moved(&self) -> Option<Moved> {
         self.state.host.is_away().then(|| self.whereabouts.report())
+    }
+
+    /// The addresses of the TAP and of the host's links above it, each with its link's name. `None`
+    /// if it is in a namespace that cannot be read.
+    pub fn addresses(&self, netlink: &Netlink) -> Option<Vec<(String, Address)>> {
+        if self.state.host.is_away() {
+            return netlink.foreign_addresses(self.whereabouts.link()?).ok()?;
+        }
+        let Some(stack) = &self.stack else { return Some(Vec::new()) };
+        let links = stack.trunk().chain(stack.ipvlans());
+        let all = links.flat_map(|link| stack.addresses(link).iter().map(move |own| (link, own)));
+        Some(all.map(|(link, &address)| (link.name.clone(), address)).collect())
     }
 
     /// Whether it must be read at each tick, because no event would say that it has changed.
@@ -156,9 +168,10 @@ impl TapDevice {
         self.state.disown_absent(addresses, mtu);
     }
 
-    /// The daemon merges in place of the kernel's GRO, and so obeys its settings.
-    fn follow_gro(&self) {
+    fn inform_packet_path(&self) {
+        self.tap.set_index(self.stack.as_ref().map(|stack| stack.base.index));
         let Some(stack) = &self.stack else { return };
+        // The daemon merges in place of the kernel's GRO, and so obeys its settings.
         let longest = stack.base.gro_max_size.map_or(usize::MAX, |bytes| bytes as usize);
         self.tap.set_merge_limit(if self.tap.wants_gro().unwrap_or(true) { longest } else { 0 });
     }
@@ -188,7 +201,7 @@ impl TapDevice {
         self.is_unread = true;
         let new = self.find(environment, news)?;
         self.is_unread = false;
-        self.follow_gro();
+        self.inform_packet_path();
         let old = &self.state.host;
         if old.is_away() && new.departure == Some(Departure::Deleted) {
             info!("{}: deleted in its network namespace, or with it", self.name);

@@ -34,6 +34,10 @@ impl Whereabouts {
         self.found.as_ref().map(|found| &found.link)
     }
 
+    pub fn link(&self) -> Option<&ForeignLink> {
+        self.found.as_ref()
+    }
+
     pub fn allow_search(&mut self) {
         self.has_searched = false;
     }

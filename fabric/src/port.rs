@@ -49,6 +49,11 @@ pub trait Port: Send {
     /// `None` if the adapter does not count them. It may sleep.
     fn out_of_buffer(&self) -> Option<u64>;
 
+    /// The version of the adapter's firmware, if it has any.
+    fn firmware(&self) -> Option<String> {
+        None
+    }
+
     /// The name that the device has now, if it can be renamed and is still there.
     fn present_name(&self) -> Option<String>;
 

@@ -56,6 +56,11 @@ pub trait RawQpControl: RawQp {
     /// Undoes [`RawQpControl::attach`] with the same MGID and MLID.
     fn detach(&mut self, mgid: Mgid, mlid: Lid) -> Result<()>;
 
+    /// The longest datagram that is copied into its work request, and so needs no DMA read.
+    fn max_inline(&self) -> u32 {
+        0
+    }
+
     /// Another QP on the same port, in RESET, if the adapter claims to honour
     /// [`SendRequest::needs_checksum`] and one can be made. The claim may be false.
     fn create_checksum_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Option<RawQueuePair>;

@@ -1,35 +1,33 @@
-//! A raw queue pair with just enough book-keeping to be safe.
+//! A port and a QP for the cases that need a [`Rig`], in which any failure is a panic.
 
-#![allow(unsafe_code)]
+use std::ops::{Deref, DerefMut};
 
-use std::sync::Arc;
-use std::{ptr, slice};
-
-use fabric::memory::Region;
-use fabric::raw::{
-    Completion, CompletionStatus, PostResult, QpHints, QueueSizes, RawQpControl, RawReceiveQueue,
-    RawSendQueue, RawSrq, ReceiveRequest, SendRequest, Span, Transition,
-};
+use fabric::raw::{Completion, CompletionStatus, QpHints, SendRequest};
 use fabric::{Event, Port, PortInfo};
 use wire::{AddressVector, Grh, PKey, QKey, Qpn};
 
 use crate::rig::{open, wait_for};
-use crate::{Rig, Side};
+use crate::{Rig, ScratchQp, Side};
 
-const MEMORY: u32 = 1 << 20;
-pub(crate) const OUTSIDE_MEMORY: Span = Span { offset: MEMORY - 10, len: 100 };
-
-/// A port and one QP. No byte of its memory is given out twice, so none is ever in use twice.
-/// A receive's identifier is its buffer's offset.
+/// A port and one QP.
 pub struct Endpoint {
     /// The port that the QP was made from.
     pub port: Box<dyn Port>,
-    /// The QP's state, address handles and attachments.
-    pub qp: Box<dyn RawQpControl>,
-    sends: Box<dyn RawSendQueue>,
-    pub(crate) receives: Box<dyn RawReceiveQueue>,
-    memory: Arc<Region>,
-    used: u32,
+    scratch: ScratchQp,
+}
+
+impl Deref for Endpoint {
+    type Target = ScratchQp;
+
+    fn deref(&self) -> &ScratchQp {
+        &self.scratch
+    }
+}
+
+impl DerefMut for Endpoint {
+    fn deref_mut(&mut self) -> &mut ScratchQp {
+        &mut self.scratch
+    }
 }
 
 impl Endpoint {
@@ -40,10 +38,8 @@ impl Endpoint {
 
     /// A QP in RESET.
     pub fn new(port: Box<dyn Port>) -> Self {
-        let memory = Arc::new(Region::new(MEMORY as usize).expect("memory"));
-        let sizes = QueueSizes { send: Self::DEPTH, receive: Self::DEPTH };
-        let raw = port.create_qp(memory.clone(), sizes, QpHints::default()).expect("a QP");
-        Self { port, qp: raw.control, sends: raw.sends, receives: raw.receives, memory, used: 0 }
+        let scratch = ScratchQp::new(&*port, Self::DEPTH, QpHints::default()).expect("a QP");
+        Self { port, scratch }
     }
 
     /// A QP in RTS on the default partition, with no buffers posted.
@@ -56,12 +52,7 @@ impl Endpoint {
     /// Takes the QP from any state to RTS on a partition.
     pub fn start(&mut self, pkey: PKey) {
         let (pkey_index, _) = self.info().find_pkey(pkey).expect("the port is in the partition");
-        let init = Transition::Init { pkey_index, qkey: Self::QKEY };
-        for transition in [Transition::Reset, init, Transition::Rtr, Transition::Rts] {
-            self.qp.modify(transition).expect("a legal transition");
-            // Some providers leave a QP's completions in the CQ.
-            while transition == Transition::Reset && self.poll().is_some() {}
-        }
+        self.restart(pkey_index, Self::QKEY).expect("legal transitions");
     }
 
     /// The port's attributes.
@@ -74,64 +65,10 @@ impl Endpoint {
         (AddressVector { dlid: self.info().lid, ..AddressVector::default() }, self.qp.qpn())
     }
 
-    fn allocate(&mut self, len: usize) -> Span {
-        let span = Span { offset: self.used, len: len.try_into().unwrap() };
-        self.used += span.len;
-        assert!(self.used <= OUTSIDE_MEMORY.offset, "the case needs too much memory");
-        span
-    }
-
-    pub(crate) fn stage(&mut self, bytes: &[u8]) -> Span {
-        let span = self.allocate(bytes.len());
-        let target = self.memory.pointer(span.range()).expect("just allocated");
-        // SAFETY: the span is inside the mapping, and has never been posted.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target.as_ptr(), bytes.len()) };
-        span
-    }
-
     /// A signalled send of `payload`, with a new address handle.
     pub fn request(&mut self, (vector, qpn): (AddressVector, Qpn), payload: &[u8]) -> SendRequest {
         let address = self.qp.create_address(&vector).expect("an address handle");
-        let parts = [self.stage(payload), Span::default()];
-        SendRequest {
-            id: u64::MAX,
-            parts,
-            address,
-            qpn,
-            qkey: Self::QKEY,
-            signalled: true,
-            needs_checksum: false,
-        }
-    }
-
-    /// Posts sends that [`Endpoint::request`] made.
-    pub fn post(&mut self, requests: &[SendRequest]) -> PostResult {
-        // SAFETY: staged bytes are never written again.
-        unsafe { self.sends.post_send(requests) }
-    }
-
-    pub(crate) fn post_spans(&mut self, buffers: &[Span]) -> PostResult {
-        let request = |&buffer: &Span| ReceiveRequest { id: buffer.offset.into(), buffer };
-        let requests: Vec<_> = buffers.iter().map(request).collect();
-        // SAFETY: each buffer is fresh or unusable, and is read only after its completion.
-        unsafe { self.receives.post_receive(&requests) }
-    }
-
-    pub(crate) fn post_buffers(&mut self, count: u32, len: usize) -> PostResult {
-        let buffers: Vec<_> = (0..count).map(|_| self.allocate(len)).collect();
-        self.post_spans(&buffers)
-    }
-
-    /// An SRQ whose buffers come from the same memory.
-    pub(crate) fn create_srq(&self, size: u32) -> fabric::Result<RawSrq> {
-        self.qp.create_srq(self.memory.clone(), size)
-    }
-
-    pub(crate) fn post_to_srq(&mut self, srq: &mut RawSrq, count: u32, len: usize) -> PostResult {
-        let request = |buffer: Span| ReceiveRequest { id: buffer.offset.into(), buffer };
-        let requests: Vec<_> = (0..count).map(|_| request(self.allocate(len))).collect();
-        // SAFETY: each buffer is fresh, and is read only after its completion.
-        unsafe { srq.receives.post_receive(&requests) }
+        self.gather((address, qpn, Self::QKEY), [payload, &[]]).expect("room for the payload")
     }
 
     /// Posts buffers that fit any packet.
@@ -163,8 +100,7 @@ impl Endpoint {
 
     /// The oldest completion, if there is one now.
     pub fn poll(&mut self) -> Option<Completion> {
-        let mut completions = [Completion::default()];
-        (self.receives.poll(&mut completions).expect("a working CQ") == 1).then_some(completions[0])
+        self.try_poll().expect("a working CQ")
     }
 
     #[track_caller]
@@ -183,11 +119,7 @@ impl Endpoint {
     #[track_caller]
     pub fn receive(&mut self) -> (Completion, Vec<u8>) {
         let completion = self.completion();
-        assert_eq!(completion.status, CompletionStatus::Success);
-        let span = Span { offset: completion.id.try_into().unwrap(), len: completion.len };
-        let start = self.memory.pointer(span.range()).expect("the completion is a receive's");
-        // SAFETY: the buffer's completion has been polled, and it is never posted again.
-        (completion, unsafe { slice::from_raw_parts(start.as_ptr(), span.len as usize) }.to_vec())
+        (completion, self.buffer(&completion).expect("a datagram"))
     }
 
     /// Waits for a datagram, and returns its payload.

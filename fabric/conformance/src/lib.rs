@@ -3,15 +3,23 @@
 //! A back end supplies a [`Rig`], and runs each of the [`cases`] on it, which [`with_cases`] lists.
 //! A case panics if it fails, and otherwise leaves the rig fit for the next one. Where the software
 //! fabric and the lab disagree, the lab is right.
+//!
+//! The cases of [`Loopback`] need no rig and never panic, so that `ipoibd selftest` can run them too.
 
 pub mod cases;
 mod endpoint;
+mod failure;
+mod loopback;
 mod rig;
 mod sa_client;
+mod scratch_qp;
 
 pub use endpoint::Endpoint;
-pub use rig::{B_LIMITED, BOTH_LIMITED, Fault, JUMBO, JUMBO_QKEY, ONLY_A, Rig, Side, is_ready};
+pub use failure::{Failure, Outcome, becomes_ready, is_ready, require, wait};
+pub use loopback::{Loopback, Multicast, Scope};
+pub use rig::{B_LIMITED, BOTH_LIMITED, Fault, JUMBO, JUMBO_QKEY, ONLY_A, Rig, Side};
 pub use sa_client::SaClient;
+pub use scratch_qp::ScratchQp;
 
 /// Calls the macro `$callback` with every case, as `module::function,` under [`cases`].
 #[macro_export]
@@ -40,7 +48,6 @@ macro_rules! with_cases {
             srq::srq_outlives_the_qp_that_it_was_made_from,
             unicast::parts_arrive_joined_and_without_grh,
             unicast::grh_arrives_as_sent,
-            unicast::port_reaches_itself,
             unicast::wrong_addresses_are_dropped,
             unicast::qkeys_must_agree,
             unicast::pkeys_must_agree_with_one_full_member,
@@ -49,6 +56,9 @@ macro_rules! with_cases {
             multicast::attachment_is_uncounted_and_needs_the_mlid,
             multicast::attachment_outlives_a_reset,
             multicast::malformed_multicast_is_dropped,
+            own_port::full_member_passes_every_case,
+            own_port::limited_member_passes_and_violates_no_key,
+            own_port::held_send_is_a_failure_and_no_panic,
             sa::class_port_info_offers_send_only_full,
             sa::broadcast_groups_follow_the_partitions,
             sa::errors_echo_the_request,

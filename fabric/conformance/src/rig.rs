@@ -1,12 +1,11 @@
 //! What a back end gives the cases, and how they wait for it.
 
-use std::os::fd::BorrowedFd;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fabric::{Fabric, Port};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use wire::{PKey, QKey};
+
+use crate::wait;
 
 /// An IPoIB partition of full members, with an MTU of 4096 and [`JUMBO_QKEY`].
 pub const JUMBO: PKey = PKey(0x8001);
@@ -88,13 +87,9 @@ pub(crate) fn open(rig: &dyn Rig, side: Side) -> Box<dyn Port> {
 
 #[track_caller]
 pub(crate) fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    loop {
-        if let Some(found) = probe() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        thread::sleep(Duration::from_millis(2));
+    match wait(Duration::from_secs(30), || Ok(probe())) {
+        Ok(Some(found)) => found,
+        _ => panic!("gave up waiting for {what}"),
     }
 }
 
@@ -104,15 +99,4 @@ pub(crate) fn counted(rig: &dyn Rig, side: Side, counter: &str, action: impl FnO
     let before = rig.counter(side, counter);
     action();
     wait_for(counter, || (rig.counter(side, counter) > before).then_some(()));
-}
-
-/// Whether an event loop would wake for `fd` within `timeout`.
-pub(crate) fn becomes_ready(fd: BorrowedFd, timeout: Duration) -> bool {
-    let timeout = Timespec::try_from(timeout).expect("a short time");
-    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout)).expect("poll") > 0
-}
-
-/// Whether an event loop would wake for `fd` now.
-pub fn is_ready(fd: BorrowedFd) -> bool {
-    becomes_ready(fd, Duration::ZERO)
 }

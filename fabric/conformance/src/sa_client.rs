@@ -9,8 +9,8 @@ use wire::sa::{
 };
 use wire::{Gid, Mgid, Mtu, PKey, Rate, ipoib};
 
-use crate::rig::{becomes_ready, open, wait_for};
-use crate::{Endpoint, Rig, Side};
+use crate::rig::{open, wait_for};
+use crate::{Endpoint, Rig, Side, becomes_ready};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 

@@ -277,6 +277,7 @@ fn host_shows_roce_and_grh_only_ports() {
     assert!(open(&roce).open_sa().is_err() && roce.info().sa_address().is_none());
 
     let mut endpoint = endpoint(&function);
-    assert!(endpoint.qp.create_address(&endpoint.address().0).is_err());
+    let (without_grh, _) = endpoint.address();
+    assert!(endpoint.qp.create_address(&without_grh).is_err());
     assert_eq!(probe(&mut client(&function)), Some(Status::OK));
 }

@@ -128,6 +128,11 @@ impl GuestQps {
         }
     }
 
+    /// How many buffers the SRQ has, which is 0 while there is no QP.
+    pub fn buffers(&self) -> u32 {
+        lock(&self.receives).guest_slots().map_or(0, |slots| slots.count)
+    }
+
     /// Has the QP destroyed by later steps. Until then it may still deliver datagrams.
     pub fn remove(&mut self, qpn: Qpn) {
         if let Some(guest) = self.qps.get_mut(&qpn) {

@@ -72,6 +72,11 @@ impl Context {
         self.query().is_ok_and(|device| device.device_cap_flags & flag != 0)
     }
 
+    pub fn firmware(&self) -> Result<String> {
+        let bytes = self.query()?.fw_ver.map(|byte| byte.to_ne_bytes()[0]);
+        Ok(bytes.into_iter().take_while(|&byte| byte != 0).map(char::from).collect())
+    }
+
     fn query(&self) -> Result<sys::ibv_device_attr> {
         // SAFETY: the structure holds only integers.
         let mut device: sys::ibv_device_attr = unsafe { std::mem::zeroed() };

@@ -80,6 +80,10 @@ impl Objects {
         &self.qp
     }
 
+    pub fn max_inline(&self) -> u32 {
+        self.max_inline
+    }
+
     /// Arrays in which one thread builds its work requests.
     pub fn new_chains(&self) -> Chains {
         self.registration.new_chains(self.max_inline)

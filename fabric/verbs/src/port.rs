@@ -123,6 +123,10 @@ impl Port for VerbsPort {
         self.sysfs.out_of_buffer(&self.present_name()?, self.number)
     }
 
+    fn firmware(&self) -> Option<String> {
+        self.context.firmware().ok()
+    }
+
     fn present_name(&self) -> Option<String> {
         self.sysfs.device_of(&self.uverbs).ok()
     }

@@ -78,6 +78,10 @@ impl RawQpControl for QpControl {
         self.objects.detach(mgid, mlid).map_err(failed("detach the QP from a group"))
     }
 
+    fn max_inline(&self) -> u32 {
+        self.objects.max_inline()
+    }
+
     fn create_checksum_qp(&self, memory: Arc<Region>, sizes: QueueSizes) -> Option<RawQueuePair> {
         let context =
             Some(self.objects.domain().context()).filter(|context| context.claims_checksums())?;

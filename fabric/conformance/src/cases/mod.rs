@@ -3,6 +3,7 @@
 #![allow(missing_docs)]
 
 pub mod multicast;
+pub mod own_port;
 pub mod ports;
 pub mod queues;
 pub mod sa;

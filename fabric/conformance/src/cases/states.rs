@@ -7,8 +7,8 @@ use wire::{Grh, PKey};
 
 use super::{assert_reaches, pair};
 use crate::Side::{A, B};
-use crate::endpoint::OUTSIDE_MEMORY;
 use crate::rig::{counted, open};
+use crate::scratch_qp::OUTSIDE_MEMORY;
 use crate::{Endpoint, Fault, Rig};
 
 const INIT: Transition = Transition::Init { pkey_index: 0, qkey: Endpoint::QKEY };

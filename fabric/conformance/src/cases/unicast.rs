@@ -13,8 +13,9 @@ pub fn parts_arrive_joined_and_without_grh(rig: &dyn Rig) {
     let (mut a, mut b) = pair(rig);
     b.listen(3);
     for (head, tail) in [("head, ", "tail"), ("", "tail only"), ("", "")] {
-        let mut request = a.request(b.address(), tail.as_bytes());
-        request.parts = [a.stage(head.as_bytes()), request.parts[0]];
+        let (vector, qpn) = b.address();
+        let to = (a.qp.create_address(&vector).unwrap(), qpn, Endpoint::QKEY);
+        let request = a.gather(to, [head, tail].map(str::as_bytes)).unwrap();
         assert_eq!(a.complete(request), Success);
 
         let (completion, buffer) = b.receive();
@@ -37,14 +38,6 @@ pub fn grh_arrives_as_sent(rig: &dyn Rig) {
     // The BTH, the DETH, five bytes padded to eight, and the invariant CRC.
     let expected = Grh { sgid: a.info().gid, route, payload_len: 12 + 8 + 8 + 4 };
     assert_eq!(buffer, [&expected.to_bytes()[..], b"hello"].concat());
-}
-
-pub fn port_reaches_itself(rig: &dyn Rig) {
-    let (mut one, mut other) = (Endpoint::ready(rig, A), Endpoint::ready(rig, A));
-    assert_reaches(&mut one, &mut other);
-    one.listen(1);
-    one.send_quietly(one.address(), b"to its own QP");
-    assert_eq!(one.payload(), b"to its own QP");
 }
 
 pub fn wrong_addresses_are_dropped(rig: &dyn Rig) {

@@ -27,5 +27,5 @@ pub use messages::{
 #[doc(hidden)]
 pub use forwarder::Peers;
 pub use tap::{Offloads, Tap, TapError};
-pub use threads::{PacketOptions, PacketThread, SpawnError};
+pub use threads::{PacketOptions, PacketThread, SpawnError, prove_checksums};
 pub use translate::dhcp::{ClientId, Identity};

@@ -16,6 +16,7 @@ use crate::commands::{
 use crate::config::{Source, value};
 use crate::demo::DemoArgs;
 use crate::diagnosis::doctor::{self, DoctorArgs};
+use crate::diagnosis::selftest::{self, SelftestArgs};
 use crate::service::privileges::become_wanted_user;
 use crate::{logging, output};
 
@@ -57,6 +58,8 @@ enum Command {
     Remove(changes::RemoveArgs),
     /// Say what stops IPoIB from working here, and what to do
     Doctor(DoctorArgs),
+    /// Try on an adapter all that the daemon relies on, and disturb nothing that runs there
+    Selftest(SelftestArgs),
     /// Say why a peer cannot be reached, step by step, and what to do
     Diagnose(diagnose::DiagnoseArgs),
     /// Write the IPoIB and subnet administration traffic as pcapng
@@ -114,6 +117,7 @@ fn execute(command: Command) -> ExitCode {
         Command::Join(args) => join::main(args),
         Command::Wait(args) => become_wanted_user().and_then(|()| wait::main(&args)),
         Command::Doctor(args) => doctor::main(&args),
+        Command::Selftest(args) => selftest::main(&args),
         Command::Diagnose(args) => diagnose::main(&args),
         Command::Capture(args) => capture::main(args),
         Command::Reload(args) => become_wanted_user().and_then(|()| changes::reload(args)),

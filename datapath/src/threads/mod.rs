@@ -31,5 +31,6 @@ mod sleep;
 mod transmit;
 mod worker;
 
+pub use checksum_proof::prove_checksums;
 pub use handle::{PacketThread, SpawnError};
 pub use options::PacketOptions;

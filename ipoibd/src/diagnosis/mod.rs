@@ -9,6 +9,7 @@ pub(crate) mod inventory;
 pub(crate) mod peer;
 mod port;
 pub(crate) mod preflight;
+pub(crate) mod selftest;
 
 use std::fmt;
 

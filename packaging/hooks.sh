@@ -21,9 +21,19 @@ revoke_umad() {
     fi
 }
 
-# ipoibd marks its TAPs by their alias. Unlike "ip link delete", this spares one that is in use.
+# ipoibd marks its TAPs by their alias.
+list_interfaces() {
+    ip -oneline link show type tun | awk '/\\ +alias ipoibd/ { sub(/:$/, "", $2); print $2 }'
+}
+
+# The host may be reached only through a TAP that has replaced ib0. The daemon refuses any other.
+hand_back_interfaces() {
+    list_interfaces | while read -r name; do /usr/bin/ipoibd handback "$name" 2>/dev/null || true; done
+}
+
+# Unlike "ip link delete", this spares a TAP that is in use.
 delete_interfaces() {
-    ip -oneline link show type tun | awk '/\\ +alias ipoibd/ { sub(/:$/, "", $2); print $2 }' |
+    list_interfaces |
         while read -r name; do
             # The kernel refuses a request that names the wrong kind of TAP, or a single queue that
             # is open. It lets anyone attach to several queues, so we name that kind only if it is idle.

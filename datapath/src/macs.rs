@@ -34,7 +34,7 @@ pub fn is_peer_kind(mac: Mac) -> bool {
 }
 
 /// The MAC that a peer has, unless another has taken it.
-pub(crate) fn peer(address: LinkAddr) -> Mac {
+pub fn peer(address: LinkAddr) -> Mac {
     hashed(PEER, address.gid.guid(), address.qpn.0.into())
 }
 

@@ -42,6 +42,10 @@ pub enum Command {
     /// Takes in the addresses that a bond's other port or an earlier run knew. Each is announced
     /// once its owner has answered an ARP request or a solicitation for it.
     RestoreLocalAddresses(LocalAddresses),
+    /// Takes in peers that the kernel's interface knew, so that the host can send to them at once.
+    RestorePeers(Vec<(IpAddr, LinkAddr)>),
+    /// Announces every address behind the TAP again.
+    Announce,
     /// Asks for the addresses behind the TAP, in the form that [`Command::RestoreLocalAddresses`]
     /// takes.
     LocalAddresses(Box<dyn FnOnce(LocalAddresses) + Send>),

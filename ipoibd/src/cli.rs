@@ -11,7 +11,8 @@ use tracing::Level;
 
 use crate::commands::args::ReportArgs;
 use crate::commands::{
-    capture, changes, check_config, diagnose, generate, import, join, reports, stats, wait,
+    capture, changes, check_config, diagnose, generate, import, join, reports, stats, transfers,
+    wait,
 };
 use crate::config::{Source, value};
 use crate::demo::DemoArgs;
@@ -56,6 +57,10 @@ enum Command {
     Add(Box<changes::AddArgs>),
     /// Remove an interface that `add` made
     Remove(changes::RemoveArgs),
+    /// Replace the kernel's interface under its name, and put all back if that fails
+    Takeover(transfers::TakeoverArgs),
+    /// Give the name and the settings back to the kernel's interface
+    Handback(transfers::HandbackArgs),
     /// Say what stops IPoIB from working here, and what to do
     Doctor(DoctorArgs),
     /// Try on an adapter all that the daemon relies on, and disturb nothing that runs there
@@ -123,6 +128,8 @@ fn execute(command: Command) -> ExitCode {
         Command::Reload(args) => become_wanted_user().and_then(|()| changes::reload(args)),
         Command::Add(args) => changes::add(*args),
         Command::Remove(args) => changes::remove(args),
+        Command::Takeover(args) => transfers::takeover(args),
+        Command::Handback(args) => transfers::handback(args),
         Command::CheckConfig(args) => check_config::main(&args),
         Command::Import(args) => import::main(&args),
         Command::Generate { what, directory } => generate::main(Cli::command(), what, &directory),

@@ -17,6 +17,7 @@
 //! ```
 
 mod address;
+mod announce;
 mod channel;
 mod cidr;
 mod connection;
@@ -30,6 +31,7 @@ mod neighbour;
 mod news;
 mod observer;
 mod rdma;
+mod references;
 mod route;
 mod rule;
 mod snapshot;
@@ -48,7 +50,8 @@ pub use namespaces::ForeignLink;
 pub use neighbour::Neighbour;
 pub use news::News;
 pub use observer::Observer;
-pub use rdma::RdmaDevice;
+pub use rdma::{CmId, RdmaDevice};
+pub use references::{IpSocket, chains_tied_to};
 pub use route::{NextHop, Prefix, Route};
 pub use rule::Rule;
 pub use snapshot::{NeighbourKind, SavedAddress, SavedNeighbour, SavedRoute, Snapshot, Sysctls};

@@ -68,6 +68,16 @@ impl Netlink {
         unresolved.into_iter().try_for_each(|ip| self.delete_neighbour(index, ip))
     }
 
+    /// Has the host resolve a neighbour, as a packet to it would.
+    pub fn resolve(&self, index: u32, ip: IpAddr) -> Result<()> {
+        let flags = libc::NTF_USE;
+        let header = NeighbourHeader { family: family_of(ip), index, flags, ..Default::default() };
+        let request = Request::new(libc::RTM_NEWNEIGH, header).with_ip(libc::NDA_DST, ip);
+        self.channel()
+            .execute(request.flags(libc::NLM_F_CREATE))
+            .map_err(Error::during(format_args!("resolve {ip} on interface {index}")))
+    }
+
     /// The unicast MACs that an interface receives for besides its own. Each macvlan on it that
     /// is up has one here, in whichever namespace it is.
     pub fn secondary_macs(&self, index: u32) -> Result<Vec<Mac>> {

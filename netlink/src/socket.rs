@@ -1,4 +1,4 @@
-//! A netlink socket. All of this crate's `unsafe` code is here.
+//! A netlink socket, and sending on a packet socket. All of this crate's `unsafe` code is here.
 
 #![allow(unsafe_code)]
 
@@ -9,6 +9,9 @@ use libc::c_int;
 use rustix::buffer::spare_capacity;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use wire::LinkAddr;
+
+use crate::message::short;
 
 /// The kernel fills no more than this with each part of a dump, unless one message needs more.
 const USUAL_DATAGRAM: usize = 32 * 1024;
@@ -66,4 +69,37 @@ impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
+}
+
+/// `struct sockaddr_ll`, with room for an address of IPoIB's length.
+#[repr(C)]
+struct LinkDestination {
+    family: u16,
+    protocol: [u8; 2],
+    index: u32,
+    hardware_and_packet_type: [u8; 3],
+    len: u8,
+    address: [u8; LinkAddr::LEN],
+}
+
+/// Sends on a packet socket: through an interface, with an EtherType, to a link-layer address.
+pub(crate) fn send_on_link(
+    socket: &OwnedFd,
+    (index, protocol, address): (u32, u16, &[u8; LinkAddr::LEN]),
+    packet: &[u8],
+) -> io::Result<()> {
+    const SIZE: u32 = 32;
+    const _: () = assert!(size_of::<LinkDestination>() == SIZE as usize);
+    let to = LinkDestination {
+        family: short(libc::AF_PACKET),
+        protocol: protocol.to_be_bytes(),
+        index,
+        hardware_and_packet_type: [0; 3],
+        len: 20,
+        address: *address,
+    };
+    let (bytes, to) = (packet.as_ptr().cast(), (&raw const to).cast());
+    // SAFETY: each pointer comes with the length of what it points to, and both outlive the call.
+    let sent = unsafe { libc::sendto(socket.as_raw_fd(), bytes, packet.len(), 0, to, SIZE) };
+    if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -113,6 +113,34 @@ test_network_manager_leaves_ib0_down_and_keeps_a_bond() {
     bond_fails_over
 }
 
+# takeover_says REGEX [ADDRESS]: once the kernel's interface has its address.
+takeover_says() {
+    wait_for 90 has_only ib0 "${2:-10.0.0.2}"
+    contains "$(ctl 2 takeover ib0 2>&1 | xargs)" "$1"
+}
+
+test_a_takeover_names_the_manager_or_client_that_has_configured_ib0() {
+    managed_host_up
+    ipoib_add 2
+    install -D -m 644 /dev/stdin /etc/systemd/network/ib0.network <<<$'[Match]\nName=ib0\n[Network]\nAddress=10.0.0.2/24'
+    manager_start /lib/systemd/systemd-networkd
+    takeover_says 'systemd-networkd has configured ib0'
+    kill $manager
+    wait $manager
+    rm -r /run/systemd/netif
+    ip netns exec host2 dhclient -d -sf /bin/true -lf "$SCRATCH/lease" --no-pid ib0 &>"$SCRATCH/dhclient.log" &
+    wait_for 60 grep -q bound "$SCRATCH/dhclient.log"
+    contains "$(ctl 2 handback ib0 2>&1)" 'DHCP client is bound to the old index of ib0'
+    kill $!
+
+    printf '[main]\nplugins=keyfile\nauth-polkit=root-only\nrc-manager=unmanaged\n' >/etc/NetworkManager/NetworkManager.conf
+    ip -n host2 address flush ib0 scope global
+    manager_start NetworkManager --debug
+    wait_for 90 nmcli connection add type infiniband ifname ib0 &>/dev/null
+    takeover_says 'NetworkManager has configured ib0.*a DHCP client.*10.0.0.42/24 will expire' 10.0.0.42
+    wait_reaches 1 10.0.0.42
+}
+
 port_of() { ctl 1 neighbours --json | jq -r ".neighbours[] | select(any(.ips[]; . == \"$1\")) | .gid"; }
 
 test_rails_in_one_subnet_keep_their_addresses_and_may_have_the_kernels_names() {

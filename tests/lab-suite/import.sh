@@ -77,8 +77,6 @@ link set ib0.8001 down
 link set ib0 down
 address flush dev ib0
 address flush dev ib0.8001
-link set ib0 name kib0
-link set ib0.8001 name kib0.8001
 END
     ipoibd_launch 2 --config "$SCRATCH/first.toml"
     wait_up 2

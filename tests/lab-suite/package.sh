@@ -253,6 +253,21 @@ removal_spares_a_daemon_that_was_started_by_hand() {
     wait $daemon
 }
 
+removal_hands_back_what_was_taken_over() {
+    local kernel=(/sys/class/infiniband/vib2/device/net/*)
+    local name=${kernel[0]##*/}
+    ip -batch - <<<"link set $name up"$'\n'"address add $SELF/24 dev $name"
+    quiet_dpkg --install "$package"
+    apply_udev_rule
+    echo 'interface = []' >$CONFIG
+    booted systemctl start ipoibd
+    booted ipoibd takeover "$name" >/dev/null
+    quiet_dpkg --purge ipoibd
+    is_removed
+    wait_for 30 reaches_us $SELF
+    ip -batch - <<<"address flush dev $name"$'\n'"link set $name down"
+}
+
 rpm_installs_and_runs() {
     userdel ipoibd
     quiet_rpm --install "$target"/rpm/*.rpm
@@ -300,6 +315,7 @@ for step in \
     root_and_the_service_keep_each_other_out \
     removal_takes_only_its_own_interfaces \
     removal_spares_a_daemon_that_was_started_by_hand \
+    removal_hands_back_what_was_taken_over \
     rpm_installs_and_runs \
     rpm_upgrade_keeps_connections_and_settings \
     rpm_removal_saves_the_settings; do

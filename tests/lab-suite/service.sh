@@ -30,6 +30,7 @@ mount_nfs() {
     "${@:2}" mount -i -t nfs4 -o vers=4.2,addr=10.0.0.1,clientaddr=10.0.0.2,actimeo=0,lookupcache=none 10.0.0.1:/ "$1"
 }
 
+# service_up [TABLE]
 service_up() {
     local units=/run/systemd/system
     install -D -m 644 -t $units "$PACKAGING"/systemd/*.service
@@ -40,7 +41,7 @@ service_up() {
     apply_udev_rule
     chmod 666 /dev/net/tun
     mkdir -p /etc/ipoibd
-    printf '[[interface]]\ndevice = "vib2"\naddresses = ["10.0.0.2/24"]\n' >/etc/ipoibd/ipoibd.toml
+    printf '[[interface]]\ndevice = "vib2"\n%s\n' "${1:-addresses = [\"10.0.0.2/24\"]}" >/etc/ipoibd/ipoibd.toml
     ip link delete ipoib0 2>/dev/null || true
     boot_systemd
     # On a real system this is systemd's own first step. A service then sees later mounts.
@@ -87,6 +88,21 @@ test_a_restart_needs_no_file_group_or_name_from_beyond_the_link() {
     booted systemctl start ipoibd-wait-online
     same "$(echo /var/tmp/asked-by-*)" /var/tmp/asked-by-0
     booted umount /home /srv /opt /usr/local /lib/modules
+}
+
+test_the_service_takes_over_the_link_of_a_mount_and_hands_it_back() {
+    local kernel=(/sys/class/infiniband/vib2/device/net/*) command
+    local name=${kernel[0]##*/}
+    ip -batch - <<<"link set $name up"$'\n'"address add 10.0.0.2/24 dev $name"
+    sysctl -qw "net.ipv4.conf.$name.arp_announce=2" "net.ipv4.neigh.$name.ucast_solicit=9"
+    service_up 'name = "ipoib0"'
+    mount_nfs /home booted
+    for command in takeover handback; do
+        same "$(booted ipoibd $command "$name" 2>&1 | grep -v 'is not made while' | head -1 | cut -d ' ' -f 1)" "$name"
+        booted sh -c "echo $command >/home/said"
+        same "$(<"$EXPORT/said") $(sysctl -n "net.ipv4.conf.$name.arp_announce" "net.ipv4.neigh.$name.ucast_solicit" | xargs)" "$command 2 9"
+    done
+    booted umount /home
 }
 
 tx_dropped() { cat /sys/class/net/ipoib0/statistics/tx_dropped; }

@@ -266,6 +266,16 @@ impl Forwarder {
         self.claims.restore(now, local_addresses, &self.out);
     }
 
+    pub fn restore_peers(&mut self, now: Instant, peers: &[(IpAddr, LinkAddr)]) {
+        for &(ip, address) in peers {
+            self.router.peers.learn(now, address, Some(ip));
+        }
+    }
+
+    pub fn announce(&mut self, now: Instant) {
+        self.claims.announce_all(now);
+    }
+
     pub fn local_addresses(&self) -> LocalAddresses {
         self.claims.local_addresses()
     }

@@ -81,6 +81,8 @@ impl Dispatcher {
             Command::RestoreLocalAddresses(local_addresses) => {
                 forwarder.restore(now, local_addresses)
             }
+            Command::RestorePeers(peers) => forwarder.restore_peers(now, &peers),
+            Command::Announce => forwarder.announce(now),
             Command::LocalAddresses(reply) => reply(forwarder.local_addresses()),
             Command::CheckQueuePair(event) => state.start_job(Job::NoteEvent(event)),
             Command::Observe(observer) => shared.observers.add(observer),

@@ -13,7 +13,7 @@ use crate::control::protocol::{Added, Message, Reloaded, Request};
 use crate::output::{warn, with_causes};
 
 /// A change may wait for others and for the resolver. systemd gives a reload 90 s.
-const TIMEOUT: Duration = Duration::from_secs(80);
+pub const TIMEOUT: Duration = Duration::from_secs(80);
 
 #[derive(Debug, Args)]
 pub struct ReloadArgs {

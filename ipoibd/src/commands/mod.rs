@@ -11,4 +11,5 @@ pub mod join;
 pub mod reports;
 pub mod stats;
 mod tables;
+pub mod transfers;
 pub mod wait;

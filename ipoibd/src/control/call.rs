@@ -1,9 +1,13 @@
 //! What the servers ask of the daemon.
 
+use std::time::Duration;
+
 use tokio::sync::{mpsc, oneshot};
 
 use super::events::EventSink;
-use super::protocol::{Added, GroupName, GroupRecord, JoinSpec, MembershipId, Refusal, Reloaded};
+use super::protocol::{
+    Added, GroupName, GroupRecord, JoinSpec, MembershipId, Refusal, Reloaded, Transferred,
+};
 use crate::capture::CaptureSink;
 use crate::config::InterfaceTable;
 use crate::report::{Groups, Neighbours, Reachability, Stats, Status, Target};
@@ -88,6 +92,17 @@ pub enum Change {
         name: String,
         force: bool,
         reply: Reply,
+    },
+    /// All is put back unless the link and the neighbours come within `patience`.
+    Takeover {
+        name: String,
+        patience: Duration,
+        force: bool,
+        reply: Reply<Transferred>,
+    },
+    Handback {
+        name: String,
+        reply: Reply<Transferred>,
     },
 }
 

@@ -212,6 +212,15 @@ impl Connection {
                 let force = force.unwrap_or(false);
                 self.change(move |reply| Change::Remove { name, force, reply }).await?;
             }
+            Request::Takeover { name, timeout, force } => {
+                let (patience, force) = (takeover_patience(timeout)?, force.unwrap_or(false));
+                let change = move |reply| Change::Takeover { name, patience, force, reply };
+                return Ok(Message::Transferred(self.change(change).await?).into());
+            }
+            Request::Handback { name } => {
+                let change = move |reply| Change::Handback { name, reply };
+                return Ok(Message::Transferred(self.change(change).await?).into());
+            }
         }
         Ok(Message::Ok.into())
     }
@@ -287,6 +296,15 @@ impl Connection {
         self.capture = Some((capture, slot));
         Ok(())
     }
+}
+
+/// Other changes wait for a takeover, and the host may be cut off meanwhile.
+fn takeover_patience(seconds: Option<f64>) -> Result<Duration, Refusal> {
+    let seconds =
+        Some(seconds.unwrap_or(20.0)).filter(|&seconds| seconds > 0.0 && seconds <= 600.0);
+    let refusal =
+        || Refusal::new(Code::BadRequest, "the timeout must be above 0, and at most 600 seconds");
+    seconds.map(Duration::from_secs_f64).ok_or_else(refusal)
 }
 
 /// Splits a stream into lines that are bounded in length and in time.

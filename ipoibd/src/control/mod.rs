@@ -16,5 +16,6 @@ pub(crate) use call::ask;
 pub use call::{Call, Change, ClientId, Reply};
 pub use events::EventSink;
 pub use protocol::{
-    Added, Code, GroupName, GroupRecord, JoinSpec, MembershipEvent, MembershipId, Refusal, Reloaded,
+    Added, Code, GroupName, GroupRecord, JoinSpec, MembershipEvent, MembershipId, Refusal,
+    Reloaded, Transferred,
 };

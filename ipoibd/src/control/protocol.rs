@@ -37,6 +37,8 @@ pub enum Request {
     Reload { force: Option<bool> },
     Add { interface: Box<InterfaceTable>, owner: Option<String> },
     Remove { name: String, force: Option<bool> },
+    Takeover { name: String, timeout: Option<f64>, force: Option<bool> },
+    Handback { name: String },
 }
 
 impl Request {
@@ -190,6 +192,7 @@ pub enum Message {
     Diagnosis(Reachability),
     Reloaded(Reloaded),
     Added(Added),
+    Transferred(Transferred),
     Event {
         id: MembershipId,
         #[serde(flatten)]
@@ -220,6 +223,17 @@ pub struct Reloaded {
 pub struct Added {
     /// With its placeholders filled in.
     pub name: String,
+}
+
+/// What came of a takeover or a handback.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transferred {
+    /// The one that was named, and the children that went with it.
+    pub interfaces: Vec<String>,
+    /// The neighbours whose answers have confirmed a takeover.
+    pub answered: Vec<IpAddr>,
+    /// What has not moved along, or may undo the move.
+    pub warnings: Vec<String>,
 }
 
 /// News of one membership.

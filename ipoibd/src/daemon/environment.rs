@@ -17,7 +17,7 @@ pub struct Environment {
     pub lock_directory: Option<PathBuf>,
     pub holder: Holder,
     pub records: Records,
-    pub netlink: Netlink,
+    pub netlink: Arc<Netlink>,
     pub observer: Observer,
     pub inbox: Inbox,
     /// Tells the supervisor that a TAP is back from another namespace, or was deleted there.
@@ -40,7 +40,7 @@ impl Environment {
             holder,
             records,
             observer: Observer::open(&netlink)?,
-            netlink,
+            netlink: Arc::new(netlink),
             inbox,
             absence_ended: Arc::default(),
         })

@@ -15,6 +15,7 @@ mod log_limit;
 mod process;
 mod reports;
 mod supervisor;
+mod transfer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,6 +31,7 @@ use self::environment::Environment;
 use self::inbox::Inbox;
 use self::links::Links;
 pub(crate) use self::links::alias::Alias;
+pub(crate) use self::links::kernel_names;
 use self::links::records::Records;
 pub use self::process::main;
 use self::supervisor::{Progress, Settings, Supervisor};

@@ -7,7 +7,7 @@ use fabric::PortName;
 use netlink::{Address, Cidr, KernelIpoib, Link, Netlink};
 use wire::{Guid, PKey, ipoib};
 
-use crate::daemon::Alias;
+use crate::daemon::{Alias, kernel_names};
 
 #[derive(Clone, Debug)]
 pub struct HostLink {
@@ -52,7 +52,7 @@ impl Role {
             Some((by_mac.or(by_name)?.guid, partition.pkey()))
         });
         let is_replaced = |own: &&KernelIpoib| {
-            own.name == displaced_name(&link.name)
+            kernel_names::is_spare(own, &link.name)
                 && place.is_none_or(|place| place == (own.guid, own.pkey))
         };
         kernel.iter().find(is_replaced).cloned().map_or(Self::Tap(place), Self::Replacement)
@@ -84,13 +84,4 @@ pub fn link_local(port: Guid) -> Ipv6Addr {
 
 pub fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(ip) if ip.is_unicast_link_local())
-}
-
-/// What the kernel's interface is called while a TAP has its name.
-pub fn displaced_name(name: &str) -> String {
-    let mut name = format!("k{name}");
-    while name.len() > 15 {
-        name.pop();
-    }
-    name
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::names::Names;
 use super::numbering::{NumberedPort, number_ports};
+use super::takeover;
 use crate::config::template::{self, AddressTemplate, HostName, Placeholders};
 use crate::config::{
     DeviceChoice, HostPort, InterfaceConfig, InterfaceTable, MOST_INTERFACES, PickError,
@@ -53,6 +54,10 @@ impl Origin {
 
     pub fn is_added(&self) -> bool {
         matches!(self, Self::Added { .. })
+    }
+
+    pub fn is_takeover(&self) -> bool {
+        matches!(self, Self::Added { owner: Some(owner) } if owner == takeover::OWNER)
     }
 }
 
@@ -165,8 +170,24 @@ pub fn expand<'a>(
             }
         }
     }
+    make_way_for_takeovers(&mut plan, &mut candidates, host);
     admit(&mut plan, candidates, earlier);
     plan
+}
+
+fn make_way_for_takeovers(plan: &mut Plan, candidates: &mut Vec<(&Table, Planned)>, host: &Host) {
+    let all = candidates.iter().map(|(_, planned)| planned);
+    let taken: Vec<_> = all.filter(|own| own.origin.is_takeover()).cloned().collect();
+    candidates.retain(|(table, other)| {
+        let Some(taken) = taken.iter().find(|own| takeover::displaces(own, other, host)) else {
+            return true;
+        };
+        // The host may depend on the interface that was taken over, so this must not end a start.
+        let left_out =
+            |why| Unplanned { is_unattended: true, ..unplanned(table, &other.config.name, why) };
+        plan.unplanned.extend(takeover::complaint(taken, other).map(left_out));
+        false
+    });
 }
 
 /// Gives each name to one interface. One that exists keeps its name, whatever comes before it in

@@ -9,6 +9,7 @@ mod numbering;
 mod planner;
 pub mod record;
 pub mod system;
+pub mod takeover;
 #[cfg(test)]
 mod tests;
 

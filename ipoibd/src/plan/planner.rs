@@ -63,6 +63,12 @@ impl Planner {
         self.added.iter().find(|table| table.config.name == table_name)
     }
 
+    /// The names of the tables that takeovers have added.
+    pub fn taken_over(&self) -> Vec<String> {
+        let tables = self.added.iter().filter(|table| table.origin.is_takeover());
+        tables.map(|table| table.config.name.clone()).collect()
+    }
+
     pub fn remove(&mut self, table_name: &str) {
         self.added.retain(|table| table.config.name != table_name);
     }

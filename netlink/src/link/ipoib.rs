@@ -22,6 +22,10 @@ pub struct KernelIpoib {
     pub pkey: PKey,
     /// For a child interface, the index of its parent. The parent takes its children up and down.
     pub parent: Option<u32>,
+    /// Its link-layer address, with the flag of connected mode.
+    pub address: [u8; LinkAddr::LEN],
+    /// That of its broadcast group.
+    pub broadcast: [u8; LinkAddr::LEN],
 }
 
 impl KernelIpoib {
@@ -41,6 +45,8 @@ impl KernelIpoib {
             name: attributes.text(libc::IFLA_IFNAME)?,
             up: header.has_flag(libc::IFF_UP),
             qpn,
+            address,
+            broadcast,
             guid: gid.guid(),
             pkey: PKey(u16::from_be_bytes([broadcast[8], broadcast[9]])).full(),
             parent: attributes.get(libc::IFLA_LINK).filter(|&parent| {

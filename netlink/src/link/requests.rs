@@ -59,6 +59,12 @@ impl Netlink {
             .map_err(Error::during("list the kernel's IPoIB interfaces"))
     }
 
+    /// The interface with this index, if it is one of the kernel's IPoIB.
+    pub fn kernel_ipoib_by_index(&self, index: u32) -> Result<Option<KernelIpoib>> {
+        empty_on(&[libc::ENODEV], self.channel().get(query(index), KernelIpoib::parse))
+            .map_err(Error::during(format_args!("read interface {index}")))
+    }
+
     /// Sets the interface administratively up or down.
     pub fn set_up(&self, index: u32, up: bool) -> Result<()> {
         let change = libc::IFF_UP as u32;
@@ -87,6 +93,16 @@ impl Netlink {
     /// Sets the MTU. Below 1280, the kernel takes IPv6 off the interface and forgets its settings.
     pub fn set_mtu(&self, index: u32, mtu: u32) -> Result<()> {
         self.set(index, format_args!("MTU {mtu}"), change(index).with(libc::IFLA_MTU, &mtu))
+    }
+
+    /// Makes it a port of `master`, or of nothing. A VRF sets a port that is up down for a moment.
+    pub fn set_master(&self, index: u32, master: Option<u32>) -> Result<()> {
+        self.set(index, "the master", change(index).with(libc::IFLA_MASTER, &master.unwrap_or(0)))
+    }
+
+    /// Sets its [group](Link::group).
+    pub fn set_group(&self, index: u32, group: u32) -> Result<()> {
+        self.set(index, format_args!("group {group}"), change(index).with(libc::IFLA_GROUP, &group))
     }
 
     /// Sets the Ethernet address.

@@ -69,6 +69,8 @@ pub struct Link {
     pub kind: LinkKind,
     /// The index of the interface that it is enslaved to.
     pub master: Option<u32>,
+    /// Its group, which a firewall can match as `devgroup`.
+    pub group: u32,
     /// For a macvlan or an ipvlan, the index of its lower device, if that is in this namespace.
     pub parent: Option<u32>,
     /// Whether it is a backup port of a bond or, in a [`Stack`](crate::Stack), of a team.
@@ -165,6 +167,7 @@ impl Link {
             alias: attributes.text(libc::IFLA_IFALIAS),
             kind,
             master: attributes.get(libc::IFLA_MASTER),
+            group: attributes.get(libc::IFLA_GROUP).unwrap_or(0),
             parent: attributes.get(libc::IFLA_LINK).filter(|_| has_parent_here),
             standby: master_driver.as_deref() == Some("bond")
                 && as_port.get(IFLA_BOND_SLAVE_STATE) == Some(BOND_STATE_BACKUP),

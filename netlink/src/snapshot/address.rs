@@ -78,6 +78,10 @@ impl SavedAddress {
         self.parts().0.family == IPV4
     }
 
+    pub(super) fn labelled(&self) -> (Option<Cidr>, Option<String>) {
+        (self.summary().map(|own| own.cidr), self.parts().1.text(libc::IFA_LABEL))
+    }
+
     fn flags(&self) -> u32 {
         let (header, attributes) = self.parts();
         attributes.get(libc::IFA_FLAGS).unwrap_or(header.flags.into())

@@ -63,7 +63,22 @@ impl Snapshot {
         // IPv4 puts a new address last, and IPv6 puts it first.
         let (ipv4, ipv6): (Vec<_>, Vec<_>) = self.addresses.iter().partition(|own| own.is_ipv4());
         let in_order = ipv4.into_iter().chain(ipv6.into_iter().rev());
-        in_order.filter_map(|own| own.add(netlink, index, self.age()).err()).collect()
+        let added = in_order.map(|own| own.add(netlink, index, self.age()));
+        [self.flush_if_relabelled(netlink, index)]
+            .into_iter()
+            .chain(added)
+            .filter_map(Result::err)
+            .collect()
+    }
+
+    /// Renaming an interface numbers the labels of its addresses, and no request changes a label.
+    fn flush_if_relabelled(&self, netlink: &Netlink, index: u32) -> Result<()> {
+        let labels: BTreeSet<_> = self.addresses.iter().map(SavedAddress::labelled).collect();
+        let is_relabelled = |own: &SavedAddress| own.is_ipv4() && !labels.contains(&own.labelled());
+        if address::list(netlink, index)?.iter().any(is_relabelled) {
+            netlink.flush_addresses(index)?;
+        }
+        Ok(())
     }
 
     /// `moves` has each old index with its new one, since a route may have next hops on several

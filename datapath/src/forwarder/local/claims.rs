@@ -169,7 +169,7 @@ impl Claims {
 
     /// Announces every address and queries for every group, since traffic should now come through
     /// us.
-    fn announce_all(&mut self, now: Instant) {
+    pub fn announce_all(&mut self, now: Instant) {
         let others = self.stations.addresses.once_confirmed().map(|(ip, _)| ip);
         for ip in self.stations.host_addresses.iter().copied().chain(others).collect::<Vec<_>>() {
             self.announcer.ask(now, ip);

@@ -38,6 +38,8 @@ pub fn list(
     for rule in rules.iter().filter(|rule| concerns(rule, source, config)) {
         losses.push(Diagnosis::new(format!("the file cannot hold the rule \"{rule}\""), AT_BOOT));
     }
+    let group = format!("the file cannot hold the link's group {}", link.group);
+    losses.extend((link.group != 0).then(|| Diagnosis::new(group, AT_BOOT)));
     losses.extend(sysctls(source));
     for neighbour in &source.snapshot.neighbours {
         let kind = match neighbour.kind {

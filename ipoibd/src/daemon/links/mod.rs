@@ -9,6 +9,7 @@ pub mod alias;
 mod captures;
 mod clients;
 pub mod interface;
+pub mod kernel_names;
 pub mod port;
 pub mod records;
 pub mod sa_reader;
@@ -240,7 +241,12 @@ impl Links {
         if let Some(port) = &mut port {
             self.clients.end_all(now, id, why, port);
         }
-        Some(interface.stop(now, port, keeps_tap, &self.environment))
+        let (name, guid) = (interface.name().to_owned(), interface.port_guid());
+        let stopped = interface.stop(now, port, keeps_tap, &self.environment);
+        if !keeps_tap {
+            kernel_names::give_back(&name, guid, &self.environment);
+        }
+        Some(stopped)
     }
 
     pub fn handle(&mut self, now: Instant, input: Input) {
@@ -282,7 +288,7 @@ impl Links {
     }
 
     /// Carries what the kernel says of links, addresses and groups to whom it concerns.
-    fn read_host_events(&mut self, now: Instant) {
+    pub fn read_host_events(&mut self, now: Instant) {
         let news = self.host_events.read(&mut self.environment);
         if news.kernel_ipoib {
             for port in self.ports.values_mut() {

@@ -71,8 +71,8 @@ fn active_ports(interfaces: &Interfaces) -> BTreeMap<u32, InterfaceId> {
 /// For each interface that must keep out of the partition that it wants, the one that gets it.
 ///
 /// A conflict may show only when an adapter has come or its port is active. An interface that is up
-/// in the partition keeps it, and so does one whose guests have used it. Otherwise one from the
-/// settings goes before an added one.
+/// in the partition keeps it, and so does one whose guests have used it. Otherwise one that
+/// was taken over goes first, and one from the settings before any other added one.
 fn rivals(
     interfaces: &Interfaces,
     ports: &Ports,
@@ -94,7 +94,13 @@ fn rivals(
             let has_guests = !is_taken
                 && own.has_served(partition)
                 && guests::exist(own.host().index, environment);
-            (!is_up(own), !has_guests, own.is_added(), own.partition() != Some(partition))
+            (
+                !is_up(own),
+                !has_guests,
+                !own.origin().is_takeover(),
+                own.is_added(),
+                own.partition() != Some(partition),
+            )
         });
         rivals.extend(claimants[1..].iter().map(|loser| (loser.id(), claimants[0].name().into())));
     }

@@ -8,6 +8,7 @@ use wire::ipoib::Partition;
 
 use super::absence;
 use super::alias::Alias;
+use super::kernel_names::{self, Seat};
 use super::records::TapRecord;
 use crate::config::{DeviceChoice, InterfaceConfig};
 use crate::daemon::environment::Environment;
@@ -102,11 +103,8 @@ impl Existing {
     }
 
     /// Gives the TAP and its records the name of its new settings.
-    pub fn rename(
-        &mut self,
-        name: &str,
-        Environment { netlink, records, .. }: &Environment,
-    ) -> Result<()> {
+    pub fn rename(&mut self, name: &str, environment: &Environment) -> Result<()> {
+        let Environment { netlink, records, .. } = environment;
         if self.is_away() {
             let old = std::mem::replace(&mut self.record.settings.name, name.into());
             self.link_name = name.into();
@@ -116,8 +114,11 @@ impl Existing {
         let _open = self.interface().is_none().then(|| self.attach(netlink)).transpose()?;
         let link = netlink.link_by_index(self.index)?.ok_or(TapError::NameInUse)?;
         if link.name != name {
-            netlink.set_name(&link, name)?;
+            let (port, pkey) = (self.record.port, self.partition.map(|own| own.pkey()));
+            let seat = Seat { port, pkey, may_be_first: self.record.settings.pkey.is_none() };
+            kernel_names::borrow(name, seat, environment, || Ok(netlink.set_name(&link, name)?))?;
             info!("{}: renamed {name}", link.name);
+            kernel_names::give_back(&link.name, port, environment);
         }
         let old = std::mem::replace(&mut self.record.settings.name, name.into());
         self.link_name = name.into();
@@ -154,6 +155,7 @@ impl Existing {
         if is_deleted {
             environment.records.forget(self.index, self.name());
             info!("{}: removed", self.link_name);
+            kernel_names::give_back(&self.link_name, self.record.port, environment);
         }
     }
 

@@ -5,9 +5,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use datapath::{Command, TapError};
-use netlink::ForeignLink;
+use fabric::PortName;
+use netlink::{ForeignLink, Netlink};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
@@ -16,8 +17,10 @@ use wire::Guid;
 use super::Progress;
 use crate::config::InterfaceConfig;
 use crate::daemon::host::{NoPort, guests};
+use crate::daemon::ids::InterfaceId;
 use crate::daemon::inbox::Inbox;
 use crate::daemon::links::interface::{Assignment, Interface};
+use crate::daemon::links::port::Port;
 use crate::daemon::links::taps::{Existing, TapStatus};
 use crate::daemon::links::{Links, Place, absence};
 use crate::daemon::reports;
@@ -36,6 +39,14 @@ const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_LEAVING: Duration = Duration::from_secs(30);
 const TAPS_PER_COUNT: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// An interface that has its link.
+#[derive(Clone, Copy)]
+pub struct Joined {
+    pub id: InterfaceId,
+    pub index: u32,
+    pub link_mtu: u32,
+}
 
 #[derive(Clone)]
 pub struct LinksHandle(pub Inbox);
@@ -128,6 +139,60 @@ impl LinksHandle {
 
     pub async fn status(&self, progress: watch::Receiver<Progress>) -> Status {
         self.0.call(move |links, _| reports::status(links, &progress.borrow())).await
+    }
+
+    pub async fn netlink(&self) -> Arc<Netlink> {
+        self.0.call(|links, _| Arc::clone(&links.environment().netlink)).await
+    }
+
+    /// Makes a change to the host's links of which the interfaces must see only the outcome.
+    pub async fn change_host<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Netlink) -> T + Send + 'static,
+    ) -> T {
+        let call = |links: &mut Links, _| {
+            let outcome = change(&links.environment().netlink);
+            links.read_host_events(Instant::now());
+            outcome
+        };
+        self.0.call(call).await
+    }
+
+    pub async fn port_name(&self, guid: Guid) -> Result<PortName> {
+        let ports = self.0.call(|links, _| links.environment().fabric.ports()).await?;
+        let port = ports.into_iter().find(|port| port.guid == guid);
+        port.with_context(|| format!("libibverbs lists no port with the GUID {guid}"))
+    }
+
+    pub async fn suspects_hidden_kernel(&self, port: Guid) -> bool {
+        self.0
+            .call(move |links, _| {
+                links.ports().get(&port).is_some_and(Port::suspects_hidden_kernel)
+            })
+            .await
+    }
+
+    /// Whether the kernel's IPoIB interfaces with these names are all up.
+    pub async fn are_held_by_kernel(&self, names: HashSet<String>) -> bool {
+        let count = move |links: &mut Links, _| {
+            let all = links.environment().observer.kernel_ipoib();
+            all.filter(|ib| ib.up && names.contains(&ib.name)).count() == names.len()
+        };
+        self.0.call(count).await
+    }
+
+    /// The link of the interface with this name in its settings, or why it has none.
+    pub async fn link_of(&self, name: &str) -> Result<Joined, String> {
+        let name = name.to_owned();
+        let find = move |links: &mut Links, _| {
+            let own = links.interfaces().values().find(|own| own.config().name == name);
+            let own = own.ok_or("the interface has gone")?;
+            match own.observed().thread.link_mtu.filter(|_| own.is_up()) {
+                Some(link_mtu) => Ok(Joined { id: own.id(), index: own.host().index, link_mtu }),
+                None => Err(own.view(links.port_of(own)).reason().unwrap_or_default()),
+            }
+        };
+        self.0.call(find).await
     }
 
     pub async fn set_audit_interval(&self, interval: Option<Duration>) {

@@ -4,6 +4,7 @@
 //! plan and then calls [`Supervisor::enforce`].
 
 mod added;
+mod handback;
 mod handle;
 mod pairing;
 mod planning;
@@ -11,6 +12,8 @@ mod rollout;
 mod settings;
 mod summary;
 mod survey;
+mod takeover;
+mod transfers;
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -28,6 +31,7 @@ use self::planning::Planning;
 use self::rollout::{Mode, Outcome, Rollout};
 pub use self::settings::Settings;
 use self::survey::{Survey, in_words};
+use self::transfers::Transfers;
 use super::inbox::Inbox;
 use super::links::taps::{Existing, TapStatus};
 use crate::config::{self, Config, InterfaceTable};
@@ -63,6 +67,9 @@ pub struct Supervisor {
     first: Config,
     planning: Planning,
     rollout: Rollout,
+    transfers: Transfers,
+    /// The planned interfaces whose names the kernel has, for interfaces that are up.
+    held_names: HashSet<String>,
     progress: watch::Sender<Progress>,
     /// The TAPs that were there before the start, by index.
     found_at_start: HashSet<u32>,
@@ -94,6 +101,8 @@ impl Supervisor {
         record.ports.retain(|(name, _)| names.contains(name.as_str()));
         Ok(Self {
             rollout: Rollout::new(links.clone()),
+            transfers: Transfers::new(&first.socket, links.netlink().await),
+            held_names: HashSet::new(),
             links,
             settings,
             first,
@@ -108,8 +117,9 @@ impl Supervisor {
     /// Makes the first interfaces. A failure of the settings ends the start, unless the daemon runs
     /// unattended and has other interfaces to serve. That of an added interface never does.
     pub async fn start(&mut self) -> Result<()> {
+        handback::undo(self).await;
         let config = self.first.clone();
-        let mut draft = self.draft_with(&config)?;
+        let mut draft = self.draft_with(&config).await?;
         if draft.record().added.is_empty() {
             let survey = Survey::take(&self.links, draft.plan(), false).await?;
             for tap in survey.lost_additions(self.was_record_damaged) {
@@ -149,8 +159,9 @@ impl Supervisor {
                 return Err(failure.why);
             }
             error!("{}", failure.diagnosis());
-            first_failure =
-                first_failure.or((!failure.planned.origin.is_added()).then_some(failure.why));
+            // A takeover needs a daemon that runs.
+            let is_final = !failure.planned.origin.is_added() && !failure.awaits_name();
+            first_failure = first_failure.or(is_final.then_some(failure.why));
         }
         config::warnings(&self.planning.plan().configs()).iter().for_each(|own| warn!("{own}"));
         let existing = self.links.existing().await?;
@@ -172,7 +183,10 @@ impl Supervisor {
         loop {
             let is_waiting = self.awaits_names_until.is_some()
                 || !self.progress.borrow().out_of_reach.is_empty();
-            let must_poll = is_waiting || !self.progress.borrow().kept.is_empty();
+            let must_poll = is_waiting
+                || !self.progress.borrow().kept.is_empty()
+                || !self.held_names.is_empty()
+                || self.transfers.needs_polling();
             tokio::select! {
                 Some(change) = changes.recv() => {
                     self.make(change).await;
@@ -182,7 +196,10 @@ impl Supervisor {
                 () = absence_ended.notified() => {}
                 () = tokio::time::sleep(GUEST_POLL), if must_poll => {
                     let kept = self.progress.borrow().kept.keys().cloned().collect();
-                    if !is_waiting && self.links.all_have_guests(kept).await {
+                    self.transfers.follow_listeners().ok();
+                    if !self.links.are_held_by_kernel(self.held_names.clone()).await {
+                        self.rollout.forget(|name| self.held_names.contains(name));
+                    } else if !is_waiting && self.links.all_have_guests(kept).await {
                         continue;
                     }
                 }
@@ -207,13 +224,18 @@ impl Supervisor {
             Change::Remove { name, force, reply } => {
                 drop(reply.send(self.remove(&name, force).await))
             }
+            Change::Takeover { name, patience, force, reply } => {
+                drop(reply.send(takeover::run(self, &name, patience, force).await))
+            }
+            Change::Handback { name, reply } => drop(reply.send(handback::run(self, &name).await)),
         }
     }
 
-    fn draft_with(&self, config: &Config) -> fabric::Result<Planner> {
-        self.planning.draft(|draft| {
+    async fn draft_with(&self, config: &Config) -> Result<Planner> {
+        let draft = self.planning.draft(|draft| {
             draft.set_tables(Instant::now(), &config.interfaces, self.settings.file())
-        })
+        })?;
+        transfers::yield_to_settings(draft, &self.links).await
     }
 
     /// New settings are all tried, also those that have failed before.
@@ -231,10 +253,16 @@ impl Supervisor {
         self.awaits_names_until
             .take_if(|until| *until <= Instant::now() || !plan.has_unresolved_names());
         self.progress.send_modify(|progress| progress.planner = self.planning.planner().clone());
+        let log = |why| warn!("{}", Diagnosis::of(&why));
+        self.transfers.hand_to_settings(plan).unwrap_or_else(log);
         let outcome = self
             .rollout
             .apply(plan, Mode { force, awaits_names: self.awaits_names_until.is_some() })
             .await?;
+        self.transfers.follow_rollout(plan, &self.links).await.unwrap_or_else(log);
+        self.held_names.retain(|name| outcome.untouched.contains(name));
+        let held = outcome.failures.iter().filter(|own| own.awaits_name());
+        self.held_names.extend(held.map(|own| own.planned.config.name.clone()));
         self.progress.send_modify(|progress| {
             progress.failures.retain(|name, _| outcome.untouched.contains(name));
             let failures = outcome.failures.iter();
@@ -286,7 +314,7 @@ impl Supervisor {
     /// All that can refuse a reload, before anything has changed.
     async fn prepare_reload(&self, force: bool) -> Result<(Config, Planner)> {
         let config = self.settings.load().await?;
-        let draft = self.draft_with(&config)?;
+        let draft = self.draft_with(&config).await?;
         if !force {
             let survey = Survey::take(&self.links, draft.plan(), false).await?;
             survey.check_guests(|name| self.is_kept(name))?;
@@ -373,6 +401,7 @@ impl Supervisor {
     /// Stops every interface, and leaves its groups. After a start that has failed, just those TAPs
     /// stay that were there before it.
     pub async fn stop(mut self, has_started: bool) {
+        handback::undo(&mut self).await;
         let must_stay = |tap: &Existing| {
             if has_started {
                 tap.record.settings.persist

@@ -106,6 +106,12 @@ impl Planning {
         self.save();
     }
 
+    /// Drops added tables, which must not depend on a look at the host or on the record.
+    pub fn withdraw(&mut self, table_names: &[String]) {
+        table_names.iter().for_each(|name| self.planner.remove(name));
+        self.replan();
+    }
+
     fn replan(&mut self) {
         let mut draft = self.planner.clone();
         draft.replan(Instant::now());

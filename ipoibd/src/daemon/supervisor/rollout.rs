@@ -12,6 +12,7 @@ use super::handle::LinksHandle;
 use super::survey::{Survey, in_words};
 use crate::config::InterfaceConfig;
 use crate::daemon::links::interface::Assignment;
+use crate::daemon::links::kernel_names::NameHeld;
 use crate::daemon::links::taps::{Existing, TapStatus};
 use crate::diagnosis::Diagnosis;
 use crate::plan::{Plan, Planned};
@@ -47,6 +48,11 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// Whether it can be started once the kernel's interface with its name is down, or taken over.
+    pub fn awaits_name(&self) -> bool {
+        self.why.is::<NameHeld>()
+    }
+
     pub fn diagnosis(&self) -> Diagnosis {
         let mut diagnosis = Diagnosis::of(&self.why);
         if self.goes_on {

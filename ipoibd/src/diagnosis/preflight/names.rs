@@ -1,9 +1,12 @@
 //! Whether an interface could have its name.
 
+use netlink::KernelIpoib;
+
 use super::{Candidate, Preflight};
+use crate::daemon::kernel_names;
 use crate::diagnosis::Diagnosis;
 use crate::diagnosis::findings::Findings;
-use crate::diagnosis::inventory::{Role, displaced_name};
+use crate::diagnosis::inventory::Role;
 
 const STEP: &str = "name";
 
@@ -27,7 +30,7 @@ pub fn examine(preflight: &Preflight, own: &Candidate, findings: &mut Findings) 
             );
             findings.fault(STEP, &Diagnosis::new(cause, cure));
         }
-        Some(Role::Kernel(kernel)) => examine_handover(preflight, name, kernel.up, findings),
+        Some(Role::Kernel(kernel)) => examine_handover(preflight, kernel, findings),
     }
     let others = preflight.links.iter().filter(|other| !preflight.replaces(other));
     let taps = others.filter(|other| matches!(other.role, Role::Replacement(_) | Role::Tap(_)));
@@ -41,12 +44,12 @@ pub fn examine(preflight: &Preflight, own: &Candidate, findings: &mut Findings) 
 }
 
 /// The kernel's interface on the same port and partition has the name.
-fn examine_handover(preflight: &Preflight, name: &str, is_up: bool, findings: &mut Findings) {
-    let new_name = displaced_name(name);
+fn examine_handover(preflight: &Preflight, kernel: &KernelIpoib, findings: &mut Findings) {
+    let (name, new_name) = (&kernel.name, kernel_names::spare(&kernel.name, kernel.index));
     if preflight.links.iter().any(|other| other.link.name == new_name) {
         let cause = format!("the kernel's {name} cannot be renamed {new_name}, which is in use");
         findings.fault(STEP, &Diagnosis::new(cause, format!("rename or delete {new_name}")));
-    } else if is_up {
+    } else if kernel.up {
         let text = format!(
             "the kernel's {name} is up, and keeps the name until `ipoibd takeover {name}`, or a \
              boot that leaves it down"

@@ -35,6 +35,8 @@ impl Node {
             guid,
             pkey,
             parent: None,
+            address: [0; 20],
+            broadcast: [0; 20],
         };
         self.with("ib0", Role::Kernel(kernel), addresses)
     }
@@ -58,6 +60,7 @@ impl Node {
             alias: None,
             kind: LinkKind::Other,
             master: None,
+            group: 0,
             parent: None,
             standby: false,
             multicast_router: false,

@@ -29,6 +29,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use datapath::{Command, PathOutcome, Report};
+use fabric::PortState;
 use mcast_core::{AttachState, Event};
 use netlink::News;
 use tokio::sync::oneshot;
@@ -49,8 +50,9 @@ use self::reconciliation::Reconciliation;
 use self::retries::Retries;
 pub use self::status::View;
 use self::tap::{Departure, TapDevice};
-pub use self::tap::{HostState, Top};
+pub use self::tap::{HostState, Top, is_mtu_of_a_link};
 use self::tenancy::Tenancy;
+use super::kernel_names::{self, Seat};
 use super::port::{KernelUse, Port, Ports};
 use super::records::{Recorder, TapRecord};
 use super::taps::{Existing, TapStatus};
@@ -60,6 +62,7 @@ use crate::daemon::host::NoPort;
 use crate::daemon::ids::InterfaceId;
 use crate::diagnosis::Diagnosis;
 use crate::plan::Origin;
+use crate::plan::takeover::is_trial_name;
 
 /// Nothing tells us when another program frees room in the adapter, or another node an address.
 /// A try of an address takes the kernel up to two seconds.
@@ -119,7 +122,17 @@ impl Interface {
             queue_pair = Some(port.create_queue_pair(&config.packet_options())?);
         }
         let guid = port.as_ref().map(|port| port.guid()).map_err(NoPort::clone);
-        let tap = TapDevice::open(config, guid.as_ref().ok().copied(), existing, environment)?;
+        let seat = Seat {
+            port: guid.as_ref().ok().copied(),
+            pkey: wanted.map(|partition| partition.pkey()),
+            may_be_first: config.pkey.is_none()
+                || info.is_none_or(|info| info.state != PortState::Active),
+        };
+        let open = || TapDevice::open(config, seat.port, existing, environment);
+        let tap = match existing {
+            None => kernel_names::borrow(&config.name, seat, environment, open)?,
+            Some(_) => open()?,
+        };
         let path = PacketPath::spawn(id, config, tap.tap(), &environment.inbox)
             .context("cannot start its threads")?;
         tap.tap().set_persistent(true).context("cannot make the interface outlast a crash")?;
@@ -215,6 +228,10 @@ impl Interface {
 
     pub fn config(&self) -> &InterfaceConfig {
         &self.assignment.config
+    }
+
+    pub fn origin(&self) -> &Origin {
+        &self.assignment.origin
     }
 
     pub fn is_added(&self) -> bool {
@@ -576,6 +593,8 @@ impl Interface {
             self.schedule(now);
         }
         let reason = self.view(port.as_deref()).reason().filter(|why| why != status::JOINING);
+        // A TAP that is on its way in or out has its outcome logged instead.
+        let reason = reason.filter(|_| !is_trial_name(self.name()));
         self.log.down(now, &self.tap.state().host.name, reason);
         self.path.check_heartbeat(interval)
     }

@@ -14,6 +14,7 @@ use super::memberships::Role;
 use crate::daemon::links::port::{KernelUse, Port};
 use crate::diagnosis::STEERING_CURE;
 use crate::diagnosis::{self, Diagnosis};
+use crate::plan::takeover::is_trial_name;
 use crate::report::{AddressState, InterfaceAddress, InterfaceStatus, LinkState, Why};
 
 pub const JOINING: &str = "joining the broadcast group";
@@ -30,7 +31,7 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     /// The first thing that keeps the interface from carrying traffic.
-    pub(super) fn reason(self) -> Option<String> {
+    pub fn reason(self) -> Option<String> {
         if self.of.is_up() {
             return None;
         }
@@ -199,7 +200,8 @@ impl<'a> View<'a> {
             KernelUse::Beside(name) => name,
             _ => "an interface of ib_ipoib in another namespace",
         });
-        (self.of.observed().kernel_needs_guid() && !self.of.config().shared).then_some(warning)
+        let is_meant = self.of.config().shared || is_trial_name(self.of.name());
+        (self.of.observed().kernel_needs_guid() && !is_meant).then_some(warning)
     }
 
     fn ring_warning(self) -> Option<Diagnosis> {

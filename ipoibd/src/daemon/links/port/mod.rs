@@ -155,6 +155,11 @@ impl Port {
     }
 
     /// Says that an interface is in the partition, and whether its settings forbid any leave.
+    /// Whether an interface of the kernel's that no namespace lists may be up on the adapter.
+    pub fn suspects_hidden_kernel(&self) -> bool {
+        self.kernel.sharing().suspects_hidden()
+    }
+
     pub fn set_shared(&mut self, now: Instant, pkey: PKey, is_forced: bool) {
         self.kernel.sharing_mut().add_partition(pkey, is_forced);
         self.sa.set_sharing(now, self.kernel.sharing());

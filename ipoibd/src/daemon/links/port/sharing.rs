@@ -246,6 +246,8 @@ mod tests {
             guid: PORT,
             pkey: PKey::DEFAULT,
             parent: None,
+            address: [0; 20],
+            broadcast: [0; 20],
         }
     }
 

@@ -1,0 +1,92 @@
+//! Borrows the name of the kernel's interface for a TAP on the same link, and gives it back.
+
+use anyhow::{Result, bail};
+use netlink::KernelIpoib;
+use tracing::{info, warn};
+use wire::{Guid, PKey};
+
+use crate::daemon::environment::Environment;
+use crate::diagnosis::Diagnosis;
+
+const LONGEST_NAME: usize = 15;
+
+/// Marks a start that can succeed once the kernel's interface is down.
+#[derive(Debug, thiserror::Error)]
+#[error("the kernel's interface has that name")]
+pub struct NameHeld;
+
+/// The link that a TAP is for, as far as that is known.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub port: Option<Guid>,
+    pub pkey: Option<PKey>,
+    /// Whether it is, or may turn out to be, the partition at index 0, which a parent follows.
+    pub may_be_first: bool,
+}
+
+impl Seat {
+    fn is_that_of(self, ib: &KernelIpoib) -> bool {
+        self.port == Some(ib.guid)
+            && (self.pkey == Some(ib.pkey) || (self.may_be_first && ib.parent.is_none()))
+    }
+}
+
+/// What the kernel's interface with this index is called while a TAP has its name.
+pub fn spare(name: &str, index: u32) -> String {
+    // Long names of children differ only at their end, so they cannot be cut.
+    if name.len() < LONGEST_NAME { format!("k{name}") } else { format!("kib.{index}") }
+}
+
+pub fn is_spare(ib: &KernelIpoib, name: &str) -> bool {
+    ib.name == spare(name, ib.index)
+}
+
+/// Has `take` give a TAP the name, after renaming the kernel's interface on that link if it has it.
+pub fn borrow<T>(
+    name: &str,
+    seat: Seat,
+    Environment { netlink, .. }: &Environment,
+    take: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let Some(link) = netlink.link_by_name(name)? else { return take() };
+    let Some(ib) = netlink.kernel_ipoib_by_index(link.index)? else { return take() };
+    if !seat.is_that_of(&ib) {
+        let cause = format!(
+            "the kernel's interface on port {}, partition {} has that name",
+            ib.guid, ib.pkey
+        );
+        bail!(Diagnosis::new(cause, "name that port and partition, or choose another name"));
+    }
+    if ib.up {
+        let why =
+            Diagnosis::new("it is up", format!("run `ipoibd takeover {name}`, or set it down"));
+        return Err(anyhow::Error::new(why).context(NameHeld));
+    }
+    let spare = spare(name, ib.index);
+    netlink.set_name(&link, &spare)?;
+    let outcome = take();
+    match outcome {
+        Ok(_) => info!("{name}: the kernel's interface is now named {spare}"),
+        Err(_) => drop(netlink.set_name(&link, name)),
+    }
+    outcome
+}
+
+/// Gives a name that a TAP on `port` no longer has to the kernel's interface that it came from.
+pub fn give_back(
+    name: &str,
+    port: Option<Guid>,
+    Environment { netlink, observer, .. }: &Environment,
+) {
+    let lender = observer.kernel_ipoib().find(|ib| Some(ib.guid) == port && is_spare(ib, name));
+    let rename = |ib: &KernelIpoib| {
+        // Renaming one that is up could cost it its routes.
+        let link = netlink.link_by_index(ib.index)?.filter(|link| !link.up && link.name == ib.name);
+        link.map(|link| netlink.set_name(&link, name)).transpose()
+    };
+    match lender.map(rename) {
+        Some(Ok(Some(()))) => info!("{name}: the kernel's interface has its name back"),
+        Some(Err(error)) => warn!("{name}: {}", Diagnosis::from(error)),
+        Some(Ok(None)) | None => {}
+    }
+}

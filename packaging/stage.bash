@@ -40,7 +40,7 @@ stage_program() {
     install -D --strip "$binary" "$root/usr/bin/ipoibd"
     mkdir -p "$work/man" "$work/completions"
     install -D "$packaging/cni-plugin" "$root/$2/ipoibd"
-    "$binary" generate man "$work/man" >/dev/null
+    "$binary" generate man "$work/man" --date "$(date -ud "@$SOURCE_DATE_EPOCH" +%F)" >/dev/null
     "$binary" generate completions "$work/completions" >/dev/null
 
     local section

@@ -1,7 +1,6 @@
 //! The list of commands. Each defines its own arguments, from which help, man pages and
-//! completions all come.
+//! completions all come. The rest of its man page is in `ipoibd/man`.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -27,7 +26,7 @@ use crate::{logging, output};
 /// (RFC 4391, datagram mode). Start with `ipoibd doctor`, or without an adapter, `ipoibd demo`.
 #[derive(Debug, Parser)]
 #[command(name = "ipoibd", version = env!("IPOIBD_VERSION"))]
-struct Cli {
+pub(crate) struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -38,7 +37,7 @@ enum Command {
     Run(Box<RunArgs>),
     /// Show hosts talking over a software fabric; needs no adapter
     Demo(DemoArgs),
-    /// Show each interface, and why it is down
+    /// Show each interface with its addresses, and why it is down
     Status(ReportArgs),
     /// Show the multicast groups, and who holds each
     Groups(ReportArgs),
@@ -75,7 +74,7 @@ enum Command {
     Import(import::ImportArgs),
     /// Write the man pages or the shell completions into a directory
     #[command(hide = true)]
-    Generate { what: generate::Generated, directory: PathBuf },
+    Generate(generate::GenerateArgs),
 }
 
 #[derive(Debug, Args)]
@@ -132,6 +131,6 @@ fn execute(command: Command) -> ExitCode {
         Command::Handback(args) => transfers::handback(args),
         Command::CheckConfig(args) => check_config::main(&args),
         Command::Import(args) => import::main(&args),
-        Command::Generate { what, directory } => generate::main(Cli::command(), what, &directory),
+        Command::Generate(args) => generate::main(Cli::command(), &args),
     })
 }

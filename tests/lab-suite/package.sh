@@ -38,7 +38,7 @@ prepare_guest() {
 is_installed_and_idle() {
     [[ ! -L $1/ipoibd ]] || fail "the plugin is a link, which Multus cannot follow"
     [[ $(CNI_COMMAND=VERSION "$1/ipoibd" <<<'{}') == *supportedVersions* ]] || fail "no plugin in $1"
-    ls /usr/share/ipoibd/monitoring/{alerts.yml,dashboard.json} >/dev/null
+    ls /usr/share/ipoibd/monitoring/{alerts.yml,dashboard.json} /usr/share/man/{man5/ipoibd.toml.5,man8/ipoibd.8}.gz >/dev/null
     unit_is ipoibd inactive || fail "the service is running"
     [[ $(property ipoibd UnitFileState) == disabled ]] || fail "the service is enabled"
     apply_udev_rule

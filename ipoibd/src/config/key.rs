@@ -47,11 +47,13 @@ macro_rules! keys {
             Key::<$table> {
                 name: stringify!($key),
                 help: concat!($($help),+).trim_ascii(),
+                details: "",
                 default_help: None,
                 flag: None,
                 value_name: None,
                 overrides_file: false,
                 is_always_shown: false,
+                kind: |table| $crate::config::help::kind_of(&table.$key),
                 read: |table, node| node.$reader($parser).map(|value| table.$key = value),
                 print: |table| keys!(@printer $($printer)?)(&table.$key),
                 copy: |to, from| to.$key.clone_from(&from.$key),
@@ -90,6 +92,8 @@ pub(super) use keys;
 pub struct Key<T> {
     pub name: &'static str,
     pub help: &'static str,
+    /// The sentences that the man page adds to the help.
+    pub details: &'static str,
     /// What holds without the key, if that is not a value that could be written.
     pub default_help: Option<&'static str>,
     /// Its flag on the command line, without the dashes.
@@ -100,6 +104,8 @@ pub struct Key<T> {
     pub overrides_file: bool,
     /// Whether the normal form has the key even at its default.
     pub is_always_shown: bool,
+    /// The name of its TOML type.
+    pub kind: fn(&T) -> String,
     pub read: fn(&mut T, &Node) -> Result<(), Fault>,
     pub print: fn(&T) -> Option<Node>,
     pub copy: fn(&mut T, &T),
@@ -117,6 +123,10 @@ impl<T> Key<T> {
 
     pub const fn overrides_file(self) -> Self {
         Self { overrides_file: true, ..self }
+    }
+
+    pub const fn details(self, text: &'static str) -> Self {
+        Self { details: text, ..self }
     }
 
     pub const fn default_help(self, text: &'static str) -> Self {

@@ -22,22 +22,32 @@ keys! {
     /// An entry of `routes` as it was written.
     pub struct RouteTemplate {
         /// The network, such as 10.1.0.0/16, or "default"
-        to: String = String::new() => one(|text| template::check(text, destination));
+        to: String = String::new() => one(|text| template::check(text, destination)),
+            default_help("none"),
+            details("Every route needs this key. The default route is IPv4, unless `via` or \
+                `src` is an IPv6 address.");
 
         /// The gateway's address or host name, unless the network is on the link
         via: Option<String> = None => optional(|text| template::check(text, gateway));
 
         /// Of several routes to one network, the one with the lowest metric is used
-        metric: Option<u32> = None => optional(value::metric);
+        metric: Option<u32> = None => optional(value::metric),
+            default_help("0 for IPv4, and 1024 for IPv6"),
+            details("From 0 to 4294967295.");
 
         /// The source address to prefer, or its host name
-        src: Option<String> = None => optional(|text| template::check(text, source));
+        src: Option<String> = None => optional(|text| template::check(text, source)),
+            default_help("the kernel's choice");
 
         /// The routing table: a number, main, local or default
-        table: Option<u32> = None => optional(value::routing_table);
+        table: Option<u32> = None => optional(value::routing_table),
+            default_help("that of the interface's VRF, or else main"),
+            details("The three names are written as strings.");
 
         /// An MTU below the interface's
-        mtu: Option<u16> = None => optional(value::mtu);
+        mtu: Option<u16> = None => optional(value::mtu),
+            default_help("the interface's"),
+            details("From 68 to 4092, and for IPv6 at least 1280.");
     }
 
     not keys {}

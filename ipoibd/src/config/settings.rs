@@ -1,7 +1,7 @@
 //! The keys of the configuration file. To add one, give it a line here, and use its field.
 //!
 //! The line gives the key its place in the file, on the control socket, in the record, in the
-//! normal form and among the flags. [`keys!`] explains its parts.
+//! normal form, among the flags and in the man page. [`keys!`] explains its parts.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -35,24 +35,34 @@ keys! {
     pub struct Config {
         /// The control socket
         socket: PathBuf = DEFAULT_SOCKET.into() => one(value::socket_path),
-            flag("socket", "PATH"), always_shown();
+            flag("socket", "PATH"), always_shown(),
+            details("The daemon keeps its records beside it.");
 
         /// The group that may use the control socket
         socket_group: Option<String> = None => optional(value::group_name),
-            flag("socket-group", "GROUP"), default_help("the daemon's own");
+            flag("socket-group", "GROUP"), default_help("the daemon's own"),
+            details("It is a name or a number. Its members may read the daemon's state, capture \
+                packets and join groups. If it is in /etc/group, the daemon's user must \
+                belong to it.");
 
         /// Serve Prometheus metrics here, under /metrics
         metrics: Option<SocketAddr> = None => optional(value::listen_address),
-            flag("metrics", "ADDRESS:PORT");
+            flag("metrics", "ADDRESS:PORT"),
+            details("It is an address and a port, such as `\"127.0.0.1:9750\"`. There is no \
+                authentication.");
 
         /// How often to check our memberships at the subnet administrator; 0 for never
         audit_interval: Option<Duration> = None
             => optional(value::audit_interval) as print::seconds,
-            flag("audit-interval", "SECONDS");
+            flag("audit-interval", "SECONDS"),
+            default_help("45"),
+            details("From 0 to 86400 seconds.");
 
         // This is empty once the files have been read, because `interfaces` then has their tables.
         /// Paths or patterns of more files with interfaces, relative to this one
-        include: Vec<String> = Vec::new() => list(value::file_pattern);
+        include: Vec<String> = Vec::new() => list(value::file_pattern),
+            details("Those files may hold only `[[interface]]` tables. A pattern may match \
+                nothing.");
     }
 
     not keys {
@@ -71,11 +81,17 @@ keys! {
     pub struct InterfaceConfig<A = Cidr, R = Route> {
         /// The interface's name
         name: String = "ipoib0".into() => one(template::name),
-            flag("name", "NAME"), always_shown();
+            flag("name", "NAME"), always_shown(),
+            details("It has up to 15 bytes. It may be `\"ib0\"`: if the kernel's interface on that \
+                port and partition has the name and is down, that is renamed `kib0`. \
+                If `device` is a pattern, the default is \
+                `\"ipoib{n}\"`.");
 
         /// The adapter's name, PCI address or GUID, or a port's GUID
         device: Option<DeviceChoice> = None => optional(value::device),
-            flag("device", "DEVICE"), default_help("the first InfiniBand port");
+            flag("device", "DEVICE"), default_help("the first InfiniBand port"),
+            details("With a pattern such as `\"mlx5_*\"`, the table stands for every InfiniBand \
+                port that matches.");
 
         /// The adapter's port, from 1
         port: Option<u8> = None => optional(value::port),
@@ -84,62 +100,79 @@ keys! {
         // It always has the membership bit, however it was written.
         /// The partition, such as 0x8001
         pkey: Option<PKey> = None => optional(value::pkey),
-            flag("pkey", "KEY"), default_help("the one at index 0");
+            flag("pkey", "KEY"), default_help("the one at index 0"),
+            details("The membership bit is optional. Bare digits that could be hexadecimal or \
+                decimal are refused.");
 
         /// An address to give the interface, such as 10.0.0.2/24 or node7-ib/24
         addresses: Vec<A> = Vec::new() => list(str::parse),
-            flag("address", "CIDR"), always_shown();
+            flag("address", "CIDR"), always_shown(),
+            details("A host name gives its IPv4 address with a length up to 32, and its IPv6 \
+                address with a longer one. Leave the key out if DHCP or a network manager \
+                sets the addresses.");
 
         /// Routes through the interface
         routes: Vec<R> = Vec::new() => each(RouteTemplate::read);
 
         /// An MTU below the link's
         mtu: Option<u16> = None => optional(value::mtu),
-            flag("mtu", "N"), default_help("the broadcast group's, less 4");
+            flag("mtu", "N"), default_help("the broadcast group's, less 4"),
+            details("From 68 to 4092.");
 
         /// Segment and coalesce TCP in the daemon
         offload: bool = true => one(value::switch),
-            flag("offload", "on|off"), always_shown();
+            flag("offload", "on|off"), always_shown(),
+            details("With `false`, the adapter's checksum offload is not used either.");
 
         /// Keep the interface, with its addresses, when the daemon stops
         persist: bool = false => one(value::switch),
-            switch("persist"), overrides_file(), always_shown();
+            switch("persist"), overrides_file(), always_shown(),
+            details("The packaged service sets this for every interface.");
 
         /// Wait for a device that is absent at the start, instead of failing
         wait_for_device: bool = false => one(value::switch),
-            switch("wait-for-device"), overrides_file(), always_shown();
+            switch("wait-for-device"), overrides_file(), always_shown(),
+            details("The packaged service sets this for every interface.");
 
         /// Wait for a device that is absent, and let `ipoibd wait` pass over the interface meanwhile
         optional: bool = false => one(value::switch);
 
         /// Keep the host off the link, which then serves only containers and virtual machines
         guests_only: bool = false => one(value::switch),
-            switch("guests-only");
+            switch("guests-only"),
+            details("It rules out `addresses` and `routes`.");
 
         /// Always act as if the kernel's ib0 were up on this port and partition
         shared: bool = false => one(value::switch),
-            switch("shared"), always_shown();
+            switch("shared"), always_shown(),
+            details("The daemon then leaves no group, and makes its IPv6 addresses and DHCP \
+                identifier from the MAC.");
 
         /// How many threads move the interface's packets
         workers: usize = 1 => one(value::workers),
-            flag("workers", "N");
+            flag("workers", "N"),
+            details("From 1 to 32.");
 
         /// Pin the packet threads to these CPUs, one for each, such as 2,3
         cpu: Vec<usize> = Vec::new() => list(value::cpu) as print::short_list,
-            flag("cpu", "N,...");
+            flag("cpu", "N,..."),
+            details("In the file, that is `[2, 3]`. A shorter list is used again from its start.");
 
         // A kernel driver moves packets ahead of every process, and -20 comes nearest to that.
         /// The packet threads' nice value, where the process may take it
         nice: i8 = -20 => one(value::nice),
-            flag("nice", "N");
+            flag("nice", "N"),
+            details("From -20 to 19.");
 
         /// The datagrams that can wait to be received
         rx_buffers: Option<u32> = None => optional(value::rx_buffers),
-            flag("rx-buffers", "N"), default_help("1024, or what fits the locked memory");
+            flag("rx-buffers", "N"), default_help("1024, or what fits the locked memory"),
+            details("From 64 to 16384. Each locks about 4 KiB.");
 
         /// The datagrams that each thread can queue to send
         tx_buffers: Option<u32> = None => optional(value::tx_buffers),
-            flag("tx-buffers", "N"), default_help("512, or what fits");
+            flag("tx-buffers", "N"), default_help("512, or what fits"),
+            details("From 256 to 16384. Each locks 2 KiB.");
 
         /// Under load, wait for moments so as to work in batches
         nap: bool = true => one(value::switch),
@@ -151,11 +184,14 @@ keys! {
 
         /// The DHCP client identifier: default, guid, client, or bytes such as 20:00:02:c9
         dhcp_client_id: DhcpClientId = DhcpClientId::Default => one(value::dhcp_client_id),
-            flag("dhcp-client-id", "ID"), always_shown();
+            flag("dhcp-client-id", "ID"), always_shown(),
+            details("The first two are made from the port's GUID, and `client` keeps what the \
+                DHCP client sends.");
 
         /// Stay awake for up to this long when a reply is expected; 0 to sleep at once
         busy_poll: Option<Duration> = None => optional(value::busy_poll) as print::microseconds,
-            flag("busy-poll", "MICROSECONDS"), default_help("by the processor's speed");
+            flag("busy-poll", "MICROSECONDS"), default_help("by the processor's speed"),
+            details("From 0 to 1000000 microseconds.");
     }
 
     not keys {

@@ -441,6 +441,8 @@ fn generates_a_man_page_for_each_command_and_completions() {
     let read = |name| std::fs::read_to_string(directory.path().join(name));
     assert_has(&read("ipoibd.8").unwrap(), r"ipoibd\-doctor(8)");
     assert_has(&read("ipoibd-run.8").unwrap(), r"\-\-wait\-for\-device");
+    assert_has(&read("ipoibd-wait.8").unwrap(), r#".SH "EXIT STATUS""#);
+    assert_has(&read("ipoibd.toml.5").unwrap(), r"\fBrx_buffers\fR (integer)");
     assert_has(&read("ipoibd.bash").unwrap(), "--send-only");
     assert!(read("ipoibd-generate.8").is_err());
 }

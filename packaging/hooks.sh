@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# What both packages do to a running system. No failure here may stop the package manager.
+# What both packages do to a running system. A failure here does not stop the package manager.
 
 systemd_is_running() { [ -d /run/systemd/system ]; }
 
@@ -26,9 +26,15 @@ list_interfaces() {
     ip -oneline link show type tun | awk '/\\ +alias ipoibd/ { sub(/:$/, "", $2); print $2 }'
 }
 
-# The host may be reached only through a TAP that has replaced ib0. The daemon refuses any other.
+# The host may be reached only through a TAP that has replaced ib0, so this alone can stop a removal.
 hand_back_interfaces() {
-    list_interfaces | while read -r name; do /usr/bin/ipoibd handback "$name" 2>/dev/null || true; done
+    /usr/bin/ipoibd status >/dev/null 2>&1 || return 0
+    list_interfaces | while read -r name; do
+        said=$(/usr/bin/ipoibd handback "$name" 2>&1) && status=0 || status=$?
+        case $said in *'has not taken'* | *'has no interface on the port'*) continue ;; esac
+        echo "$said" >&2
+        [ $status = 0 ] || exit 1
+    done
 }
 
 # Unlike "ip link delete", this spares a TAP that is in use.

@@ -54,7 +54,7 @@ enum Command {
     Reload(changes::ReloadArgs),
     /// Give the daemon one more interface, which lasts until it is removed or the host reboots
     Add(Box<changes::AddArgs>),
-    /// Remove an interface that `add` made
+    /// Remove an interface that `add` made, or hand back one that was taken over
     Remove(changes::RemoveArgs),
     /// Replace the kernel's interface under its name, and put all back if that fails
     Takeover(transfers::TakeoverArgs),

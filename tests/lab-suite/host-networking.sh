@@ -6,6 +6,7 @@ source "${BASH_SOURCE[0]%/*}/tools.bash"
 
 REPOSITORY=${BASH_SOURCE[0]%/*/*/*}
 SAMPLES=$REPOSITORY/packaging/examples
+RESERVED=ff:00:00:00:00:00:02:00:00:02:c9:00:00:14:05:a1:b2:c3:00:21
 
 # recipe REGEX: the page's block of code that has such a line.
 recipe() {
@@ -27,7 +28,7 @@ managed_host_up() {
     kernel_up 1
     on 1 dnsmasq -C /dev/null -p0 -i ib0 -u root --no-ping --pid-file= --log-facility="$SCRATCH/dnsmasq.log" \
         --dhcp-leasefile="$SCRATCH/leases" --dhcp-range=10.0.0.200,10.0.0.249 \
-        --dhcp-host=id:ff:00:00:00:00:00:02:00:00:02:c9:00:00:14:05:a1:b2:c3:00:21,10.0.0.42
+        --dhcp-host=id:$RESERVED,10.0.0.42
     modprobe bonding max_bonds=0
     for folder in /{etc,run}/systemd /{etc,run,var/lib}/NetworkManager /run/dbus; do
         mkdir -p "$folder"
@@ -44,7 +45,8 @@ END
 
 # manager_start COMMAND...: a /sys that cannot be written tells the manager not to wait for udev.
 manager_start() {
-    ip netns exec host2 sh -c 'mount -o remount,bind,ro /sys && exec "$@"' sh "$@" &>>"$SCRATCH/manager.log" &
+    ip netns exec host2 sh -c 'mount --bind /sys/devices /sys/devices && mount -o remount,bind,ro /sys && exec "$@"' \
+        sh "$@" &>>"$SCRATCH/manager.log" &
     manager=$!
 }
 
@@ -136,7 +138,7 @@ test_a_takeover_names_the_manager_or_client_that_has_configured_ib0() {
     printf '[main]\nplugins=keyfile\nauth-polkit=root-only\nrc-manager=unmanaged\n' >/etc/NetworkManager/NetworkManager.conf
     ip -n host2 address flush ib0 scope global
     manager_start NetworkManager --debug
-    wait_for 90 nmcli connection add type infiniband ifname ib0 &>/dev/null
+    wait_for 90 nmcli connection add type infiniband ifname ib0 ipv4.dhcp-client-id $RESERVED &>/dev/null
     takeover_says 'NetworkManager has configured ib0.*a DHCP client.*10.0.0.42/24 will expire' 10.0.0.42
     wait_reaches 1 10.0.0.42
 }

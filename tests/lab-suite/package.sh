@@ -262,6 +262,10 @@ removal_hands_back_what_was_taken_over() {
     echo 'interface = []' >$CONFIG
     booted systemctl start ipoibd
     booted ipoibd takeover "$name" >/dev/null
+    drop_sa 2 tx all
+    ! booted dpkg --purge ipoibd &>/tmp/dpkg.log || fail "it was removed with no way back"
+    drop_sa 2 tx 0
+    unit_is ipoibd active || fail "the service was stopped"
     quiet_dpkg --purge ipoibd
     is_removed
     wait_for 30 reaches_us $SELF

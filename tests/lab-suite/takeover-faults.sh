@@ -59,12 +59,30 @@ test_a_neighbour_that_ignores_pings_counts_and_so_does_none() {
     wait_reaches 1 10.0.0.2
     contains "$(ctl 2 takeover ib0)" answers
     ctl 2 handback ib0
+    # A neighbour that has died fails one try at most.
     ipoib_down 1
+    ctl 2 takeover ib0 --timeout 2 || true
+    ctl 2 takeover ib0 --timeout 2
+    ctl 2 handback ib0
     ip -n host2 neighbour flush all
     same "$(ctl 2 takeover ib0)" 'ib0 runs on ipoibd'
 }
 
-# kill_at REGEX COMMAND...: kills the daemon at the first event of the host that matches, and starts it again.
+test_an_idle_interface_makes_way_only_if_the_sa_answers_and_no_program_uses_it() {
+    printf '[[interface]]\ndevice = "%s"\n' "$(port_guid 2)" >"$SCRATCH/ipoibd.toml"
+    ctl 2 reload
+    wait_up 2
+    hold 2 client 239.1.2.3
+    wait_event client joined
+    refused 'ipoib0 is in use' takeover ib0
+    kill $!
+    wait $!
+    drop_sa 2 tx all
+    refused 'subnet administrator does not answer; the kernel keeps ib0' takeover ib0
+    reaches 1 10.0.0.2
+}
+
+# kill_at EVENT COMMAND...: kills the daemon at such an event of the host, and starts it again.
 kill_at() {
     local watcher
     ip netns exec host2 /usr/bin/python3 "${BASH_SOURCE[0]%/*}/kill_at_event.py" "$1" "${daemons[2]}" >"$SCRATCH/watching" &

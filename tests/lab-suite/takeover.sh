@@ -180,6 +180,32 @@ test_the_name_is_borrowed_only_from_an_interface_that_is_down_on_the_same_link()
     wait_reaches 1 fd00::2
 }
 
+test_a_tap_that_came_before_the_driver_can_be_imported_and_handed_back() {
+    ip -n host2 -batch - <<<$'link set ib0 down\naddress flush dev ib0\nlink set ib0 name ib1'
+    write_file
+    daemon_up
+    wait_up 2
+    contains "$(on 2 "$IPOIBD" import | xargs)" 'name = ib0 .*10.0.0.2/24'
+    ctl 2 handback ib0
+    same "$(kind_of ib0)" infiniband
+    wait_reaches 1 10.0.0.2
+}
+
+test_a_removal_hands_back_and_a_takeover_that_was_undone_by_hand_can_be_repeated() {
+    remember_state
+    daemon_up
+    ctl 2 takeover ib0
+    ctl 2 remove ib0
+    is_as_before infiniband
+    ctl 2 takeover ib0
+    ip -n host2 -batch - <<<$'link delete ib0\nlink set kib0 name ib0'
+    kernel_up 2
+    remember_state
+    ctl 2 takeover ib0
+    is_as_before ether
+    wait_reaches 1 10.0.0.2
+}
+
 has_slaac() { [[ $(ip -n host2 -6 address show ib0 dynamic) == *fd09:* ]] && has_router 1024; }
 has_router() { [[ $(ip -n host2 -6 route show default metric "$1") ]]; }
 slaac() { ip -n host2 -json -6 address show ib0 dynamic | jq -c '[.[0].addr_info[].local | values]'; }

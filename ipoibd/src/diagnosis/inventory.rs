@@ -51,9 +51,11 @@ impl Role {
             let by_name = ports.iter().find(|port| port.device == device && port.port == number);
             Some((by_mac.or(by_name)?.guid, partition.pkey()))
         });
-        let is_replaced = |own: &&KernelIpoib| {
-            kernel_names::is_spare(own, &link.name)
-                && place.is_none_or(|place| place == (own.guid, own.pkey))
+        let is_replaced = |own: &&KernelIpoib| match place {
+            Some(place) => {
+                place == (own.guid, own.pkey) && kernel_names::is_replaced_by(own, &link.name)
+            }
+            None => kernel_names::is_spare(own, &link.name),
         };
         kernel.iter().find(is_replaced).cloned().map_or(Self::Tap(place), Self::Replacement)
     }

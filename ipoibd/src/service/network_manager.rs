@@ -8,7 +8,11 @@ use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
 
-const PROFILES: &str = "/etc/NetworkManager/system-connections";
+const PROFILES: [&str; 3] = [
+    "/etc/NetworkManager/system-connections",
+    "/run/NetworkManager/system-connections",
+    "/usr/lib/NetworkManager/system-connections",
+];
 const LONGEST_PROFILE: u64 = 1 << 20;
 
 /// For each TAP that has profiles, whether one of them takes several queues.
@@ -16,15 +20,15 @@ static IS_MULTI_QUEUE: OnceLock<BTreeMap<String, bool>> = OnceLock::new();
 
 /// Only root can read the profiles, so call this before the daemon changes its user.
 pub fn read_profiles() {
-    IS_MULTI_QUEUE.get_or_init(|| multi_queue_by_name(Path::new(PROFILES)));
+    IS_MULTI_QUEUE.get_or_init(|| multi_queue_by_name(&PROFILES.map(Path::new)));
 }
 
 pub fn expects_one_queue(name: &str) -> bool {
     IS_MULTI_QUEUE.get().and_then(|kinds| kinds.get(name)) == Some(&false)
 }
 
-fn multi_queue_by_name(folder: &Path) -> BTreeMap<String, bool> {
-    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+fn multi_queue_by_name(folders: &[&Path]) -> BTreeMap<String, bool> {
+    let paths = folders.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
     let is_plain = |data: fs::Metadata| data.is_file() && data.len() <= LONGEST_PROFILE;
     let files = paths.filter(|path| fs::metadata(path).is_ok_and(is_plain));
     let mut kinds = BTreeMap::new();
@@ -59,7 +63,7 @@ mod tests {
         }
         let expected = [("both", true), ("new", true), ("old", false)];
         assert_eq!(
-            multi_queue_by_name(folder.path()),
+            multi_queue_by_name(&[Path::new("/absent"), folder.path()]),
             expected.map(|(name, is)| (name.into(), is)).into()
         );
     }

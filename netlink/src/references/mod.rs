@@ -12,6 +12,8 @@ use crate::message::{Message, Request};
 use crate::{Error, Netlink, Result};
 
 const IFLA_VXLAN_LINK: u16 = 3;
+const RTM_GETNEXTHOP: u16 = 106;
+const NHA_OIF: u16 = 5;
 
 /// `struct tcmsg`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -40,6 +42,18 @@ impl Netlink {
             attributes.text(libc::IFLA_IFNAME).filter(|_| is_here && lower == Some(index))
         };
         self.channel().dump(query(0), parse).map_err(Error::during("list the interfaces"))
+    }
+
+    /// Whether routes may lead through the interface that no listing shows as its own. With
+    /// `nexthop_compat_mode` off, a route that uses a nexthop object has only the object's id.
+    pub fn hides_routes(&self, index: u32) -> Result<bool> {
+        if !std::fs::read("/proc/sys/net/ipv4/nexthop_compat_mode").is_ok_and(|mode| mode == b"0\n")
+        {
+            return Ok(false);
+        }
+        let request = Request::new(RTM_GETNEXTHOP, [0_u8; 8]).with(NHA_OIF, &index);
+        let objects = self.channel().dump(request, |_| Some(()));
+        Ok(!objects.map_err(Error::during("list the nexthop objects"))?.is_empty())
     }
 
     /// The kinds of the queueing disciplines that somebody has given the interface.

@@ -58,6 +58,24 @@ impl Snapshot {
         self.routes.iter_mut().for_each(SavedRoute::disown);
     }
 
+    /// The kernel would send packets of a route's MTU, even if the link cannot carry them.
+    pub fn limit_mtu(&mut self, limit: u32) {
+        self.routes.iter_mut().for_each(|route| route.limit_mtu(limit));
+    }
+
+    /// The routes that were in use, and that on `index` are now behind another interface's. IPv6 has no
+    /// way to put a route first.
+    pub fn outranked(&self, netlink: &Netlink, index: u32) -> Result<Vec<Route>> {
+        let led: BTreeSet<_> =
+            self.routes.iter().filter(|own| own.leads()).map(SavedRoute::place).collect();
+        let now = route::list(netlink, index)?;
+        let leading: BTreeSet<_> =
+            now.iter().filter(|own| own.leads()).map(SavedRoute::place).collect();
+        let lost =
+            now.iter().filter(|own| led.contains(&own.place()) && !leading.contains(&own.place()));
+        Ok(lost.map(SavedRoute::summary).collect())
+    }
+
     /// An address that had passed duplicate address detection can be used at once.
     pub fn give_addresses(&self, netlink: &Netlink, index: u32) -> Vec<Error> {
         // IPv4 puts a new address last, and IPv6 puts it first.

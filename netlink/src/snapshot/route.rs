@@ -24,6 +24,8 @@ const RTPROT_DHCP: u8 = 16;
 const RTPROT_ROUTING_DAEMONS: [u8; 13] = [8, 10, 11, 12, 14, 18, 42, 99, 186, 187, 188, 189, 192];
 /// The metric of the routes that IPv6 gives each interface.
 const IPV6_LINK_METRIC: u32 = 256;
+/// The next hop's interface is down.
+const RTNH_F_DEAD: u8 = 1;
 /// The one flag of a next hop that a request can set.
 const RTNH_F_ONLINK: u8 = 4;
 /// The unit of a route's remaining lifetime is `USER_HZ`.
@@ -162,6 +164,11 @@ impl SavedRoute {
         self.parts().1.bytes(RTA_NH_ID).is_some()
     }
 
+    /// Whether one of its next hops is on an interface that is down. The copy that is given lacks that.
+    pub fn has_dead_hop(&self) -> bool {
+        self.raw_hops().any(|(hop, _)| hop.flags & RTNH_F_DEAD != 0)
+    }
+
     /// Its gateways on one interface.
     pub fn gateways(&self, index: u32) -> impl Iterator<Item = IpAddr> {
         let own = self.next_hops().filter(move |&(interface, _)| interface == index);
@@ -188,11 +195,14 @@ impl SavedRoute {
         (table, to, metric)
     }
 
-    /// The link-local prefix and that of multicast do not count, since they come with the carrier.
     pub(super) fn is_subnet_route(&self) -> bool {
-        let is_the_link_s = |ip: Ipv6Addr| ip.is_unicast_link_local() || ip.is_multicast();
-        self.is_automatic()
-            && !matches!(self.summary().to.address, IpAddr::V6(ip) if is_the_link_s(ip))
+        self.is_automatic() && !self.is_on_every_link()
+    }
+
+    /// Every interface with a carrier has the link-local prefix and that of multicast.
+    fn is_on_every_link(&self) -> bool {
+        let to = self.summary().to.address;
+        matches!(to, IpAddr::V6(ip) if ip.is_unicast_link_local() || ip.is_multicast())
     }
 
     /// In seconds, if it expires.
@@ -200,6 +210,22 @@ impl SavedRoute {
         let ([_, _, ticks], _) =
             <[i32; 3]>::read_from_prefix(self.parts().1.bytes(libc::RTA_CACHEINFO)?).ok()?;
         (ticks != 0).then(|| (ticks / TICKS_PER_SECOND).try_into().unwrap_or(0))
+    }
+
+    /// Whether it is the one in use among the routes that are like it.
+    pub(super) fn leads(&self) -> bool {
+        self.is_first && !self.is_on_every_link()
+    }
+
+    pub(super) fn limit_mtu(&mut self, limit: u32) {
+        let (header, attributes) = self.parts();
+        let options = attributes.nested(libc::RTA_METRICS);
+        if options.get::<u32>(RTAX_MTU).is_some_and(|mtu| mtu > limit) {
+            let limited =
+                |list: Request| list.with_all(options, &[RTAX_MTU]).with(RTAX_MTU, &limit);
+            let others = Request::new(0, header).with_all(attributes, &[libc::RTA_METRICS]);
+            self.body = others.nested(libc::RTA_METRICS, limited).into_body();
+        }
     }
 
     fn set_protocol(&mut self, protocol: u8) {
@@ -228,6 +254,29 @@ impl SavedRoute {
         moves: &BTreeMap<u32, u32>,
         age: u32,
     ) -> Result<()> {
+        // The kernel keeps routes that it would no longer accept.
+        self.add_as_it_is(netlink, moves, age)
+            .or_else(|why| self.acceptable().add_as_it_is(netlink, moves, age).or(Err(why)))
+    }
+
+    /// The route without its dead next hops, and with `onlink` for a gateway that has no route.
+    fn acceptable(&self) -> Self {
+        let (mut header, attributes) = self.parts();
+        let mut hops = Vec::<u8>::new();
+        for (hop, rest) in self.raw_hops().filter(|(hop, _)| hop.flags & RTNH_F_DEAD == 0) {
+            hops.extend(hop.as_bytes().iter().chain(rest));
+        }
+        if attributes.bytes(libc::RTA_GATEWAY).is_some() {
+            header.flags |= u32::from(RTNH_F_ONLINK);
+        }
+        let mut copy = Request::new(0, header).with_all(attributes, &[libc::RTA_MULTIPATH]);
+        if !hops.is_empty() {
+            copy = copy.with(libc::RTA_MULTIPATH, &hops[..]);
+        }
+        Self { body: copy.into_body(), ..*self }
+    }
+
+    fn add_as_it_is(&self, netlink: &Netlink, moves: &BTreeMap<u32, u32>, age: u32) -> Result<()> {
         let (header, attributes) = self.parts();
         let lifetime = self.lifetime().map(|seconds| seconds.saturating_sub(age));
         if lifetime == Some(0) {
@@ -284,16 +333,24 @@ impl SavedRoute {
         if let Some(index) = attributes.get(libc::RTA_OIF) {
             request = request.with(libc::RTA_OIF, &moved(index));
         }
-        let Some(hops) = attributes.bytes(libc::RTA_MULTIPATH) else { return request };
-        let (mut hops, mut at) = (hops.to_vec(), 0);
-        while let Some(rest) = hops.get_mut(at..)
-            && let Ok((hop, _)) = NextHopHeader::read_from_prefix(rest)
-        {
-            let flags = hop.flags & RTNH_F_ONLINK;
-            NextHopHeader { flags, index: moved(hop.index), ..hop }.write_to_prefix(rest).ok();
-            at += usize::from(hop.len).max(size_of_val(&hop)).next_multiple_of(4);
+        let mut hops = Vec::<u8>::new();
+        for (hop, rest) in self.raw_hops() {
+            let hop =
+                NextHopHeader { flags: hop.flags & RTNH_F_ONLINK, index: moved(hop.index), ..hop };
+            hops.extend(hop.as_bytes().iter().chain(rest));
         }
-        request.with(libc::RTA_MULTIPATH, &hops[..])
+        if hops.is_empty() { request } else { request.with(libc::RTA_MULTIPATH, &hops[..]) }
+    }
+
+    /// Each of several next hops, with the bytes of its attributes.
+    fn raw_hops(&self) -> impl Iterator<Item = (NextHopHeader, &[u8])> {
+        let mut rest = self.parts().1.bytes(libc::RTA_MULTIPATH).unwrap_or_default();
+        std::iter::from_fn(move || {
+            let (hop, _) = NextHopHeader::read_from_prefix(rest).ok()?;
+            let own;
+            (own, rest) = rest.split_at_checked(usize::from(hop.len).next_multiple_of(4))?;
+            Some((hop, own.get(size_of_val(&hop)..)?))
+        })
     }
 }
 

@@ -145,3 +145,49 @@ fn only_a_route_with_nothing_more_is_plain_and_can_become_ours() {
         assert_eq!(plain, netlink.own_routes(near.index).unwrap().into_iter().collect());
     });
 }
+
+#[test]
+fn a_route_that_the_kernel_would_refuse_now_or_that_is_too_wide_is_made_to_fit() {
+    isolated(|netlink| {
+        set_up();
+        ip(
+            "route add 10.9.9.1 dev near\nroute add 10.10.0.0/16 via 10.9.9.1 mtu 1500 initcwnd 7\n\
+            route delete 10.9.9.1\nlink set far down",
+        );
+        let mut snapshot = Snapshot::take(&netlink, &link(&netlink, "near")).unwrap();
+        assert!(snapshot.routes.iter().any(|route| route.has_dead_hop()));
+        snapshot.limit_mtu(1400);
+        replace(&netlink, &snapshot);
+        let [half, onlink] = ["10.6.0.0/16", "10.10.0.0/16"]
+            .map(|to| ip_json(&format!("route show {to}"))[0].take());
+        assert_eq!(
+            [&half["gateway"], &half["dev"], &onlink["flags"][0]],
+            ["10.0.0.1", "near", "onlink"]
+        );
+        assert_eq!([&onlink["metrics"][0]["mtu"], &onlink["metrics"][0]["initcwnd"]], [1400, 7]);
+    });
+}
+
+#[test]
+fn an_ipv6_route_that_falls_behind_another_rail_and_a_hidden_route_are_found() {
+    isolated(|netlink| {
+        set_up();
+        ip("address add fd00::9/64 dev far nodad");
+        let snapshot = Snapshot::take(&netlink, &link(&netlink, "near")).unwrap();
+        replace(&netlink, &snapshot);
+        let near = index_of("near");
+        let outranked = snapshot.outranked(&netlink, near).unwrap();
+        assert_eq!(
+            outranked.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            ["fd00::/64 metric 256"]
+        );
+
+        ip("nexthop add id 1 via 10.0.0.1 dev near");
+        assert!(!netlink.hides_routes(near).unwrap());
+        fs::write("/proc/sys/net/ipv4/nexthop_compat_mode", "0").unwrap();
+        assert_eq!(
+            [near, index_of("far")].map(|index| netlink.hides_routes(index).unwrap()),
+            [true, false]
+        );
+    });
+}

@@ -80,6 +80,10 @@ impl Clients {
         self.memberships.get(&key)
     }
 
+    pub fn uses(&self, interface: InterfaceId) -> bool {
+        self.memberships.values().any(|own| own.interface == interface)
+    }
+
     pub fn join(
         &mut self,
         now: Instant,

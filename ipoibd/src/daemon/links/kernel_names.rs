@@ -41,6 +41,15 @@ pub fn is_spare(ib: &KernelIpoib, name: &str) -> bool {
     ib.name == spare(name, ib.index)
 }
 
+/// Whether a TAP with this name, on the link of `ib`, stands in for it. If the TAP was there before
+/// the driver, as it may be at a boot, the kernel's interface has taken whichever name was free.
+pub fn is_replaced_by(ib: &KernelIpoib, name: &str) -> bool {
+    // The kernel's own names are such as ib0, and udev's such as ibp1s0.
+    let number = name.strip_prefix("ib").map(|rest| rest.trim_start_matches(['o', 's', 'p', 'P']));
+    let is_kernel_name = number.is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
+    is_spare(ib, name) || (!ib.up && is_kernel_name)
+}
+
 /// Has `take` give a TAP the name, after renaming the kernel's interface on that link if it has it.
 pub fn borrow<T>(
     name: &str,

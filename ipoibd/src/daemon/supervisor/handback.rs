@@ -8,17 +8,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use datapath::{Command, NeighbourKind as Side};
-use mcast_core::{Query, QueryError};
 use netlink::{KernelIpoib, LinkKind, NeighbourKind, Netlink, SavedNeighbour};
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
+use wire::ipoib::Partition;
 
 use super::survey::in_words;
 use super::{Supervisor, failed, transfers};
 use crate::control::{Code, Refusal, Transferred};
 use crate::daemon::links::interface::is_mtu_of_a_link;
 use crate::daemon::links::kernel_names;
-use crate::daemon::links::sa_reader::SaReader;
 use crate::daemon::links::taps::Existing;
 use crate::daemon::transfer::doubts;
 use crate::daemon::transfer::journal::{Entry, Stage};
@@ -32,7 +31,7 @@ pub const ANNOUNCEMENTS: [Duration; 6] = {
     let ms = Duration::from_millis;
     [ms(0), ms(50), ms(150), ms(300), ms(550), ms(1000)]
 };
-const SA_PATIENCE: Duration = Duration::from_secs(5);
+const THREAD_PATIENCE: Duration = Duration::from_secs(1);
 const CARRIER_PATIENCE: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -47,8 +46,13 @@ pub async fn run(supervisor: &mut Supervisor, name: &str) -> Result<Transferred,
     for name in &names {
         let tap = running.iter().find(|tap| tap.name() == name);
         let lender = |tap: &Existing| {
-            all.iter()
-                .find(|ib| Some(ib.guid) == tap.record.port && kernel_names::is_spare(ib, name))
+            let on_port = all.iter().filter(|ib| Some(ib.guid) == tap.record.port);
+            let is_on_link = |ib: &KernelIpoib| tap.partition == Some(Partition::new(ib.pkey));
+            let lenders = on_port.filter(|ib| {
+                kernel_names::is_spare(ib, name)
+                    || (is_on_link(ib) && kernel_names::is_replaced_by(ib, name))
+            });
+            lenders.max_by_key(|ib| kernel_names::is_spare(ib, name))
         };
         let entry = journal.find(name).cloned().or_else(|| Some(Entry::new(name, lender(tap?)?)));
         let Some((entry, tap)) = entry.zip(tap) else {
@@ -65,6 +69,9 @@ pub async fn run(supervisor: &mut Supervisor, name: &str) -> Result<Transferred,
     supervisor.transfers.journal.record(&entries).context("nothing has changed").map_err(failed)?;
     let failures = undo(supervisor).await;
     supervisor.enforce(false).await.ok();
+    for Entry { belongings, kernel, .. } in &entries {
+        warnings.extend(doubts::of_outcome(&belongings.ip, *kernel, &netlink));
+    }
     match failures.into_iter().next() {
         Some(why) => {
             Err(failed(why.context(format!("the kernel has {name} again, but not all is well"))))
@@ -108,15 +115,7 @@ async fn examine(
     ensure!(!kernel.up, why);
     let has_link = links.link_of(name).await.is_ok();
     if has_link {
-        let answer = timeout(
-            SA_PATIENCE,
-            SaReader::new(&links.0, entry.port).read(Query::class_port_info()),
-        )
-        .await;
-        let cause =
-            "the subnet administrator does not answer, so the kernel's interface could not join";
-        let why = Diagnosis::new(cause, "try again once the subnet manager is back");
-        ensure!(!matches!(answer, Err(_) | Ok(Err(QueryError::NoAnswer))), why);
+        links.check_sa(entry.port).await.context("the kernel's interface could not join")?;
     }
 
     let mut belongings = Belongings::of(&link, &netlink)?;
@@ -133,7 +132,7 @@ async fn examine(
     let is_limited = tap.record.settings.mtu.is_some() || !is_mtu_of_a_link(link.mtu);
     belongings.mtu = Some(link.mtu).filter(|&mtu| is_limited || kernel_mtu < mtu);
     let asked =
-        tap.interface().map(|id| timeout(SA_PATIENCE, links.0.ask(id, Command::Neighbours)));
+        tap.interface().map(|id| timeout(THREAD_PATIENCE, links.0.ask(id, Command::Neighbours)));
     let peers = if let Some(asked) = asked { asked.await.ok().flatten() } else { None };
     translate_neighbours(&mut belongings.ip.neighbours, &peers.unwrap_or_default());
     let earlier =

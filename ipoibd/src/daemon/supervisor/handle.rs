@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use datapath::{Command, TapError};
 use fabric::PortName;
+use mcast_core::{Query, QueryError};
 use netlink::{ForeignLink, Netlink};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -21,9 +22,11 @@ use crate::daemon::ids::InterfaceId;
 use crate::daemon::inbox::Inbox;
 use crate::daemon::links::interface::{Assignment, Interface};
 use crate::daemon::links::port::Port;
+use crate::daemon::links::sa_reader::SaReader;
 use crate::daemon::links::taps::{Existing, TapStatus};
 use crate::daemon::links::{Links, Place, absence};
 use crate::daemon::reports;
+use crate::diagnosis::Diagnosis;
 use crate::report::{Moved, Status};
 
 /// A successor needs the old QP's locked memory, but a slow adapter may take long to detach it.
@@ -37,6 +40,7 @@ const STEPS_PATIENCE: Duration = Duration::from_secs(40);
 /// How long a stop waits for the SA to confirm its next leave, and all of them.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_LEAVING: Duration = Duration::from_secs(30);
+const SA_PATIENCE: Duration = Duration::from_secs(5);
 const TAPS_PER_COUNT: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -162,6 +166,25 @@ impl LinksHandle {
         let ports = self.0.call(|links, _| links.environment().fabric.ports()).await?;
         let port = ports.into_iter().find(|port| port.guid == guid);
         port.with_context(|| format!("libibverbs lists no port with the GUID {guid}"))
+    }
+
+    /// Fails unless the port's SA answers now. A link that works says nothing of that.
+    pub async fn check_sa(&self, port: Guid) -> Result<(), Diagnosis> {
+        match timeout(SA_PATIENCE, SaReader::new(&self.0, port).read(Query::class_port_info()))
+            .await
+        {
+            Err(_) | Ok(Err(QueryError::NoAnswer | QueryError::PortDown)) => Err(Diagnosis::new(
+                "the subnet administrator does not answer",
+                "try again once the subnet manager is back",
+            )),
+            Ok(_) => Ok(()),
+        }
+    }
+
+    /// Whether a program holds a membership through the TAP's interface.
+    pub async fn has_clients(&self, tap: &Existing) -> bool {
+        let Some(id) = tap.interface() else { return false };
+        self.0.call(move |links, _| links.clients().uses(id)).await
     }
 
     pub async fn suspects_hidden_kernel(&self, port: Guid) -> bool {

@@ -380,7 +380,14 @@ impl Supervisor {
         self.planning.commit(draft)
     }
 
+    /// The host would be cut off with an interface that it has been moved to, so that is handed back.
     async fn remove(&mut self, name: &str, force: bool) -> Result<(), Refusal> {
+        if self.planning.plan().find(name).is_some_and(|own| own.origin.is_takeover()) {
+            match handback::run(self, name).await {
+                Err(refusal) if force && refusal.code != Code::Failed => {}
+                outcome => return outcome.map(drop),
+            }
+        }
         let existing = self.links.existing().await.map_err(failed)?;
         let (table_name, tap) = added::find_removable(name, self.planning.planner(), &existing)?;
         if let Some(tap) = tap.filter(|_| !force)

@@ -46,10 +46,7 @@ pub async fn run(
     patience: Duration,
     force: bool,
 ) -> Result<Transferred, Refusal> {
-    // An operator whose session has died asks again.
-    if let Some(entry) = supervisor.transfers.journal.find(name) {
-        let entry = Entry { came_with: None, ..entry.clone() };
-        supervisor.transfers.journal.record(&[entry]).map_err(failed)?;
+    if is_done(supervisor, name).await.map_err(failed)? {
         return Ok(Transferred { interfaces: vec![name.into()], ..Transferred::default() });
     }
     let mut takeover = Takeover { supervisor, patience, force, warnings: Vec::new() };
@@ -63,6 +60,25 @@ pub async fn run(
         }
         Err(why) => Err(failed(handback::undo_failed(supervisor, name, Diagnosis::of(&why)).await)),
     }
+}
+
+/// An operator whose session has died asks again. A child that is asked for by name then stays when
+/// its parent is handed back.
+async fn is_done(supervisor: &mut Supervisor, name: &str) -> Result<bool> {
+    let Some(entry) = supervisor.transfers.journal.find(name).cloned() else { return Ok(false) };
+    let netlink = supervisor.transfers.netlink();
+    let Some(link) = netlink.link_by_name(name)? else { return Ok(false) };
+    if entry.tap == Some(link.index) {
+        supervisor.transfers.journal.record(&[Entry { came_with: None, ..entry }])?;
+        return Ok(true);
+    }
+    // The TAP has been deleted, and the kernel's interface has been given its name back.
+    if netlink.kernel_ipoib_by_index(link.index)?.is_some() {
+        supervisor.transfers.journal.forget(|own| own.name == name)?;
+        supervisor.planning.withdraw(&[name.into()]);
+        supervisor.enforce(false).await?;
+    }
+    Ok(false)
 }
 
 struct Takeover<'a> {
@@ -163,6 +179,7 @@ impl Takeover<'_> {
             let is_idle =
                 netlink.link_by_index(tap.index)?.is_none_or(|link| link.master.is_none())
                     && links.count_guests([tap]).await.is_empty()
+                    && !links.has_clients(tap).await
                     && !netlink.addresses(tap.index)?.iter().any(is_given);
             ensure!(
                 is_idle,
@@ -194,6 +211,8 @@ impl Takeover<'_> {
             witnesses.push(Witnesses::find(&link_of(own.kernel.index, &netlink)?, &netlink).await?);
         }
 
+        // Without the SA the TAP would get no path, and the kernel's interface could not come back.
+        self.supervisor.links.check_sa(candidates[0].kernel.guid).await?;
         let mut moves = Vec::new();
         for ((own, &tap), witnesses) in candidates.iter_mut().zip(&taps).zip(&witnesses) {
             moves.push(self.plan_move(own, tap, witnesses)?);
@@ -214,6 +233,9 @@ impl Takeover<'_> {
         let hearings =
             each.map(|((witnesses, own), tap)| witnesses.summon(&own.entry.name, tap.index));
         let answered = self.confirm(&taps, hearings.collect(), left).await?;
+        for (own, tap) in candidates.iter().zip(&taps) {
+            self.warnings.extend(doubts::of_outcome(&own.entry.belongings.ip, tap.index, &netlink));
+        }
         self.commit(candidates).await?;
         Ok(answered)
     }
@@ -282,9 +304,15 @@ impl Takeover<'_> {
         let link = link_of(own.kernel.index, &netlink)?;
         own.entry.belongings = Belongings::of(&link, &netlink)?;
         own.entry.expects_link = link.carrier;
+        // The TAP must resolve these itself. After a rollback, one that is dead then counts no more.
+        own.entry.belongings.ip.neighbours.retain(|own| {
+            !matches!(own.kind, NeighbourKind::Learned { .. })
+                || !witnesses.needs_resolution_of(own.ip)
+        });
         let mut belongings = own.entry.belongings.clone();
         self.warnings.extend(doubts::of_takeover(&link, &belongings.ip, tap.link_mtu, &netlink));
         belongings.ip.was_up = true;
+        belongings.ip.limit_mtu(tap.link_mtu);
         let of_port = Identity::Port(own.kernel.guid).link_local();
         belongings.token = link.ipv6.and_then(|ipv6| ipv6.token).or(Some(of_port));
         belongings.mtu = Some(link.mtu.min(tap.link_mtu));

@@ -69,6 +69,17 @@ pub fn of_handback(link: &Link, ip: &Snapshot, kernel: u32, netlink: &Netlink) -
     remarks.0
 }
 
+/// What shows only once the link with this `index` has been given `ip`.
+pub fn of_outcome(ip: &Snapshot, index: u32, netlink: &Netlink) -> Vec<Diagnosis> {
+    let mut remarks = Remarks::default();
+    remarks.about(
+        ip.outranked(netlink, index).unwrap_or_default(),
+        |all| format!("another interface's route now comes before that to {all}"),
+        "give the other a higher metric",
+    );
+    remarks.0
+}
+
 fn of_either_way(link: &Link, ip: &Snapshot, sockets: &[IpSocket], netlink: &Netlink) -> Remarks {
     let (name, mut remarks) = (&link.name, managers(link, ip, sockets));
     let describe =
@@ -84,6 +95,11 @@ fn of_either_way(link: &Link, ip: &Snapshot, sockets: &[IpSocket], netlink: &Net
         netlink.added_qdiscs(link.index).into_iter().flatten().collect::<BTreeSet<_>>(),
         |all| format!("traffic control ({all}) has not moved with {name}"),
         "run the `tc` commands again",
+    );
+    remarks.about(
+        ip.routes.iter().filter(|route| route.has_dead_hop()),
+        |all| format!("the routes {all} may lose their next hops on interfaces that are down"),
+        "add those again once the interfaces are up",
     );
     remarks.when(
         ip.routes.iter().any(SavedRoute::has_nexthop_object),

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use fabric::PortName;
-use netlink::{CmId, IpSocket, KernelIpoib, Link, Netlink, RdmaDevice};
+use netlink::{CmId, IpSocket, KernelIpoib, Link, Netlink, NextHop, RdmaDevice};
 
 use super::Remarks;
 use crate::diagnosis::Diagnosis;
@@ -28,6 +28,18 @@ pub fn to_takeover(
         dependent.map(user_of).collect::<BTreeSet<_>>(),
         |users| format!("rdma_cm is in use on {port} by {users}, and it cannot use a TAP"),
         "keep the kernel's interface, and run ipoibd beside it",
+    );
+    // An idle mount has no id, and makes one at the next access.
+    let mounts = fs::read("/proc/thread-self/mounts").unwrap_or_default();
+    let is_reached_here = |server| {
+        let next_hop = netlink.next_hop(server, None);
+        matches!(next_hop, Ok(Some(NextHop::Link { index, .. })) if index == link.index)
+    };
+    let mounts = String::from_utf8_lossy(&mounts);
+    remarks.about(
+        mounts.lines().filter_map(rdma_mount).filter(|own| is_reached_here(own.1)).map(|own| own.0),
+        |all| format!("NFS/RDMA needs rdma_cm on {name} for {all}, and that cannot use a TAP"),
+        "mount with proto=tcp, or run ipoibd beside the kernel's interface",
     );
     let is_cut_off = |ib: &KernelIpoib| {
         kernel.parent.is_none() && link.up && ib.guid == kernel.guid && ib.parent.is_some() && ib.up
@@ -55,11 +67,24 @@ pub fn to_takeover(
         "close them, or connect to an address that is not link-local",
     );
     remarks.when(
+        netlink.hides_routes(link.index)?,
+        format!("the routes that use the nexthop objects of {name} would be lost"),
+        "set the sysctl net.ipv4.nexthop_compat_mode to 1",
+    );
+    remarks.when(
         !link.up && !addresses.is_empty(),
         format!("{name} is down, and its addresses would come into use"),
         "set it up, or remove them",
     );
     Ok(remarks.0)
+}
+
+/// The folder and the server of a mount of NFS over RDMA, from its line in the table of mounts.
+fn rdma_mount(line: &str) -> Option<(&str, IpAddr)> {
+    let [_, folder, _, options, ..] = *line.split(' ').collect::<Vec<_>>() else { return None };
+    let option = |key| options.split(',').find_map(|option| option.strip_prefix(key));
+    option("proto=").filter(|protocol| protocol.starts_with("rdma"))?;
+    Some((folder, option("addr=")?.split('%').next()?.parse().ok()?))
 }
 
 /// A listener on every address would lose this interface's too.
@@ -81,6 +106,21 @@ fn user_of(id: &CmId) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mount_counts_if_its_own_transport_is_rdma() {
+        for (options, server) in [
+            (
+                "rw,vers=3,proto=rdma,port=20049,mountaddr=10.9.0.1,mountproto=tcp,addr=10.0.0.1",
+                Some("10.0.0.1"),
+            ),
+            ("rw,vers=4.2,proto=rdma6,clientaddr=fd00::2,addr=fd00::1", Some("fd00::1")),
+            ("rw,vers=4.2,proto=tcp,addr=10.0.0.1", None),
+        ] {
+            let line = format!("server:/ /home nfs {options} 0 0");
+            assert_eq!(rdma_mount(&line), server.map(|ip| ("/home", ip.parse().unwrap())));
+        }
+    }
 
     #[test]
     fn an_id_depends_on_the_interface_that_has_its_address_and_a_listener_on_all() {

@@ -48,9 +48,12 @@ impl Witnesses {
             pinger.listen();
         }
         let pinged = &pinger.answered & &candidates;
-        let neighbours = SavedNeighbour::list(netlink, link.index)?;
-        let resolved = newest_first(&neighbours, RECENT).filter(|_| pinged.is_empty());
-        Ok(Self { resolved: resolved.take(MOST_CANDIDATES).collect(), pinged })
+        // A ping renews the age of any entry, so the ages are those from before.
+        let now = SavedNeighbour::list(netlink, link.index)?;
+        let confirmed = now.iter().filter(|own| is_reachable(own)).map(|own| own.ip);
+        let resolved = confirmed.chain(newest_first(&snapshot.neighbours, RECENT));
+        let resolved = resolved.filter(|_| pinged.is_empty()).take(MOST_CANDIDATES).collect();
+        Ok(Self { pinged, resolved })
     }
 
     /// Whether this neighbour must be left for the host to resolve.
@@ -62,6 +65,10 @@ impl Witnesses {
     pub fn summon(self, name: &str, tap: u32) -> Hearing {
         Hearing { awaited: self, pinger: Pinger::on(name), tap, answered: Vec::new() }
     }
+}
+
+fn is_reachable(neighbour: &SavedNeighbour) -> bool {
+    matches!(neighbour.kind, NeighbourKind::Learned { is_reachable: true, .. })
 }
 
 fn newest_first(neighbours: &[SavedNeighbour], oldest: u32) -> impl Iterator<Item = IpAddr> {
@@ -95,10 +102,7 @@ impl Hearing {
         }
         // What fails here is tried again, and at worst ends in a rollback.
         let neighbours = SavedNeighbour::list(netlink, self.tap).unwrap_or_default();
-        let has_answered = |own: &&SavedNeighbour| {
-            resolved.contains(&own.ip)
-                && matches!(own.kind, NeighbourKind::Learned { is_reachable: true, .. })
-        };
+        let has_answered = |own: &&SavedNeighbour| resolved.contains(&own.ip) && is_reachable(own);
         if let Some(neighbour) = neighbours.iter().find(has_answered) {
             self.answered.push(neighbour.ip);
             resolved.clear();

@@ -11,8 +11,10 @@ use netlink::KernelIpoib;
 use wire::{Guid, Mgid, PKey, Qpn};
 
 /// The kernel says that it leaves before its request reaches the SA, and retries that.
-const REJOIN_AFTER: [Duration; 3] =
-    [Duration::from_millis(250), Duration::from_millis(1000), Duration::from_millis(2250)];
+const REJOIN_AFTER: [Duration; 4] = {
+    let ms = Duration::from_millis;
+    [ms(50), ms(250), ms(1000), ms(2250)]
+};
 /// How often the objects are counted while there is an interface to watch.
 const WATCHFUL_INTERVAL: Duration = Duration::from_millis(250);
 const INTERVAL_FOR_EACH_NAMESPACE: Duration = Duration::from_millis(10);
@@ -260,7 +262,7 @@ mod tests {
     }
 
     fn repairs(sharing: &mut Sharing, now: Instant) -> Vec<Repair> {
-        std::iter::from_fn(|| sharing.poll_repair(now + REJOIN_AFTER[2])).collect()
+        std::iter::from_fn(|| sharing.poll_repair(now + REJOIN_AFTER[3])).collect()
     }
 
     #[test]
@@ -286,7 +288,7 @@ mod tests {
         let now = Instant::now();
         let mut sharing = seeing(now, Some(vec![5]), Listing::default());
         for (queue_pairs, shared, rejoins) in
-            [(vec![], 2, 0), (vec![(Qpn(9), true)], 2, 0), (vec![(Qpn(9), false)], 0, 2 * 3)]
+            [(vec![], 2, 0), (vec![(Qpn(9), true)], 2, 0), (vec![(Qpn(9), false)], 0, 2 * 4)]
         {
             sharing.set_queue_pairs(now, queue_pairs);
             assert_eq!(
@@ -308,15 +310,15 @@ mod tests {
     }
 
     #[test]
-    fn fewer_objects_call_for_a_check_and_an_interface_that_stops_for_three_rejoins() {
+    fn fewer_objects_call_for_a_check_and_an_interface_that_stops_for_four_rejoins() {
         let now = Instant::now();
         let mut sharing =
             seeing(now, Some(vec![6]), Listing { own: vec![], foreign: vec![(0, ib0(true))] });
         sharing.set_objects(now, Some(vec![5]));
         assert_eq!(repairs(&mut sharing, now), [Repair::Check(PKey::DEFAULT)]);
         sharing.set_listing(now, Listing::default(), &BTreeSet::new());
-        assert_eq!(repairs(&mut sharing, now), [Repair::Rejoin(PKey::DEFAULT); 3]);
+        assert_eq!(repairs(&mut sharing, now), [Repair::Rejoin(PKey::DEFAULT); 4]);
         sharing.set_objects(now, Some(vec![]));
-        assert_eq!(repairs(&mut sharing, now).len(), 2 * 3);
+        assert_eq!(repairs(&mut sharing, now).len(), 2 * 4);
     }
 }

@@ -33,7 +33,7 @@ hand_back_interfaces() {
         said=$(/usr/bin/ipoibd handback "$name" 2>&1) && status=0 || status=$?
         case $said in *'has not taken'* | *'has no interface on the port'*) continue ;; esac
         echo "$said" >&2
-        [ $status = 0 ] || exit 1
+        [ "$status" = 0 ] || exit 1
     done
 }
 

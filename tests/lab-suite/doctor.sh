@@ -138,8 +138,9 @@ test_a_file_s_partition_name_and_mtu() {
     faults_are P_Key
     table 'pkey = 1' 'name = "ib0"'
     faults_are name
+    exits_with 1 'has the name, on another port or partition' check
     table 'mtu = 2045'
-    faults_are MTU
+    exits_with 0 'WARN +MTU .*allows 2044' examine
 
     ip -n host2 link set ib0 mtu 1500
     ip -n host2 route add default via 10.0.0.1 table 7

@@ -92,6 +92,13 @@ END
     import ib0
     same "$(values_of name) $(values_of mtu)" 'ib0 1500'
     contains "$losses" 'its child ib0.8001 is not in the file'
+
+    # Nothing makes the kernel's child at the next boot.
+    ip -n host2 link delete kib0.8001
+    ipoibd_launch 2 --config "$SCRATCH/first.toml"
+    import
+    contains "$losses" 'ib0.8001 is left out: it is ipoibd.s own'
+    contains "$(on 2 "$IPOIBD" doctor --socket "$(socket_of 2)" --config "$file")" 'WARN +file .*ib0.8001 runs now'
 }
 
 test_names_what_a_file_cannot_hold() {

@@ -197,7 +197,8 @@ test_other_adapters_and_subnet_managers() {
     mlx4_proxy 2
     wait_active 2
     selftest --peer 10.0.0.1
-    passes 'note checksums: .*tcp4, udp4, and' 'note path: .*Omni-Path' 'note broadcast group' 'ok peer: .*pings'
+    passes 'note checksums: .*tcp4, udp4, and' 'note path: .*Omni-Path' 'note broadcast group' 'ok peer: .*pings' \
+        'note send-only join: .*could not be left'
     assert_nothing_is_left
 }
 
@@ -261,6 +262,12 @@ test_peers() {
     stops_at 'peer: .*answers no ping.*firewall'
     ip -n host3 address add 10.0.0.0/16 dev ipoib0
     selftest --peer 10.0.0.1
+    passes 'note peer: .*may be in use'
+    # An address of this host's is never borrowed.
+    ip address add 10.0.0.0/8 dev lo
+    ip -n host3 address delete 10.0.0.0/16 dev ipoib0
+    selftest --peer 10.0.0.1
+    ip address delete 10.0.0.0/8 dev lo
     passes 'note peer: .*may be in use'
 
     # The proxy hides that ib0 holds the broadcast group, and ib0 keeps it all the same.

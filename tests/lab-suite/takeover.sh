@@ -206,6 +206,33 @@ test_a_removal_hands_back_and_a_takeover_that_was_undone_by_hand_can_be_repeated
     wait_reaches 1 10.0.0.2
 }
 
+test_connected_mode_loses_its_mtu_and_gets_it_back() {
+    on 2 sh -c 'echo connected >/sys/class/net/ib0/mode'
+    ip -n host2 link set ib0 mtu 65520
+    remember_state
+    daemon_up
+    contains "$(ctl 2 takeover ib0 2>&1)" 'MTU of ib0 drops from 65520 to 2044'
+    tcp_is_exact 2 1 10.0.0.1
+    ctl 2 handback ib0
+    is_as_before infiniband
+}
+
+# The service user gets the adapter's files a moment after the adapter has come.
+test_the_name_is_borrowed_at_a_boot_where_the_port_opens_late() {
+    local device
+    ipoib_down 2
+    mkdir "$SCRATCH/away"
+    for device in vib2 "$(port_guid 2)"; do
+        write_file
+        sed -i "s/vib2/$device/" "$SCRATCH/ipoibd.toml"
+        mv /dev/infiniband/umad* "$SCRATCH/away"
+        daemon_up --wait-for-device
+        mv "$SCRATCH"/away/* /dev/infiniband
+        wait_up 2
+        ipoibd_stop 2
+    done
+}
+
 has_slaac() { [[ $(ip -n host2 -6 address show ib0 dynamic) == *fd09:* ]] && has_router 1024; }
 has_router() { [[ $(ip -n host2 -6 route show default metric "$1") ]]; }
 slaac() { ip -n host2 -json -6 address show ib0 dynamic | jq -c '[.[0].addr_info[].local | values]'; }

@@ -49,7 +49,7 @@ fn show_on_this_host(config: Config) -> Result<()> {
                     let line =
                         format!("{name}: {}", Diagnosis::new(text, cure.unwrap_or_default()));
                     // The rest may be mended by what else a boot does, and leaves the link up.
-                    let is_fatal = outcome == Outcome::Fault && step == "P_Key";
+                    let is_fatal = outcome == Outcome::Fault && ["P_Key", "name"].contains(&&*step);
                     if is_fatal { &mut faults } else { &mut warnings }.push(line);
                 }
                 format!("On {port}")

@@ -59,6 +59,16 @@ pub fn main(args: &ImportArgs) -> Result<()> {
         let heading = printable(&heading(source, port));
         tables += &format!("\n# {heading}\n{}", config::short_form(&config.into()));
     }
+    let is_in_use = |own: &&HostLink| {
+        matches!(own.role, Role::Tap(_)) && own.addresses.iter().any(|a| !own.is_generated(a.cidr))
+    };
+    for HostLink { link, .. } in links.iter().filter(is_in_use).filter(|_| args.names.is_empty()) {
+        let cure = "copy its table from the present file";
+        warn(&format!(
+            "{} is left out: it is ipoibd's own, and replaces no interface; {cure}",
+            link.name
+        ));
+    }
     if tables.is_empty() {
         tables = "\ninterface = []\n".into();
     }

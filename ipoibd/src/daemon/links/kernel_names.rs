@@ -1,6 +1,6 @@
 //! Borrows the name of the kernel's interface for a TAP on the same link, and gives it back.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use netlink::KernelIpoib;
 use tracing::{info, warn};
 use wire::{Guid, PKey};
@@ -10,7 +10,7 @@ use crate::diagnosis::Diagnosis;
 
 const LONGEST_NAME: usize = 15;
 
-/// Marks a start that can succeed once the kernel's interface is down.
+/// Marks a start that can succeed once the kernel's interface is down and the port is open.
 #[derive(Debug, thiserror::Error)]
 #[error("the kernel's interface has that name")]
 pub struct NameHeld;
@@ -19,6 +19,7 @@ pub struct NameHeld;
 #[derive(Clone, Copy)]
 pub struct Seat {
     pub port: Option<Guid>,
+    pub is_port_open: bool,
     pub pkey: Option<PKey>,
     /// Whether it is, or may turn out to be, the partition at index 0, which a parent follows.
     pub may_be_first: bool,
@@ -64,7 +65,9 @@ pub fn borrow<T>(
             "the kernel's interface on port {}, partition {} has that name",
             ib.guid, ib.pkey
         );
-        bail!(Diagnosis::new(cause, "name that port and partition, or choose another name"));
+        let why = Diagnosis::new(cause, "name that port and partition, or choose another name");
+        let why = anyhow::Error::new(why);
+        return Err(if seat.is_port_open { why } else { why.context(NameHeld) });
     }
     if ib.up {
         let why =

@@ -115,7 +115,12 @@ impl Existing {
         let link = netlink.link_by_index(self.index)?.ok_or(TapError::NameInUse)?;
         if link.name != name {
             let (port, pkey) = (self.record.port, self.partition.map(|own| own.pkey()));
-            let seat = Seat { port, pkey, may_be_first: self.record.settings.pkey.is_none() };
+            let seat = Seat {
+                port,
+                is_port_open: true,
+                pkey,
+                may_be_first: self.record.settings.pkey.is_none(),
+            };
             kernel_names::borrow(name, seat, environment, || Ok(netlink.set_name(&link, name)?))?;
             info!("{}: renamed {name}", link.name);
             kernel_names::give_back(&link.name, port, environment);

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use datapath::{Command, TapError};
 use fabric::PortName;
 use mcast_core::{Query, QueryError};
-use netlink::{ForeignLink, Netlink};
+use netlink::{ForeignLink, KernelIpoib, Netlink};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
@@ -195,13 +195,15 @@ impl LinksHandle {
             .await
     }
 
-    /// Whether the kernel's IPoIB interfaces with these names are all up.
-    pub async fn are_held_by_kernel(&self, names: HashSet<String>) -> bool {
-        let count = move |links: &mut Links, _| {
-            let all = links.environment().observer.kernel_ipoib();
-            all.filter(|ib| ib.up && names.contains(&ib.name)).count() == names.len()
+    /// Whether these settings are worth another try, after the kernel's interface held their name.
+    pub async fn is_name_free(&self, config: &InterfaceConfig) -> bool {
+        let config = config.clone();
+        let check = move |links: &mut Links, now| {
+            let is_holder = |ib: &KernelIpoib| ib.up && ib.name == config.name;
+            let is_up = links.environment().observer.kernel_ipoib().any(is_holder);
+            !is_up && links.locate(now, &config).1.is_none()
         };
-        self.0.call(count).await
+        self.0.call(check).await
     }
 
     /// The link of the interface with this name in its settings, or why it has none.

@@ -68,7 +68,7 @@ pub struct Supervisor {
     planning: Planning,
     rollout: Rollout,
     transfers: Transfers,
-    /// The planned interfaces whose names the kernel has, for interfaces that are up.
+    /// The planned interfaces that wait for the kernel's interface to give up their names.
     held_names: HashSet<String>,
     progress: watch::Sender<Progress>,
     /// The TAPs that were there before the start, by index.
@@ -197,9 +197,7 @@ impl Supervisor {
                 () = tokio::time::sleep(GUEST_POLL), if must_poll => {
                     let kept = self.progress.borrow().kept.keys().cloned().collect();
                     self.transfers.follow_listeners().ok();
-                    if !self.links.are_held_by_kernel(self.held_names.clone()).await {
-                        self.rollout.forget(|name| self.held_names.contains(name));
-                    } else if !is_waiting && self.links.all_have_guests(kept).await {
+                    if !self.retry_held_names().await && !is_waiting && self.links.all_have_guests(kept).await {
                         continue;
                     }
                 }
@@ -208,6 +206,20 @@ impl Supervisor {
                 warn!("{}", Diagnosis::of(&why));
             }
         }
+    }
+
+    /// Returns whether the next rollout is to try any of them again.
+    async fn retry_held_names(&mut self) -> bool {
+        let mut is_any_due = false;
+        for Planned { config, .. } in
+            self.held_names.iter().filter_map(|name| self.planning.plan().find(name))
+        {
+            if self.links.is_name_free(config).await {
+                self.rollout.forget(|name| name == config.name);
+                is_any_due = true;
+            }
+        }
+        is_any_due
     }
 
     async fn make(&mut self, change: Change) {

@@ -7,10 +7,10 @@ use super::link::{Examiner, Target, UsableLink};
 use crate::config::{self, Config, DeviceChoice, InterfaceConfig, SMALLEST_IPV6_MTU};
 use crate::diagnosis::Diagnosis;
 use crate::diagnosis::findings::{Findings, Stopped};
-use crate::diagnosis::inventory::{HostLink, Role};
+use crate::diagnosis::inventory::{HostLink, Role, is_link_local};
 use crate::diagnosis::preflight::{Candidate, Preflight};
 use crate::plan::Origin;
-use crate::report::InterfaceStatus;
+use crate::report::{InterfaceAddress, InterfaceStatus};
 
 /// `running` has the interfaces of the daemon that would get the file.
 pub fn examine(
@@ -26,6 +26,20 @@ pub fn examine(
     findings.ok("file", format!("it gives this host {names}"));
     for warning in config::warnings(&configs) {
         findings.warn("file", &Diagnosis::new(warning, "correct the file, unless that is meant"));
+    }
+    // An interface that only changes its name keeps its addresses.
+    let is_kept = |own: &InterfaceAddress| {
+        is_link_local(own.address.address)
+            || configs.iter().any(|new| new.addresses.contains(&own.address))
+    };
+    let is_dropped = |old: &&InterfaceStatus| {
+        old.source.as_deref() != Some(Origin::ADDED)
+            && configs.iter().all(|new| new.name != old.name)
+            && !old.addresses.iter().flatten().all(is_kept)
+    };
+    for old in running.iter().filter(is_dropped) {
+        let cause = format!("{} runs now, with addresses, and the file lacks it", old.name);
+        findings.warn("file", &Diagnosis::new(cause, "add its table, or a reload removes it"));
     }
     for table in &preflight.unplanned {
         start_on(&table.name, findings);
@@ -87,9 +101,10 @@ fn examine_mtu(
     if mtu > most {
         let cause = format!("the file has mtu = {mtu}, and the broadcast group allows {most}");
         let cure = "lower or remove `mtu`, or raise the partition's MTU in partitions.conf";
-        return findings.fault("MTU", &Diagnosis::new(cause, cure));
-    } else if most < SMALLEST_IPV6_MTU.into()
-        && config.addresses.iter().any(|cidr| cidr.address.is_ipv6())
+        findings.warn("MTU", &Diagnosis::new(cause, cure));
+    }
+    let mtu = mtu.min(most);
+    if most < SMALLEST_IPV6_MTU.into() && config.addresses.iter().any(|cidr| cidr.address.is_ipv6())
     {
         let cause = format!("the broadcast group allows {most}, which is too small for IPv6");
         let cure = "raise the partition's MTU in partitions.conf";

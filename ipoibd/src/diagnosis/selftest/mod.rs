@@ -67,7 +67,7 @@ pub fn main(args: &SelftestArgs) -> Result<()> {
     }
     let mut out = std::io::stdout();
     let mut findings = Findings::new(&mut out, args.json);
-    let system = supervisor::run(&fabric, &mut findings);
+    let system = supervisor::run(fabric, &mut findings);
     let fault = findings.first_fault().map(|step| step.finding.clone());
     if fault.is_none() {
         findings.plain("nothing that was tried stops ipoibd from working on this port");

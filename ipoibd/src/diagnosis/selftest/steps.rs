@@ -4,16 +4,16 @@ use std::time::Duration;
 use std::{io, iter};
 
 use fabric::{Event, Fabric, Keys, Port, PortInfo, PortName};
-use fabric_conformance::{Loopback, Scope};
+use fabric_conformance::{Failure, Loopback, Scope};
 use wire::sa::McMemberRecord;
 use wire::{PKey, QKey};
 
-use super::adapter;
 use super::peer::{self, Peer};
 use super::progress::{Message, Progress, Step};
 use super::rings::{self, Rings};
 use super::sa::SaClient;
 use super::subnet::Subnet;
+use super::{adapter, system};
 use crate::diagnosis::doctor::link::{OpenPort, Target, examine_port, open_port};
 use crate::diagnosis::findings::{Findings, Stopped};
 use crate::diagnosis::{self, Diagnosis};
@@ -99,7 +99,16 @@ fn try_cases(
         };
         if index == 0 { steps.require(step, run)? } else { steps.attempt(step, run)? }
     }
-    steps.attempt("multicast", |step, _| Ok(adapter::multicast(take(kept)?, step, arrives)?))
+    steps.attempt("multicast", |step, _| match adapter::multicast(take(kept)?, step, arrives) {
+        Err(Failure::Lost { .. }) if !system::loops_multicast_back(&name.device) => {
+            step.note(
+                "this driver does not loop it back, so ib0 and ipoibd on one port would not \
+                       hear each other's; --peer tries it",
+            );
+            Ok(())
+        }
+        outcome => Ok(outcome?),
+    })
 }
 
 /// Chooses where datagrams to the port itself go. An adapter is the same in every partition, so a

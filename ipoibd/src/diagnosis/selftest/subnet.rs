@@ -105,6 +105,11 @@ impl<'a> Subnet<'a> {
             step.note("the SA does not offer it, so the daemon sends to groups as a full member");
             return Ok(());
         }
+        // The proxy of a ConnectX-3 with SR-IOV, which ignores a Get, never passes this leave on.
+        if self.ignored.contains(&Method::GET) {
+            step.note("it was not tried, since with mlx4's proxy the group could not be left");
+            return Ok(());
+        }
         let joined =
             self.memberships.join_scratch(&mut self.sa, model, JoinState::SEND_ONLY_FULL)?;
         joined.map_err(join_refused)?;

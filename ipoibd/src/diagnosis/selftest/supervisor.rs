@@ -26,10 +26,11 @@ const TOTAL_TIME: Duration = Duration::from_secs(27);
 const LAST_MESSAGES: Duration = Duration::from_millis(500);
 /// An SA with several threads may serve a leave before the join that was sent just ahead of it.
 const JOIN_IN_FLIGHT: Duration = Duration::from_millis(300);
+const SYSFS_TIME: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(20);
 const CLEAN_UP: &str = "clean-up";
 
-pub fn run(fabric: &dyn Fabric, findings: &mut Findings) -> System {
+pub fn run(fabric: impl Fabric + 'static, findings: &mut Findings) -> System {
     let start = Instant::now();
     let mut state = WorkerState::new();
     match Worker::start() {
@@ -44,7 +45,19 @@ pub fn run(fabric: &dyn Fabric, findings: &mut Findings) -> System {
             findings.fault(&state.step, &fault.context("cannot start the steps").or_cure(REPORT_IT))
         }
     }
-    System::read(state.port, state.firmware, state.manager)
+    let WorkerState { port, firmware, manager, .. } = state;
+    let without_adapter = System::read(None, firmware.clone(), manager.clone());
+    within(SYSFS_TIME, move || System::read(port, firmware, manager)).unwrap_or(without_adapter)
+}
+
+/// Makes a call into a driver that may hang, on a thread that is then left to itself.
+fn within<T: Send + 'static>(
+    time: Duration,
+    call: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let (sender, outcome) = mpsc::channel();
+    thread::Builder::new().spawn(move || sender.send(call()).ok()).ok()?;
+    outcome.recv_timeout(time).ok()
 }
 
 /// What the worker has said of itself.
@@ -179,14 +192,18 @@ fn out_of_time(step_time: Duration) -> Diagnosis {
 }
 
 fn clean_up(
-    fabric: &dyn Fabric,
+    fabric: impl Fabric + 'static,
     worker: &mut Worker,
     state: &WorkerState,
     deadline: Instant,
     findings: &mut Findings,
 ) {
-    let Some((device, number)) = &state.port else { return };
-    let left = leave_all(fabric, (device, *number), &state.memberships, deadline);
+    let Some((device, number)) = state.port.clone() else { return };
+    let (held, time_left) =
+        (state.memberships.clone(), deadline.saturating_duration_since(Instant::now()));
+    let leave = move || leave_all(&fabric, (&device, number), &held, deadline);
+    let left = within(time_left + 3 * JOIN_IN_FLIGHT, leave)
+        .unwrap_or_else(|| Err("the driver hangs, so a scratch group may be left behind".into()));
     let has_exited = worker.wait(deadline).is_some();
     match left {
         Ok(Leave::Ignored) => findings.note(CLEAN_UP, memberships::IGNORED),

@@ -64,15 +64,24 @@ impl Device {
         parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
 
+    fn driver_name(&self) -> Option<String> {
+        let link = fs::read_link(self.folder.join("device/driver")).ok()?;
+        Some(link.file_name()?.to_string_lossy().into())
+    }
+
     /// A module has a version if it is a vendor's, and not the kernel's own.
     fn driver(&self) -> Option<String> {
-        let link = fs::read_link(self.folder.join("device/driver")).ok()?;
-        let name = link.file_name()?.to_string_lossy();
+        let name = self.driver_name()?;
         Some(match self.attribute("device/driver/module/version") {
             Some(version) => format!("{name} {version}"),
-            None => name.into(),
+            None => name,
         })
     }
+}
+
+/// The drivers that make their packets in software leave that to the switch.
+pub fn loops_multicast_back(device: &str) -> bool {
+    !matches!(Device::new(device.into(), 1).driver_name().as_deref(), Some("hfi1" | "ib_qib"))
 }
 
 /// No call gives the release, but it ends the library's file name: libibverbs.so.1.14.44.0 is 44.0.

@@ -56,7 +56,7 @@ use super::kernel_names::{self, Seat};
 use super::port::{KernelUse, Port, Ports};
 use super::records::{Recorder, TapRecord};
 use super::taps::{Existing, TapStatus};
-use crate::config::InterfaceConfig;
+use crate::config::{DeviceChoice, InterfaceConfig};
 use crate::daemon::environment::Environment;
 use crate::daemon::host::NoPort;
 use crate::daemon::ids::InterfaceId;
@@ -122,13 +122,18 @@ impl Interface {
             queue_pair = Some(port.create_queue_pair(&config.packet_options())?);
         }
         let guid = port.as_ref().map(|port| port.guid()).map_err(NoPort::clone);
+        let opened = guid.as_ref().ok().copied();
+        let named =
+            if let Some(DeviceChoice::Guid(named)) = config.device { Some(named) } else { None };
         let seat = Seat {
-            port: guid.as_ref().ok().copied(),
+            // At a boot, the name must be taken before a network manager raises its owner.
+            port: opened.or(named),
+            is_port_open: opened.is_some(),
             pkey: wanted.map(|partition| partition.pkey()),
             may_be_first: config.pkey.is_none()
                 || info.is_none_or(|info| info.state != PortState::Active),
         };
-        let open = || TapDevice::open(config, seat.port, existing, environment);
+        let open = || TapDevice::open(config, opened, existing, environment);
         let tap = match existing {
             None => kernel_names::borrow(&config.name, seat, environment, open)?,
             Some(_) => open()?,

@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use fabric::{Address, Keys, PortInfo};
-use netlink::{Cidr, CidrError};
+use netlink::{Cidr, CidrError, Netlink, Prefix};
 use wire::ipoib::{self, solicited_node};
 use wire::sa::McMemberRecord;
 use wire::{LinkAddr, Qpn};
@@ -17,6 +17,7 @@ use wire::{LinkAddr, Qpn};
 use super::progress::Step;
 use super::rings::Rings;
 use super::subnet::{Lookup, Subnet};
+use crate::diagnosis::inventory::{self, Role};
 use crate::diagnosis::{self, Diagnosis};
 use packets::Echo;
 
@@ -128,10 +129,19 @@ impl Node<'_, '_> {
         let address = found.ok_or_else(|| self.unresolved("ARP gets no answer"))?;
         let to = self.route(step, address, "ARP")?;
 
-        // A probe reaches no other limited member, so there only a known prefix shows the address.
+        let links = Netlink::open().and_then(|netlink| inventory::read(&netlink, &[]));
+        let links = links.unwrap_or_default();
+        let on_ipoib = links.iter().filter(|own| !matches!(own.role, Role::Other));
+        let subnets = on_ipoib.flat_map(|own| &own.addresses).map(|own| own.cidr);
+        let covering =
+            subnets.filter(|own| Prefix::of(own.address, own.prefix_len).contains(target.into()));
+        let prefix_len = peer.prefix_len.or(covering.map(|own| own.prefix_len).max());
+        let peer = Peer { prefix_len, ..peer };
         let source = peer.lowest_address(target);
-        let may_be_free =
-            source != target && (self.is_full || peer.prefix_len.is_some_and(|len| len < 31));
+        // A probe reaches no other limited member, so there only a known prefix shows the address.
+        let may_be_free = source != target
+            && links.iter().flat_map(|own| &own.addresses).all(|own| own.cidr.address != source)
+            && (self.is_full || peer.prefix_len.is_some_and(|len| len < 31));
         let everyone = self.rings.address((link.address_vector(), Qpn::MULTICAST))?;
         let is_taken = |bytes: &[u8]| packets::arp_replier(bytes, source);
         if may_be_free && self.ask(&everyone, &[&probe(source)], PROBES, is_taken)?.is_none() {

@@ -10,7 +10,9 @@ RDMA_PS_UDP = 0x0111
 
 cm = ctypes.CDLL("librdmacm.so.1", use_errno=True)
 cm_id = ctypes.c_void_p()
-address = struct.pack("H", socket.AF_INET) + struct.pack("!H4s8x", 988, socket.inet_aton(sys.argv[1]))
+address = struct.pack("H", socket.AF_INET) + struct.pack(
+    "!H4s8x", 988, socket.inet_aton(sys.argv[1])
+)
 if (
     cm.rdma_create_id(None, ctypes.byref(cm_id), None, RDMA_PS_UDP)
     or cm.rdma_bind_addr(cm_id, address)

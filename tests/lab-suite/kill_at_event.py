@@ -21,9 +21,16 @@ def matches(message):
     if message_type == NEW_LINK and kind in ("link", "down"):
         # The name is the first attribute.
         (flags,) = struct.unpack_from("I", message, 24)
-        return message[36:].startswith(name.encode()) and not (kind == "down" and flags & IFF_UP)
+        return message[36:].startswith(name.encode()) and not (
+            kind == "down" and flags & IFF_UP
+        )
     if message_type == NEW_ROUTE:
-        return kind == "route" and message[17] == 24 and message[20] == MAIN_TABLE and b"\x0a\x09" in message
+        return (
+            kind == "route"
+            and message[17] == 24
+            and message[20] == MAIN_TABLE
+            and b"\x0a\x09" in message
+        )
     return message_type == NEW_ADDRESS and kind == "address"
 
 

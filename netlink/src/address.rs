@@ -83,6 +83,17 @@ impl Netlink {
         Ok(Some(addresses))
     }
 
+    /// The IPv4 addresses of all other interfaces.
+    pub fn ipv4_addresses_but(&self, index: u32) -> Result<Vec<IpAddr>> {
+        let request =
+            Request::new(libc::RTM_GETADDR, AddressHeader { family: IPV4, ..Default::default() });
+        let parse = |message: Message<'_>| {
+            let (header, attributes) = message.split::<AddressHeader>()?;
+            attributes.ip(libc::IFA_LOCAL).filter(|_| header.index != index)
+        };
+        self.channel().dump(request, parse).map_err(Error::during("list the addresses"))
+    }
+
     /// Gives an interface a permanent address. Does nothing, and so causes no event, if it has it.
     pub fn add_address(&self, index: u32, cidr: Cidr) -> Result<()> {
         let add = |flag| {

@@ -233,6 +233,34 @@ test_the_name_is_borrowed_at_a_boot_where_the_port_opens_late() {
     done
 }
 
+test_peers_follow_an_address_on_lo_and_a_proxied_one_but_not_a_hidden_one() {
+    local command address
+    on 2 sysctl -qw net.ipv4.ip_forward=1 net.ipv4.neigh.ib0.proxy_delay=0
+    ip -n host2 -batch - <<END
+address add 10.0.0.50/32 dev lo
+link add inner type veth peer name outer
+link set inner up
+route add 10.0.0.51 dev inner
+neighbour add proxy 10.0.0.51 dev ib0
+END
+    peer_trusts_its_cache
+    wait_reaches 1 10.0.0.50
+    reaches 1 10.0.0.51 || true
+    daemon_up
+    for command in takeover handback; do
+        ctl 2 $command ib0
+        same "$(cached 10.0.0.50) $(cached 10.0.0.51)" "$(qpn_of_ib0) $(qpn_of_ib0)"
+    done
+    # As on a load balancer's back end.
+    on 2 sysctl -qw net.ipv4.conf.ib0.arp_ignore=1
+    address=02:00:00:01:$(ip -n host1 -json link show ib0 | jq -r '.[0].address[12:]')
+    ip -n host1 neighbour replace 10.0.0.50 lladdr "$address" nud stale dev ib0
+    for command in takeover handback; do
+        ctl 2 $command ib0
+        same "$(cached 10.0.0.50)" 000001
+    done
+}
+
 has_slaac() { [[ $(ip -n host2 -6 address show ib0 dynamic) == *fd09:* ]] && has_router 1024; }
 has_router() { [[ $(ip -n host2 -6 route show default metric "$1") ]]; }
 slaac() { ip -n host2 -json -6 address show ib0 dynamic | jq -c '[.[0].addr_info[].local | values]'; }

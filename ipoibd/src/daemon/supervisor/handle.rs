@@ -276,13 +276,22 @@ impl LinksHandle {
         Ok(())
     }
 
+    /// Asks the packet thread of a TAP, if it has one that answers.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        tap: &Existing,
+        command: impl FnOnce(Box<dyn FnOnce(T) + Send>) -> Command,
+    ) -> Option<T> {
+        timeout(THREAD_PATIENCE, self.0.ask(tap.interface()?, command)).await.ok()?
+    }
+
     /// Stops the TAP's interface, and leaves the TAP for a successor or for the next run.
     pub async fn stop(&self, tap: &mut Existing, why: &'static str) {
-        let Some(id) = tap.interface() else { return };
+        if tap.interface().is_none() {
+            return;
+        }
         // The packet thread's latest report of its guests may not be out yet.
-        if let Ok(Some(known)) =
-            timeout(THREAD_PATIENCE, self.0.ask(id, Command::LocalAddresses)).await
-        {
+        if let Some(known) = self.ask(tap, Command::LocalAddresses).await {
             let name = tap.name().to_owned();
             let saved =
                 self.0.call(move |links, _| links.environment().records.save_guests(&name, known));

@@ -14,6 +14,7 @@ mod summary;
 mod survey;
 mod takeover;
 mod transfers;
+mod undo;
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -117,7 +118,7 @@ impl Supervisor {
     /// Makes the first interfaces. A failure of the settings ends the start, unless the daemon runs
     /// unattended and has other interfaces to serve. That of an added interface never does.
     pub async fn start(&mut self) -> Result<()> {
-        handback::undo(self).await;
+        undo::undo(self).await;
         let config = self.first.clone();
         let mut draft = self.draft_with(&config).await?;
         if draft.record().added.is_empty() {
@@ -420,7 +421,7 @@ impl Supervisor {
     /// Stops every interface, and leaves its groups. After a start that has failed, just those TAPs
     /// stay that were there before it.
     pub async fn stop(mut self, has_started: bool) {
-        handback::undo(&mut self).await;
+        undo::undo(&mut self).await;
         let must_stay = |tap: &Existing| {
             if has_started {
                 tap.record.settings.persist

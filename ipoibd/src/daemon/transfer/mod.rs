@@ -8,7 +8,15 @@ pub mod objections;
 pub mod swap;
 pub mod witnesses;
 
+use netlink::{Link, LinkKind, Netlink};
+
 use crate::diagnosis::Diagnosis;
+
+/// A VRF takes either kind of link as a port, and no other master does.
+pub fn master_but_vrf(link: &Link, netlink: &Netlink) -> netlink::Result<Option<Link>> {
+    let master = link.master.map(|index| netlink.link_by_index(index)).transpose()?.flatten();
+    Ok(master.filter(|master| !matches!(master.kind, LinkKind::Vrf { .. })))
+}
 
 /// What is to be said of a move.
 #[derive(Default)]

@@ -1,44 +1,37 @@
 //! `ipoibd takeover`: a TAP joins beside the kernel's interface, takes its place, and must then be
-//! heard by the neighbours. After any failure, [`handback::undo`] puts all back.
+//! heard by the neighbours. After any failure, [`undo`] puts all back.
+
+mod candidates;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use datapath::{Command, macs};
-use fabric::PortName;
-use netlink::{KernelIpoib, Link, LinkKind, NeighbourKind, Netlink, SavedNeighbour};
+use anyhow::{Context, Result, bail};
+use datapath::{Command, LocalAddresses, macs};
+use netlink::{NeighbourKind, Netlink, Prefix, SavedNeighbour};
 use tokio::time::sleep;
-use tracing::info;
-use wire::LinkAddr;
-use wire::ipoib::Partition;
+use tracing::{error, info};
+use wire::{LinkAddr, Mac};
 
-use super::handback::{self, ANNOUNCEMENTS};
+use self::candidates::Candidate;
 use super::handle::Joined;
+use super::undo::{ANNOUNCEMENTS, undo};
 use super::{Supervisor, added, failed, transfers};
-use crate::config::{DeviceChoice, InterfaceConfig, InterfaceTable};
+use crate::config::{InterfaceConfig, InterfaceTable};
 use crate::control::{Code, Refusal, Transferred};
 use crate::daemon::links::interface::Identity;
 use crate::daemon::links::kernel_names;
+use crate::daemon::transfer::doubts;
 use crate::daemon::transfer::journal::{Entry, Stage};
 use crate::daemon::transfer::swap::{self, Belongings, Move};
 use crate::daemon::transfer::witnesses::{Hearing, Witnesses};
-use crate::daemon::transfer::{doubts, objections};
 use crate::diagnosis::Diagnosis;
-use crate::plan::takeover::{OWNER, trial_name};
+use crate::plan::takeover::OWNER;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// The kernel's leave ends the port's memberships, and by then we have them again.
 const REJOINED: Duration = Duration::from_millis(350);
-
-/// One of the kernel's interfaces.
-struct Candidate {
-    kernel: KernelIpoib,
-    entry: Entry,
-    /// Its TAP's settings, under the trial name.
-    config: InterfaceConfig,
-}
 
 pub async fn run(
     supervisor: &mut Supervisor,
@@ -49,8 +42,11 @@ pub async fn run(
     if is_done(supervisor, name).await.map_err(failed)? {
         return Ok(Transferred { interfaces: vec![name.into()], ..Transferred::default() });
     }
-    let mut takeover = Takeover { supervisor, patience, force, warnings: Vec::new() };
-    let mut candidates = takeover.examine(name).await?;
+    let mut candidates = candidates::find(supervisor, name).await?;
+    let warnings = candidates.iter().filter_map(|own| own.displacement.clone()).collect();
+    let mut takeover = Takeover { supervisor, patience, force, warnings };
+    let objections = candidates.iter().flat_map(|own| own.objections.clone()).collect();
+    takeover.weigh(objections).map_err(|why| Refusal::new(Code::Conflict, why))?;
     let outcome = takeover.attempt(&mut candidates).await;
     let Takeover { supervisor, warnings, .. } = takeover;
     let names = candidates.into_iter().map(|own| own.entry.name).collect();
@@ -58,8 +54,21 @@ pub async fn run(
         Ok(answered) => {
             Ok(transfers::outcome(names, "taken over from the kernel", answered, warnings))
         }
-        Err(why) => Err(failed(handback::undo_failed(supervisor, name, Diagnosis::of(&why)).await)),
+        Err(why) => Err(failed(roll_back(supervisor, name, Diagnosis::of(&why)).await)),
     }
+}
+
+/// Puts all back, and adds to `why` how that went.
+async fn roll_back(supervisor: &mut Supervisor, name: &str, why: Diagnosis) -> Diagnosis {
+    let failures = undo(supervisor).await;
+    supervisor.enforce(false).await.ok();
+    let outcome = match failures.first() {
+        None => format!("the kernel keeps {name}"),
+        Some(failure) => format!("the kernel has {name} again, though {}", failure.cause),
+    };
+    let why = Diagnosis { cause: format!("{}; {outcome}", why.cause), ..why };
+    error!("cannot take {name} over: {why}");
+    why
 }
 
 /// An operator whose session has died asks again. A child that is asked for by name then stays when
@@ -89,36 +98,6 @@ struct Takeover<'a> {
 }
 
 impl Takeover<'_> {
-    /// All that can refuse before anything has changed. A parent cannot go down without its
-    /// children, so those that are up come along.
-    async fn examine(&mut self, name: &str) -> Result<Vec<Candidate>, Refusal> {
-        let netlink = self.supervisor.transfers.netlink();
-        let all = netlink.kernel_ipoib().map_err(failed)?;
-        let Some(first) = all.iter().find(|ib| ib.name == name) else {
-            let cause = format!("the kernel has no IPoIB interface named {name:?}");
-            return Err(Refusal::new(
-                Code::NotFound,
-                Diagnosis::new(cause, "`ip link show type ipoib` lists them"),
-            ));
-        };
-        let children = all.iter().filter(|ib| first.up && ib.up && ib.parent == Some(first.index));
-        let (mut candidates, mut objections) = (Vec::new(), Vec::new());
-        let conflict = |why| Refusal::new(Code::Conflict, why);
-        for kernel in [first].into_iter().chain(children) {
-            let port = self.supervisor.links.port_name(kernel.guid).await.map_err(failed)?;
-            let link = link_of(kernel.index, &netlink).map_err(failed)?;
-            check_can_move(kernel, &link, &all, &netlink).map_err(conflict)?;
-            objections
-                .extend(objections::to_takeover(kernel, &link, &port, &netlink).map_err(failed)?);
-            let config = self.settings_for(kernel, &port).await.map_err(conflict)?;
-            let came_with = (kernel.index != first.index).then(|| name.into());
-            let entry = Entry { came_with, ..Entry::new(&kernel.name, kernel) };
-            candidates.push(Candidate { kernel: kernel.clone(), entry, config });
-        }
-        self.weigh(objections).map_err(|why| Refusal::new(Code::Conflict, why))?;
-        Ok(candidates)
-    }
-
     fn weigh(&mut self, objections: Vec<Diagnosis>) -> Result<(), Diagnosis> {
         if self.force || objections.is_empty() {
             self.warnings.extend(objections);
@@ -130,68 +109,6 @@ impl Takeover<'_> {
             causes.join("; also, "),
             format!("{}; or use --force", cures.join("; ")),
         ))
-    }
-
-    /// An interface of the settings on that link makes way if nothing uses it.
-    async fn settings_for(
-        &mut self,
-        kernel: &KernelIpoib,
-        port: &PortName,
-    ) -> Result<InterfaceConfig> {
-        let Supervisor { links, planning, transfers, .. } = &*self.supervisor;
-        let seat = (Some(kernel.guid), Some(Partition::new(kernel.pkey)));
-        let mut pkey = kernel.parent.map(|_| kernel.pkey);
-        for planned in &planning.plan().interfaces {
-            let (other, place) = (&planned.config.name, links.locate(&planned.config).await.0);
-            let cure = format!("correct or remove {other} in {}", planned.origin.source());
-            if (place.port, place.partition) != seat {
-                let cause = format!(
-                    "the daemon's {other} is for another port or partition than the kernel's"
-                );
-                ensure!(*other != kernel.name, Diagnosis::new(cause, cure));
-                continue;
-            }
-            ensure!(
-                !planned.origin.is_added(),
-                in_use(other, port, format!("run `ipoibd remove {other}` first"))
-            );
-            // Spelt alike, the two tables can be matched while the port is down.
-            pkey = planned.config.pkey;
-            if *other != kernel.name {
-                self.warnings.push(
-                    format!(
-                        "{other}, from {}, is not made while {} has its link",
-                        planned.origin.source(),
-                        kernel.name
-                    )
-                    .into(),
-                );
-            }
-        }
-        for tap in
-            links.running().await.iter().filter(|tap| (tap.record.port, tap.partition) == seat)
-        {
-            let netlink = transfers.netlink();
-            let is_given = |own: &netlink::Address| match own.cidr.address {
-                IpAddr::V4(_) => true,
-                IpAddr::V6(ip) => own.permanent && !ip.is_unicast_link_local(),
-            };
-            let is_idle =
-                netlink.link_by_index(tap.index)?.is_none_or(|link| link.master.is_none())
-                    && links.count_guests([tap]).await.is_empty()
-                    && !links.has_clients(tap).await
-                    && !netlink.addresses(tap.index)?.iter().any(is_given);
-            ensure!(
-                is_idle,
-                in_use(
-                    &tap.link_name,
-                    port,
-                    "take it out of the settings and reload, or keep both".into()
-                )
-            );
-        }
-        let (name, device) = (trial_name(kernel.index), Some(DeviceChoice::Guid(port.guid)));
-        Ok(InterfaceConfig { name, device, pkey, ..InterfaceConfig::default() })
     }
 
     /// Returns the neighbours that have answered.
@@ -206,9 +123,14 @@ impl Takeover<'_> {
         }
         self.record(candidates, Stage::Joining)?;
         self.supervisor.transfers.follow_listeners()?;
-        let mut witnesses = Vec::new();
+        let mut searches = Vec::new();
         for own in &*candidates {
-            witnesses.push(Witnesses::find(&link_of(own.kernel.index, &netlink)?, &netlink).await?);
+            let (link, netlink) = (own.link(&netlink)?, netlink.clone());
+            searches.push(tokio::spawn(async move { Witnesses::find(&link, &netlink).await }));
+        }
+        let mut witnesses = Vec::new();
+        for search in searches {
+            witnesses.push(search.await??);
         }
 
         // Without the SA the TAP would get no path, and the kernel's interface could not come back.
@@ -217,6 +139,8 @@ impl Takeover<'_> {
         for ((own, &tap), witnesses) in candidates.iter_mut().zip(&taps).zip(&witnesses) {
             moves.push(self.plan_move(own, tap, witnesses)?);
         }
+        let behind = moves.iter().map(|own| addresses_behind(&own.belongings, &netlink));
+        let behind = behind.collect::<Result<Vec<_>>>()?;
         self.record(candidates, Stage::Moving)?;
         let failures = self.supervisor.links.change_host(move |netlink| {
             let failures = swap::prepare(&moves, netlink);
@@ -229,6 +153,9 @@ impl Takeover<'_> {
         });
         failures.await.into_iter().next().map_or(Ok(()), Err)?;
 
+        for (tap, known) in taps.iter().zip(behind) {
+            self.supervisor.links.0.command(tap.id, Command::RestoreLocalAddresses(known));
+        }
         let each = witnesses.into_iter().zip(&*candidates).zip(&taps);
         let hearings =
             each.map(|((witnesses, own), tap)| witnesses.summon(&own.entry.name, tap.index));
@@ -301,7 +228,7 @@ impl Takeover<'_> {
         witnesses: &Witnesses,
     ) -> Result<Move> {
         let netlink = self.supervisor.transfers.netlink();
-        let link = link_of(own.kernel.index, &netlink)?;
+        let link = own.link(&netlink)?;
         own.entry.belongings = Belongings::of(&link, &netlink)?;
         own.entry.expects_link = link.carrier;
         // The TAP must resolve these itself. After a rollback, one that is dead then counts no more.
@@ -400,55 +327,24 @@ fn table(config: &InterfaceConfig) -> InterfaceTable {
     added::persistent(config.clone().into())
 }
 
-fn link_of(index: u32, netlink: &Netlink) -> Result<Link> {
-    netlink.link_by_index(index)?.context("the kernel's interface has gone")
-}
-
-fn in_use(name: &str, port: &PortName, cure: String) -> Diagnosis {
-    Diagnosis::new(
-        format!(
-            "{name} is in use on {port}, in that partition, where the daemon can have only \
-             one interface"
-        ),
-        cure,
-    )
-}
-
-/// What not even `--force` can get past.
-fn check_can_move(
-    kernel: &KernelIpoib,
-    link: &Link,
-    all: &[KernelIpoib],
+/// The addresses that peers may have resolved through the interface although it lacks them, such as
+/// a service's on `lo`. The packet thread announces those for which the host answers.
+fn addresses_behind(
+    Belongings { ip, .. }: &Belongings,
     netlink: &Netlink,
-) -> Result<()> {
-    let name = &link.name;
-    if let Some(master) =
-        link.master.map(|index| netlink.link_by_index(index)).transpose()?.flatten()
-    {
-        let kind = if matches!(master.kind, LinkKind::Bond { .. }) { "the bond " } else { "" };
-        let cause = format!(
-            "{name} is a port of {kind}{}, which cannot take an Ethernet port in its place",
-            master.name
-        );
-        let cure = "make a new bond of ipoibd's interfaces, from a console";
-        ensure!(matches!(master.kind, LinkKind::Vrf { .. }), Diagnosis::new(cause, cure));
-    }
-    let is_twin = |ib: &&KernelIpoib| {
-        ib.up && ib.index != kernel.index && (ib.guid, ib.pkey) == (kernel.guid, kernel.pkey)
+) -> Result<LocalAddresses> {
+    let own = ip.addresses.iter().filter_map(|own| own.summary());
+    let subnets: BTreeSet<_> =
+        own.map(|own| Prefix::of(own.cidr.address, own.cidr.prefix_len)).collect();
+    let proxied = ip.neighbours.iter().filter(|own| own.kind == NeighbourKind::Proxy);
+    let mut aliases: Vec<_> = proxied.map(|own| own.ip).collect();
+    // Only ARP is answered for another interface's address.
+    let others = netlink.ipv4_addresses_but(ip.index)?.into_iter();
+    aliases.extend(others.filter(|&other| subnets.iter().any(|subnet| subnet.contains(other))));
+    let peer = |own: &SavedNeighbour| match own.ip {
+        IpAddr::V4(ip) => Some((ip, Mac(own.address[..].try_into().ok()?))),
+        IpAddr::V6(_) => None,
     };
-    if let Some(twin) = all.iter().find(is_twin) {
-        let cause = format!(
-            "{name} and {} are on one port and partition, where the daemon can have only one interface",
-            twin.name
-        );
-        bail!(Diagnosis::new(cause, "delete the child, or set it down"));
-    }
-    for needed in [kernel_names::spare(name, kernel.index), trial_name(kernel.index)] {
-        let cause = format!("the name {needed}, which the takeover needs, is in use");
-        ensure!(
-            netlink.link_by_name(&needed)?.is_none(),
-            Diagnosis::new(cause, "rename that interface")
-        );
-    }
-    Ok(())
+    let peers = ip.neighbours.iter().filter_map(peer).collect();
+    Ok(LocalAddresses { aliases, peers, ..LocalAddresses::default() })
 }

@@ -49,6 +49,8 @@ pub enum Command {
     /// Asks for the addresses behind the TAP, in the form that [`Command::RestoreLocalAddresses`]
     /// takes.
     LocalAddresses(Box<dyn FnOnce(LocalAddresses) + Send>),
+    /// Asks for the addresses that the host has answered for although the interface lacks them.
+    ConfirmedAliases(Box<dyn FnOnce(Vec<IpAddr>) + Send>),
     /// The adapter has raised an event about a QP, which may be the interface's or a guest's.
     CheckQueuePair(fabric::Event),
     /// Shows every datagram to an observer, for as long as it returns true.

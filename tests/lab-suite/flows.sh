@@ -49,7 +49,8 @@ test_a_flooding_guest_fills_only_its_own_queues() {
         ip -n host2 link add link ipoib0 name eth0 netns host$guest address b2:0:0:0:0:$guest type macvlan
         configure_guest $guest
     done
-    crowd one_flow many_flows icmp tcp arp fragments runts
+    # ARP comes last. Its frames wait for their senders' QPs, and would be counted in the next flood.
+    crowd one_flow many_flows icmp tcp fragments runts arp
 
     # The host's MAC is now an administrator's, and the bridge's ports tell the guests apart.
     for guest in 21 22 23; do ip -n host$guest link delete eth0; done
@@ -65,7 +66,7 @@ END
         ip -n host2 link add port$guest mtu 2044 master br0 up type veth peer eth0 netns host$guest
         configure_guest $guest
     done
-    crowd arp many_macs
+    crowd many_macs arp
 }
 
 # The kernel checks a program more strictly for a process that has only this capability.

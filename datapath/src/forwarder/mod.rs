@@ -280,6 +280,12 @@ impl Forwarder {
         self.claims.local_addresses()
     }
 
+    pub fn confirmed_aliases(&self) -> Vec<IpAddr> {
+        let mut aliases = self.local_addresses().aliases;
+        aliases.retain(|&ip| self.claims.stations.addresses.is_confirmed(ip));
+        aliases
+    }
+
     pub fn handle_path(&mut self, now: Instant, peer: LinkAddr, outcome: PathOutcome) {
         self.router.handle_path(now, peer, outcome, &mut self.out);
     }

@@ -84,6 +84,7 @@ impl Dispatcher {
             Command::RestorePeers(peers) => forwarder.restore_peers(now, &peers),
             Command::Announce => forwarder.announce(now),
             Command::LocalAddresses(reply) => reply(forwarder.local_addresses()),
+            Command::ConfirmedAliases(reply) => reply(forwarder.confirmed_aliases()),
             Command::CheckQueuePair(event) => state.start_job(Job::NoteEvent(event)),
             Command::Observe(observer) => shared.observers.add(observer),
             Command::SetGuestsOnly(guests_only) => forwarder.set_guests_only(guests_only),

@@ -67,14 +67,8 @@ async fn move_back(supervisor: &Supervisor, entries: &[Entry]) -> Result<Vec<Dia
         info!("{name}: moving back to the kernel's interface");
         let mut claimed = belongings.claimed();
         if let Some(tap) = running.iter().find(|tap| entry.tap == Some(tap.index)) {
-            claimed.extend(
-                supervisor
-                    .links
-                    .ask(tap, Command::LocalAddresses)
-                    .await
-                    .unwrap_or_default()
-                    .aliases,
-            );
+            let aliases = supervisor.links.ask(tap, Command::ConfirmedAliases).await;
+            claimed.extend(aliases.unwrap_or_default());
         }
         let tap = entry.tap.map(|index| netlink.link_by_index(index)).transpose()?.flatten();
         let tap = tap.filter(|link| link.kind == LinkKind::Tun);

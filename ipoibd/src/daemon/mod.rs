@@ -31,6 +31,7 @@ use self::environment::Environment;
 use self::inbox::Inbox;
 use self::links::Links;
 pub(crate) use self::links::alias::Alias;
+pub(crate) use self::links::interface::Identity;
 pub(crate) use self::links::kernel_names;
 use self::links::records::Records;
 pub use self::process::main;

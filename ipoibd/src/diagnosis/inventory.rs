@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv6Addr};
 use datapath::macs;
 use fabric::PortName;
 use netlink::{Address, Cidr, KernelIpoib, Link, Netlink};
-use wire::{Guid, PKey, ipoib};
+use wire::{Guid, PKey};
 
-use crate::daemon::{Alias, kernel_names};
+use crate::daemon::{Alias, Identity, kernel_names};
 
 #[derive(Clone, Debug)]
 pub struct HostLink {
@@ -81,7 +81,7 @@ impl HostLink {
 
 /// The link-local address that ib0 and ipoibd make from a port's GUID (RFC 4391, 8).
 pub fn link_local(port: Guid) -> Ipv6Addr {
-    Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(ipoib::interface_id(port)))
+    Identity::Port(port).link_local()
 }
 
 pub fn is_link_local(address: IpAddr) -> bool {

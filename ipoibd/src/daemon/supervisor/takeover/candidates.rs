@@ -1,7 +1,5 @@
 //! Which of the kernel's interfaces a takeover moves, and all that can refuse it before any change.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result, bail, ensure};
 use fabric::PortName;
 use netlink::{Address, KernelIpoib, Link, LinkKind, Netlink};
@@ -15,6 +13,7 @@ use crate::daemon::supervisor::{Supervisor, failed};
 use crate::daemon::transfer::journal::Entry;
 use crate::daemon::transfer::{master_but_vrf, objections};
 use crate::diagnosis::Diagnosis;
+use crate::diagnosis::inventory::is_link_local;
 use crate::plan::Planned;
 use crate::plan::takeover::trial_name;
 
@@ -111,9 +110,8 @@ async fn displaced<'a>(
 
 async fn is_idle(Supervisor { links, transfers, .. }: &Supervisor, tap: &Existing) -> Result<bool> {
     let netlink = transfers.netlink();
-    let is_given = |own: &Address| match own.cidr.address {
-        IpAddr::V4(_) => true,
-        IpAddr::V6(ip) => own.permanent && !ip.is_unicast_link_local(),
+    let is_given = |own: &Address| {
+        own.cidr.address.is_ipv4() || (own.permanent && !is_link_local(own.cidr.address))
     };
     Ok(netlink.link_by_index(tap.index)?.is_none_or(|link| link.master.is_none())
         && links.count_guests([tap]).await.is_empty()
